@@ -1,0 +1,1 @@
+"""Everything that differs between engines: request dialects, their streams, and probing."""

@@ -1,0 +1,1 @@
+"""HTTP, the command line, settings, logs, and the lifecycle of a request."""
