@@ -1,0 +1,101 @@
+"""The cache folder: which pieces it holds, and whether each is finished and current."""
+
+import fcntl
+import hashlib
+import inspect
+import os
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+from . import install
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[2]
+ENGINES = ("vllm", "sglang")
+# Each model's script in models/, and the model whose weights it borrows. In build order.
+MODELS = {
+    "plain": ("think", None),
+    "special": ("rename", "plain"),
+    "inner": ("rename", "plain"),
+}
+
+
+def engine_version(name):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (pin,) = project["optional-dependencies"][name]
+    return pin.removeprefix(f"{name}==")
+
+
+def engine_python(name):
+    return ready(name) / "bin" / "python"
+
+
+def model_path(name):
+    return ready(name)
+
+
+def cache_folder():
+    return Path(os.environ.get("TEST_ENGINE_CACHE") or "~/.cache/thinkproxy/engines").expanduser().absolute()
+
+
+def folder(piece):
+    if piece not in (*ENGINES, *MODELS):
+        raise ValueError(f"{piece!r} is none of {', '.join([*ENGINES, *MODELS])}")
+    return cache_folder() / (piece if piece in ENGINES else f"models/{piece}")
+
+
+def digest(piece):
+    if piece in ENGINES:
+        inputs = [engine_version(piece), *map(inspect.getsource, (install.Venv, getattr(install, piece)))]
+        plugin = [install.PLUGIN / "pyproject.toml", *sorted(install.PLUGIN.rglob("*.py"))]
+        files = plugin if piece == "vllm" else [install.STUB]
+    else:
+        script, lender = MODELS[piece]
+        inputs = [piece, digest(lender) if lender else ""]
+        files = [HERE / "models" / f"{name}.py" for name in (script, "examples", "training")]
+    inputs += [file.read_text(encoding="utf-8") for file in files]
+    return hashlib.sha256("\0".join(inputs).encode()).hexdigest()
+
+
+def stamp(piece):
+    return folder(piece) / ".stamp"
+
+
+def is_current(piece):
+    return stamp(piece).exists() and stamp(piece).read_text() == digest(piece)
+
+
+def ready(piece):
+    if not is_current(piece):
+        raise RuntimeError(f"{folder(piece)} is missing or outdated: run `python -m tests.engines.rig`")
+    return folder(piece)
+
+
+def build(piece):
+    if piece in ENGINES:
+        getattr(install, piece)(folder(piece), engine_version(piece))
+        return
+    script, lender = MODELS[piece]
+    # vLLM's environment already has torch and transformers.
+    command = [engine_python("vllm"), "-m", f"{__package__}.models.{script}", folder(piece)]
+    subprocess.run(command + ([ready(lender)] if lender else []), check=True, cwd=ROOT)
+
+
+def set_up():
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with (cache_folder() / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # checkouts share the cache
+        for piece in (*ENGINES, *MODELS):
+            if is_current(piece):
+                print(f"{piece}: up to date", flush=True)
+                continue
+            print(f"{piece}: building in {folder(piece)}", flush=True)
+            wanted = digest(piece)
+            stamp(piece).unlink(missing_ok=True)
+            if folder(piece).exists():
+                shutil.rmtree(folder(piece))
+            folder(piece).mkdir(parents=True)
+            build(piece)
+            stamp(piece).write_text(wanted)
