@@ -19,6 +19,7 @@ MODELS = {
     "plain": ("think", None),
     "special": ("rename", "plain"),
     "inner": ("rename", "plain"),
+    "harmony": ("harmony", None),
 }
 
 
