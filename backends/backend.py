@@ -1,0 +1,150 @@
+"""One engine, and what is known of its models."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import structlog
+
+from backends import errors
+from backends.client import EngineClient, Headers
+from backends.dialects import VLLM, Dialect, dialect_of
+from backends.errors import EngineError
+from backends.profile import Profile
+from backends.tokenizer import Tokenizer
+from middleware.errors import ApiError
+
+log = structlog.get_logger()
+
+Probe = Callable[[EngineClient, str, Dialect | None, Headers], Awaitable[Profile]]
+
+_REFUSED = (401, 403)
+_READY_SECONDS = 3
+
+
+@dataclass(slots=True)
+class _Attempt:
+    task: asyncio.Task[Profile]
+    headers: Headers
+
+
+class Backend:
+    def __init__(self, client: EngineClient, key: str | None, probe: Probe, max_age: float) -> None:
+        self.client = client
+        self.url = client.url
+        self.credential = {"Authorization": f"Bearer {key}"} if key else {}
+        self._probe = probe
+        self._max_age = max_age
+        self._models: dict[str, Dialect | None] = {}
+        self._profiles: dict[str, Profile] = {}
+        self._attempts: dict[str, _Attempt] = {}
+        self._losses = 0
+
+    async def profile(self, model: str | None, caller: Headers) -> Profile:
+        """`caller` holds the credential that probes use if the backend has none of its own."""
+        if self._losses != self.client.losses:
+            self._losses = self.client.losses
+            self._models, self._profiles = {}, {}
+        headers = self.credential or caller
+        try:
+            name = await self._listed(model, headers)
+            if (known := self._profiles.get(name)) is None:
+                return await self._probed(name, headers)
+        except EngineError as error:
+            if error.status not in _REFUSED:
+                message = f"The engine failed a probe with status {error.status}: {error.message}"
+                raise ApiError(503, "probe_failed", message) from None
+            if self.credential:
+                raise ApiError(502, "backend_key_refused", "The engine refuses the proxy's key for it.") from None
+            raise
+        if time.monotonic() - known.born > self._max_age:
+            known.born = time.monotonic()
+            self._attempt(name, headers)  # nobody waits: the old profile serves until there is a new one
+        return known
+
+    def tokenizer(self, profile: Profile, headers: Headers) -> Tokenizer:
+        return Tokenizer(self.client, profile.model, headers, profile.wire.dialect.batch_detokenize, profile.lead)
+
+    async def list_models(self, headers: Headers) -> list[str]:
+        listed = (await self.client.ask("/v1/models", None, headers)).get("data")
+        if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
+            raise errors.malformed("a reply to /v1/models without a list of models")
+        self._models = {str(entry.get("id")): dialect_of(entry.get("owned_by")) for entry in listed}
+        return list(self._models)
+
+    async def answers(self) -> bool:
+        """A locked engine that refuses us is up."""
+        dialect = next(iter(self._models.values()), None)
+        try:
+            async with asyncio.timeout(_READY_SECONDS):
+                response = await self.client.open(
+                    dialect.ready_path if dialect else "/v1/models", None, self.credential
+                )
+                await self.client.read(response, 16 << 20)
+        except (ApiError, TimeoutError):
+            return False
+        return response.status == 200 or (response.status in _REFUSED and not self.credential)
+
+    def close(self) -> None:
+        for attempt in self._attempts.values():
+            attempt.task.cancel()
+
+    async def _listed(self, model: str | None, headers: Headers) -> str:
+        """Profiles are kept under listed names alone, so clients cannot make the cache grow."""
+        if (name := self._match(model)) is None:
+            await self.list_models(headers)
+            name = self._match(model)
+        if name is None:
+            served = ", ".join(self._models) or "none"
+            raise ApiError(
+                404, "model_not_found", f"The model `{model}` is not served. Models: {served}.", param="model"
+            )
+        return name
+
+    def _match(self, model: str | None) -> str | None:
+        if model in self._models:
+            return model
+        for name, dialect in self._models.items():
+            if not model or not (dialect or VLLM).checks_model:
+                return name
+        return None
+
+    async def _probed(self, name: str, headers: Headers) -> Profile:
+        while True:
+            attempt = self._attempt(name, headers)
+            try:
+                return await asyncio.shield(attempt.task)
+            except EngineError as error:
+                # Another caller's key was refused, which says nothing of ours.
+                if error.status not in _REFUSED or attempt.headers == headers:
+                    raise
+
+    def _attempt(self, name: str, headers: Headers) -> _Attempt:
+        if name not in self._attempts:
+            task = asyncio.create_task(self._run_probe(name, headers))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._attempts[name] = _Attempt(task, headers)
+        return self._attempts[name]
+
+    async def _run_probe(self, name: str, headers: Headers) -> Profile:
+        try:
+            profile = await self._probe(self.client, name, self._models.get(name), headers)
+        except ApiError as error:
+            log.warning("probe_failed", backend=self.url, model=name, status=error.status, error=error.code)
+            if error.status == 404:
+                self._models = {}  # the engine may have come back with another model
+            raise
+        finally:
+            del self._attempts[name]
+        self._profiles[name] = profile
+        log.info(
+            "model_probed",
+            backend=self.url,
+            model=name,
+            engine=profile.wire.dialect.name,
+            format=profile.format_name,
+            evidence=profile.wire.evidence.value,
+            marker_ids=profile.token_ids,
+        )
+        return profile

@@ -1,0 +1,112 @@
+"""One request to an engine: what is sent for a client's request, and how to read what comes back."""
+
+from dataclasses import dataclass
+
+from backends.chunks import ChunkReader
+from backends.profile import Profile
+from middleware.events import Evidence, Json
+from middleware.grammar import Grammar
+from middleware.readers import Stream
+from middleware.request import ChatRequest, text_of
+from middleware.spelling import Spellings
+
+BROKEN = "\ufffd"
+_NEAR_THE_END = 256
+
+
+@dataclass(slots=True)
+class Call:
+    path: str
+    body: Json
+    chunks: ChunkReader
+    stream: Stream
+    grammar: Grammar
+    may_echo: bool  # the prompt must be checked before any text is believed
+
+    @property
+    def streamed(self) -> bool:
+        return bool(self.body["stream"])
+
+
+def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings) -> Call:
+    wire, dialect = profile.wire, profile.wire.dialect
+    body = dict(request.body)
+    # Not `in (None, False)`: zero is a real value of `prompt_logprobs`.
+    streamed = request.stream or all(body.get(name) is None or body[name] is False for name in dialect.whole_only)
+
+    has_ids = wire.has_ids or (wire.has_final_ids and not streamed)
+    has_counts = wire.has_counts and streamed and not has_ids
+    lagging = streamed and dialect.text_lags_with_stop and bool(body.get("stop"))
+    if wire.splits:
+        evidence = Evidence.ENGINE
+    else:
+        evidence = Evidence.IDS if has_ids else Evidence.COUNTS if has_counts and not lagging else Evidence.TEXT
+
+    body["stream"] = streamed
+    options = body.pop("stream_options", None) or {}
+    if streamed:
+        running = {"continuous_usage_stats": True} if has_counts else {}
+        body["stream_options"] = {**options, "include_usage": True, **running}
+    if wire.asks_for_ids:
+        body.update(dialect.stream_flags if streamed else dialect.whole_flags)
+
+    client_wants_special = body.get("skip_special_tokens") is False
+    # With ids on the stream, a marker needs no text. Leaving it out keeps all other special tokens out too.
+    ask_special = profile.hides_markers and not (wire.has_ids or wire.splits or client_wants_special)
+    may_echo = dialect.echoes_broken_prompt and _avoid_echo(request, body)
+    if ask_special:
+        body["skip_special_tokens"] = False
+
+    return Call(
+        "/v1/chat/completions",
+        body,
+        ChunkReader(
+            request.body,
+            request.view.hide_thinking,
+            has_counts,
+            profile.other_special if ask_special else None,
+        ),
+        Stream(
+            evidence,
+            spellings,
+            has_ids,
+            lagging,
+            unwanted=(profile.special or ()) if ask_special else (),
+            printed=profile.printed[body.get("skip_special_tokens") is False or bool(body.get("tools"))],
+        ),
+        profile.text_grammar if evidence is Evidence.TEXT else profile.grammar,
+        may_echo,
+    )
+
+
+def _avoid_echo(request: ChatRequest, body: Json) -> bool:
+    """vLLM's first delta holds the whole prompt if the prompt's text, special tokens aside, ends in U+FFFD.
+
+    A continued message loses its broken character, which the model then writes anew. Elsewhere a template's
+    own tokens follow the text, and they count once special tokens are kept.
+    """
+    last = request.messages[-1]
+    endings = (*map(text_of, request.messages[-2:]), str(last.get("reasoning") or ""))
+    if not any(BROKEN in text.rstrip()[-_NEAR_THE_END:] for text in endings):
+        return False
+    if request.continued:
+        body["messages"] = [*request.messages[:-1], _mended(last)]
+    elif text_of(last).rstrip().endswith(BROKEN):
+        body["skip_special_tokens"] = False
+    return True
+
+
+def _mended(message: Json) -> Json:
+    content = message.get("content")
+    if isinstance(content, list) and content and isinstance(content[-1], dict):
+        return {**message, "content": [*content[:-1], {**content[-1], **_mend(content[-1], "text")}]}
+    return {**message, **_mend(message, "content")}
+
+
+def _mend(fields: Json, name: str) -> Json:
+    text = fields.get(name)
+    if not isinstance(text, str):
+        return {}
+    # Templates trim whitespace, which would bring an earlier U+FFFD to the end.
+    first_broken = text.find(BROKEN, len(text.rstrip(BROKEN + " \t\r\n")))
+    return {name: text[:first_broken]} if first_broken >= 0 else {}

@@ -1,0 +1,123 @@
+"""Reads either engine's chat chunks, and whole replies, as steps."""
+
+import re
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import orjson
+
+from backends import errors
+from middleware.events import Json, Step
+
+_THINKING = ("reasoning_content", "reasoning")
+# Fields that spell out the whole output, and so would give hidden thinking away.
+_REVEALING = ("meta_info", "internal_content")
+
+
+@dataclass(slots=True)
+class Update:
+    """What one event said."""
+
+    envelope: Json
+    steps: deque[Step] = field(default_factory=deque)
+    usage: Json | None = None  # of one choice if there are steps, else of all
+    prompt_ids: list[int] | None = None
+    output_ids: list[list[int]] | None = None  # SGLang's, after the last step
+
+
+@dataclass(slots=True)
+class ChunkReader:
+    """`asked` is the client's own request: what it did not ask for is taken out."""
+
+    asked: Json
+    hide_thinking: bool = False
+    has_counts: bool = False
+    unwanted: re.Pattern[str] | None = None  # special tokens that only we asked to see
+    _counts: dict[int, int] = field(default_factory=dict)
+
+    def read(self, data: bytes) -> Update:
+        try:
+            chunk = orjson.loads(data)
+            if chunk.get("error") or chunk.get("object") == "error":
+                raise errors.from_event(chunk)
+            return self._update(chunk)
+        except (ValueError, TypeError, AttributeError, KeyError):
+            raise errors.malformed("something that is not a chat completion") from None
+
+    def _update(self, chunk: Json) -> Update:
+        choices = chunk.pop("choices", None) or ()
+        update = Update(chunk, usage=chunk.pop("usage", None))
+        if update.usage:
+            for name in ("prompt_tokens", "completion_tokens"):
+                _check(update.usage.get(name) or 0, int)
+        if "prompt_token_ids" in chunk:
+            update.prompt_ids = self._take(chunk, "prompt_token_ids", "return_token_ids")
+        if extension := chunk.pop("sglext", None):
+            update.prompt_ids = self._take(extension, "input_ids", "return_input_ids_in_sglext")
+            update.output_ids = extension.pop("output_ids", None)
+            if extension:
+                chunk["sglext"] = extension
+        for choice in choices:
+            if "prompt_token_ids" in choice:
+                asked = ("return_token_ids", "return_prompt_token_ids")
+                update.prompt_ids = self._take(choice, "prompt_token_ids", *asked)
+            step = self._step(choice, update.usage)
+            update.steps += _by_token(step) if step.logprobs and step.ids is None else (step,)
+        return update
+
+    def _take(self, fields: Json, name: str, *flags: str) -> Any:
+        return fields.get(name) if any(self.asked.get(flag) for flag in flags) else fields.pop(name, None)
+
+    def _step(self, choice: Json, usage: Json | None) -> Step:
+        whole = "message" in choice
+        delta = choice.pop("message" if whole else "delta", None) or {}
+        delta.pop("role", None)
+        if "text" in choice:  # a leg on the completions route
+            delta["content"] = choice.pop("text")
+        thinking = [delta.pop(name, None) for name in _THINKING]
+        ids = choice.pop("token_ids", None) or choice.pop("response_token_ids", None)
+        step = Step(
+            index=_check(choice.pop("index", 0), int),
+            text=_check(delta.pop("content", None) or "", str),
+            thinking=_check(thinking[0] or thinking[1] or "", str),
+            ids=ids and _check(ids, list),
+            tool_calls=delta.pop("tool_calls", None),
+            logprobs=(choice.pop("logprobs", None) or {}).get("content"),
+            finish=choice.pop("finish_reason", None),
+            choice_fields=choice,
+            delta_fields=delta,
+        )
+        if ids:
+            step.tokens = len(ids)
+        elif self.has_counts and not whole:
+            seen = self._counts.get(step.index, 0)
+            step.tokens = max((usage and usage.get("completion_tokens")) or 0, seen) - seen
+            self._counts[step.index] = seen + step.tokens
+        elif step.logprobs or step.text or step.thinking:
+            step.tokens = len(step.logprobs or ()) or 1  # a guess, which marks the count as an estimate
+        if self.unwanted:
+            step.text = self.unwanted.sub("", step.text)
+        if step.finish:
+            stop = choice.get("stop_reason", choice.get("matched_stop"))
+            step.end_of_turn = step.finish in ("stop", "tool_calls") and not isinstance(stop, str)
+        if self.hide_thinking:
+            for name in _REVEALING:
+                choice.pop(name, None)
+        return step
+
+
+def _by_token(step: Step) -> list[Step]:
+    """Logprobs spell out each token, which makes a step of several as good as several steps."""
+    entries = step.logprobs or []
+    texts = [entry.get("token") or "" for entry in entries]
+    if len(entries) < 2 or len(entries) != step.tokens or step.thinking or "".join(texts) != step.text:
+        return [step]
+    steps = [Step(step.index, text, 1, logprobs=[entry]) for text, entry in zip(texts, entries, strict=True)]
+    return [*steps[:-1], replace(step, text=texts[-1], tokens=1, logprobs=entries[-1:])]
+
+
+def _check(value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(kind)
+    return value

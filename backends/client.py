@@ -1,0 +1,107 @@
+"""HTTP to one engine."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import orjson
+
+from backends import errors
+from middleware.events import Json
+
+Headers = Mapping[str, str]
+
+_IDLE_SECONDS = 2  # both engines close an idle connection after 5
+_CONNECT_SECONDS = 10
+_QUESTION_SECONDS = 30
+_MAX_ERROR_BODY = 1 << 20
+
+
+def base_url(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def new_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),  # one caller's cookies are not another's
+        skip_auto_headers=("Accept-Encoding",),
+        read_bufsize=16 << 10,  # twice this is what a slow client's stream may buffer from the engine
+    )
+
+
+class EngineClient:
+    def __init__(self, session: aiohttp.ClientSession, url: str, silence: float) -> None:
+        self.url = base_url(url)
+        self.silence = silence
+        self._session = session
+        self.losses = 0  # a lost connection may mean a restart, with another model or other flags
+
+    async def open(self, path: str, body: bytes | None, headers: Headers) -> aiohttp.ClientResponse:
+        """Sends a request (GET without a body), and returns once the reply's headers are in."""
+        if body is not None:
+            headers = {**headers, "Content-Type": "application/json"}
+        method, may_be_stale = "GET" if body is None else "POST", True
+        while True:
+            try:
+                async with asyncio.timeout(self.silence):
+                    return await self._session.request(
+                        method, self.url + path, data=body, headers=headers, allow_redirects=False
+                    )
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+                self.losses += 1
+                raise errors.unreachable() from None
+            except TimeoutError:
+                raise errors.silent(self.silence) from None
+            except aiohttp.ClientConnectionError:
+                # The engine may have closed an idle connection just as we took it from the pool.
+                if not may_be_stale:
+                    self.losses += 1
+                    raise errors.lost() from None
+                may_be_stale = False
+            except aiohttp.ClientError:
+                raise errors.malformed("something that is not HTTP") from None
+
+    async def generate(self, path: str, body: bytes, headers: Headers) -> aiohttp.ClientResponse:
+        """Like `open`, but a refusal is raised."""
+        response = await self.open(path, body, headers)
+        if response.status != 200:
+            raise errors.from_reply(response.status, await self.read(response, _MAX_ERROR_BODY))
+        return response
+
+    async def read(self, response: aiohttp.ClientResponse, limit: int) -> bytes:
+        body = bytearray()
+        try:
+            async with response, asyncio.timeout(self.silence):
+                async for part in response.content.iter_any():
+                    body += part
+                    if len(body) > limit:
+                        raise errors.malformed(f"a reply of more than {limit >> 20} MiB")
+        except TimeoutError:
+            raise errors.silent(self.silence) from None
+        except aiohttp.ClientError:
+            self.losses += 1
+            raise errors.lost() from None
+        return bytes(body)
+
+    async def ask(self, path: str, body: Json | None, headers: Headers) -> Json:
+        """One short JSON exchange."""
+        try:
+            async with asyncio.timeout(_QUESTION_SECONDS):
+                response = await self.open(path, None if body is None else orjson.dumps(body), headers)
+                data = await self.read(response, 64 << 20)
+        except TimeoutError:
+            raise errors.silent(_QUESTION_SECONDS) from None
+        if response.status != 200:
+            raise errors.from_reply(response.status, data)
+        try:
+            reply: Any = orjson.loads(data)
+        except orjson.JSONDecodeError:
+            reply = None
+        if not isinstance(reply, dict):
+            raise errors.malformed(f"a reply to {path} that is not a JSON object")
+        return reply

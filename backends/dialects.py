@@ -1,0 +1,65 @@
+"""How each engine wants to be asked."""
+
+from dataclasses import dataclass
+
+from middleware.events import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    name: str
+    ready_path: str  # cheap, and generates nothing
+    checks_model: bool  # refuses a model that it does not list
+    batch_detokenize: bool
+    knows_special: bool  # /detokenize can skip special tokens, which shows which they are
+    text_lags_with_stop: bool
+    echoes_broken_prompt: bool
+    appends_continuation: bool  # a continued message follows the usual generation prompt, as text
+    stream_flags: Json  # ask for ids and raw text on a stream
+    whole_flags: Json
+    whole_only: tuple[str, ...]  # options that a stream refuses or answers in another shape
+
+
+VLLM = Dialect(
+    name="vllm",
+    ready_path="/health",
+    checks_model=True,
+    batch_detokenize=False,
+    knows_special=False,
+    text_lags_with_stop=True,
+    echoes_broken_prompt=True,
+    appends_continuation=False,
+    stream_flags={"return_token_ids": True},
+    whole_flags={"return_token_ids": True},
+    whole_only=("prompt_logprobs", "use_beam_search"),
+)
+
+SGLANG = Dialect(
+    name="sglang",
+    ready_path="/v1/models",  # its /health generates a token, and older releases have no /ready
+    checks_model=False,
+    batch_detokenize=True,
+    knows_special=True,
+    text_lags_with_stop=False,
+    echoes_broken_prompt=False,
+    appends_continuation=True,
+    stream_flags={"return_output_ids_in_sglext": True, "separate_reasoning": False},
+    whole_flags={"return_token_ids": True, "separate_reasoning": False},
+    whole_only=("return_token_ids", "return_prompt_token_ids", "return_meta_info", "return_hidden_states"),
+)
+
+# Fields that reach past one request into the engine: its scheduler, its cache transfers, its code.
+_GUARDED = frozenset({
+    "kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority",
+    "custom_logit_processor", "lora_path", "rid", "input_ids", "session_params",
+    "data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank",
+})  # fmt: skip
+
+
+def is_guarded(field: str) -> bool:
+    return field in _GUARDED or field.startswith("bootstrap_")
+
+
+def dialect_of(owner: object) -> Dialect | None:
+    """By the `owned_by` of a listed model."""
+    return next((dialect for dialect in (VLLM, SGLANG) if str(owner).startswith(dialect.name)), None)

@@ -1,0 +1,74 @@
+"""What probing has learned about one model on one backend."""
+
+import re
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from backends.dialects import Dialect
+from middleware.events import Evidence
+from middleware.formats import Format
+from middleware.grammar import Grammar, any_of
+from middleware.spelling import Run
+
+
+@dataclass(frozen=True, slots=True)
+class Wire:
+    """What the engine's stream was seen to offer."""
+
+    dialect: Dialect
+    asks_for_ids: bool = True  # the engine accepts the dialect's flags
+    has_ids: bool = False
+    has_counts: bool = False
+    has_final_ids: bool = False
+    splits: bool = False  # its reasoning parser cannot be bypassed
+    gates: bool = False  # it has a reasoning parser, so a grammar waits for the end of the thinking
+
+    @property
+    def evidence(self) -> Evidence:
+        if self.splits:
+            return Evidence.ENGINE
+        return Evidence.IDS if self.has_ids else Evidence.COUNTS if self.has_counts else Evidence.TEXT
+
+
+@dataclass
+class Profile:
+    model: str
+    wire: Wire
+    format: Format | None
+    tokenizes: bool = False  # the engine has /tokenize and /detokenize
+    renders: bool = False  # and /tokenize takes messages
+    token_ids: dict[str, int] = field(default_factory=dict)  # of the format's tags that are single tokens
+    special: frozenset[str] | None = None  # special tokens, where the engine can tell
+    cue: tuple[int, ...] = ()
+    lead: tuple[tuple[int, ...], str] = ((), "")
+
+    # Learned while serving.
+    born: float = field(default_factory=time.monotonic)
+    spellings: dict[Run, str] = field(default_factory=dict)
+    printed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
+    stand_ins: dict[bytes, list[int]] = field(default_factory=dict)
+
+    @property
+    def format_name(self) -> str:
+        return self.format.name if self.format else "none"
+
+    @cached_property
+    def grammar(self) -> Grammar:
+        return Grammar(self.format, self.token_ids)
+
+    @cached_property
+    def text_grammar(self) -> Grammar:
+        return Grammar(self.format, {})
+
+    @cached_property
+    def hides_markers(self) -> bool:
+        """Whether the text would lack markers unless we ask for special tokens."""
+        if self.format is None:
+            return False
+        return self.special is None or not self.special.isdisjoint(self.format.tags)
+
+    @cached_property
+    def other_special(self) -> re.Pattern[str] | None:
+        others = (self.special or frozenset()) - set(self.format.tags if self.format else ())
+        return re.compile(any_of(others)) if others else None

@@ -1,0 +1,86 @@
+"""Learns how a request's prompt ends from a short stand-in, for streams that do not begin with the prompt.
+
+Tokenizing the real conversation would freeze SGLang's other streams. A stand-in keeps only what templates
+decide by, so that most requests share one and the engine is rarely asked.
+"""
+
+import hashlib
+import re
+
+import orjson
+
+from backends.errors import EngineError
+from backends.profile import Profile
+from backends.tokenizer import Tokenizer
+from middleware.events import Json
+from middleware.request import ChatRequest, text_of
+
+_SWITCHES = (
+    "chat_template_kwargs", "chat_template", "reasoning_effort", "reasoning", "thinking", "add_generation_prompt",
+)  # fmt: skip
+# Switches that sit in a message: /no_think, <|think_off|>, "detailed thinking on".
+_IN_MESSAGE = re.compile(
+    r"/\w{0,8}think\w{0,8}|<\|?\w{0,8}think\w{1,8}\|?>|(?:detailed )?thinking(?: mode)?:? o(?:n|ff)\b"
+)
+_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
+}
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+_MAX_KEPT = 512
+
+
+async def prompt_like(request: ChatRequest, profile: Profile, tokenizer: Tokenizer) -> list[int]:
+    """Ids that end as this request's prompt does, leaving out a continued message."""
+    switches = {name: request.body[name] for name in _SWITCHES if request.body.get(name) is not None}
+    messages = request.messages
+    if request.continued:
+        switches.pop("add_generation_prompt", None)
+        messages = messages[:-1] if messages[-1].get("role") == "assistant" else messages
+    chat = {**switches, "messages": _shorten(messages)}
+    if request.body.get("tools") and request.body.get("tool_choice") != "none":
+        chat["tools"] = [_TOOL]
+
+    key = hashlib.blake2b(orjson.dumps(chat, option=orjson.OPT_SORT_KEYS), digest_size=16).digest()
+    if (ids := profile.stand_ins.get(key)) is None:
+        ids = await _render(tokenizer, chat, {**switches, "messages": [_stub("user", messages[-1:])]})
+        if len(profile.stand_ins) >= _MAX_KEPT:
+            del profile.stand_ins[next(iter(profile.stand_ins))]
+        profile.stand_ins[key] = ids = ids[-128:]
+    return ids
+
+
+async def _render(tokenizer: Tokenizer, chat: Json, simpler: Json) -> list[int]:
+    """A strict template may refuse the stand-in's shape. If it refuses the switches, so will the engine."""
+    try:
+        return await tokenizer.render(chat)
+    except EngineError as error:
+        if error.status not in (400, 422, 500):
+            raise
+    return await tokenizer.render(simpler)
+
+
+def _shorten(messages: list[Json]) -> list[Json]:
+    roles = [message.get("role") for message in messages]
+    last_user = max((n for n, role in enumerate(roles) if role == "user"), default=len(roles))
+    short = [_stub("system", messages[:1])] if roles[:1] in (["system"], ["developer"]) else []
+    earlier = [message for message in messages[len(short) : last_user] if message.get("role") in ("user", "system")]
+    if switched := [message for message in earlier if _switches_in(message)]:
+        short += _stub("user", switched[-1:]), _stub("assistant", [])
+    short.append(_stub("user", messages[last_user : last_user + 1]))
+    if roles[-1:] in (["tool"], ["function"]):
+        short.append({"role": "assistant", "content": "", "tool_calls": [_CALL]})
+        short.append({"role": "tool", "tool_call_id": _CALL["id"], "content": "Hi"})
+    elif roles[-1:] in (["assistant"], ["system"]) and len(roles) > 1:
+        short.append(_stub(str(roles[-1]), messages[-1:]))
+    return short
+
+
+def _stub(role: str, sources: list[Json]) -> Json:
+    switches = [switch for message in sources for switch in _switches_in(message)]
+    return {"role": role, "content": " ".join(switches) or "Hi"}
+
+
+def _switches_in(message: Json) -> list[str]:
+    text = text_of(message)
+    return _IN_MESSAGE.findall(text)[-4:] if "think" in text else []

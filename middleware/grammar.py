@@ -1,0 +1,140 @@
+"""A format, compiled against one model's vocabulary into the splitter's table of states.
+
+A marker's tag that is a token of its own is an *atom*. Before the splitter sees any text, each real atom
+is replaced by a lone surrogate, which decoded text can never hold. Matching markers is then plain text
+matching, and a tag that the model spelled from ordinary tokens cannot match.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from middleware.events import Channel
+from middleware.formats import Format
+
+_FIRST_SYMBOL, _LAST_SYMBOL = "\ud800", "\udfff"
+_NOTHING = "(?!)"
+
+
+class Atom(NamedTuple):
+    id: int
+    text: str
+    symbol: str
+
+
+class Move(NamedTuple):
+    target: str | None  # None: wherever the header routes the message
+    keep: bool = False  # the marker stays in the text that follows it
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    name: str
+    channel: Channel
+    moves: Mapping[str, Move]
+    otherwise: str | None  # where the first text other than whitespace leads
+    alert: re.Pattern[str]  # a character that could begin a marker
+    markers: re.Pattern[str]
+    markers_or_partial: re.Pattern[str]  # also the beginning of a marker, at the end of the text
+    scans_text: bool  # some marker begins with ordinary text
+
+
+def is_symbol(character: str) -> bool:
+    return _FIRST_SYMBOL <= character <= _LAST_SYMBOL
+
+
+def any_of(strings: Iterable[str]) -> str:
+    """A regular expression for the longest of `strings` that matches."""
+    return "|".join(map(re.escape, sorted(set(strings), key=len, reverse=True))) or _NOTHING
+
+
+class Grammar:
+    """With no format, everything is the answer. With no token ids, markers are matched as text."""
+
+    def __init__(self, format: Format | None, token_ids: Mapping[str, int]) -> None:
+        self.format = format
+        tags = [tag for tag in format.tags if tag in token_ids] if format and not format.spelled else []
+        atoms = [Atom(token_ids[tag], tag, chr(ord(_FIRST_SYMBOL) + n)) for n, tag in enumerate(tags)]
+        self.by_id = {atom.id: atom for atom in atoms}
+        self.by_text = {atom.text: atom for atom in atoms}
+        self.names = {ord(atom.symbol): atom.text for atom in atoms}
+        self.atom_texts = re.compile(any_of(tags))
+
+        self.states: dict[str, State] = {}
+        self._add("plain", Channel.ANSWER)
+        if format is None:
+            self.initial = self.states["plain"]
+        elif format.routed:
+            self.initial = self._add_routed(format)
+        else:
+            self.initial = self._add_delimited(format)
+
+        # Ids alone show where the thinking begins and ends.
+        self.atomic = bool(format and not format.routed) and all(
+            marker in self.by_text for marker in (format.start + format.end if format else ())
+        )
+        # Markers can be found from ids: decoding a few at a time would break a character that spans tokens.
+        self.replayable = format is not None and all(
+            self.atom_texts.sub("", marker).isascii() for marker in format.start + format.end + format.header_end
+        )
+
+    def mark(self, text: str) -> str:
+        """Takes every tag in `text` for the real token."""
+        return self.atom_texts.sub(lambda tag: self.by_text[tag.group()].symbol, text)
+
+    def _add_delimited(self, format: Format) -> State:
+        opens = dict.fromkeys(format.start, Move("thinking"))
+        closes = dict.fromkeys(format.end, Move("closed" if format.answer_start else "answer"))
+        wraps = dict.fromkeys(format.answer_start, Move("wrapped"))
+        # A format lists the tool openers of several families. The vocabulary shows which is this model's.
+        openers = self._with_atoms(format.tool_start) if self._with_atoms(format.end) else format.tool_start
+        calls = dict.fromkeys(openers, Move("answer", keep=True))
+        reopens = opens if format.reopen else {}
+        unwraps = dict.fromkeys(format.answer_end, Move("unwrapped"))
+        # Only a token of its own may cut the thinking short; a model can muse about "<answer>" in text.
+        leaves = {**dict.fromkeys(self._with_atoms(format.answer_start), Move("wrapped")), **calls, **closes}
+
+        self._add("thinking", Channel.THINKING, leaves)
+        self._add("opened", Channel.THINKING, {**opens, **leaves}, otherwise="thinking")
+        self._add("closed", Channel.ANSWER, {**wraps, **reopens}, otherwise="answer")
+        self._add("wrapped", Channel.ANSWER, {**unwraps, **reopens})
+        self._add("unwrapped", Channel.ANSWER, {**unwraps, **wraps, **reopens})
+        self._add("answer", Channel.ANSWER, reopens)
+        return self._add("start", Channel.ANSWER, {**wraps, **closes, **opens}, otherwise="answer")
+
+    def _with_atoms(self, markers: tuple[str, ...]) -> list[str]:
+        return [marker for marker in markers if self.mark(marker) != marker]
+
+    def _add_routed(self, format: Format) -> State:
+        ends = dict.fromkeys(format.message_end, Move("header"))
+        starts = dict.fromkeys(format.message_start, Move("header", keep=True))
+        for name, channel in (
+            ("thinking", Channel.THINKING),
+            ("answer", Channel.ANSWER),
+            ("tool", Channel.TOOL),
+        ):
+            self._add(name, channel, {**starts, **ends})
+        return self._add("header", Channel.MARKUP, {**ends, **dict.fromkeys(format.header_end, Move(None))})
+
+    def _add(
+        self,
+        name: str,
+        channel: Channel,
+        moves: Mapping[str, Move] | None = None,
+        otherwise: str | None = None,
+    ) -> State:
+        marked = {self.mark(marker): move for marker, move in (moves or {}).items()}
+        firsts = {marker[0] for marker in marked}
+        partials = (marker[:n] for marker in marked for n in range(1, len(marker)))
+        self.states[name] = State(
+            name,
+            channel,
+            marked,
+            otherwise,
+            alert=re.compile(f"[{re.escape(''.join(firsts))}{_FIRST_SYMBOL}-{_LAST_SYMBOL}]"),
+            markers=re.compile(any_of(marked)),
+            markers_or_partial=re.compile(rf"(?P<partial>(?:{any_of(partials)})\Z)|{any_of(marked)}"),
+            scans_text=not all(map(is_symbol, firsts)),
+        )
+        return self.states[name]

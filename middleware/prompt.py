@@ -1,0 +1,68 @@
+"""Finds the state in which a prompt leaves the model. Markers in earlier messages count for nothing."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from middleware.grammar import Grammar
+from middleware.spelling import Spellings
+from middleware.splitter import Splitter
+
+_MAX_LEAD_IN = 64  # tokens that a template may write for the model after the cue
+_TAIL = 6
+
+
+def starting_state(
+    grammar: Grammar,
+    prompt: Sequence[int],
+    cue: Sequence[int],
+    spellings: Spellings,
+    *,
+    continued: bool = False,
+    after_tool: bool = False,
+) -> Splitter:
+    """`cue` is the run of ids with which the template hands the turn to the model."""
+    splitter = Splitter.new(grammar)
+    if grammar.format is None:
+        return splitter
+    turn = _after_last(cue, prompt, len(prompt) if continued else _MAX_LEAD_IN)
+    # Some templates give no new cue after a tool's result. The last one then begins an earlier turn.
+    if turn is not None and (continued or not after_tool):
+        _read(splitter, turn, spellings)
+    elif continued:
+        last = next((n for n in reversed(range(len(prompt))) if prompt[n] in grammar.by_id), len(prompt))
+        _read(splitter, prompt[last:], spellings)
+    else:
+        splitter.push(_final_marker(grammar, spellings.of(prompt[-_TAIL:])[0]), 0, [])
+    return splitter.for_output()
+
+
+def continue_with(start: Splitter, text: str) -> Splitter:
+    """The state after `text`, which the engine appends to the prompt, tags becoming real tokens."""
+    splitter = start.copy()
+    splitter.push(splitter.grammar.mark(text), 0, [])
+    return splitter.for_output()
+
+
+def _read(splitter: Splitter, turn: Sequence[int], spellings: Spellings) -> None:
+    """Like `replay.follow`, but whitespace matters here and the count does not."""
+    atoms = splitter.grammar.by_id
+    edges = [-1, *(n for n, token in enumerate(turn) if token in atoms), len(turn)]
+    runs = spellings.of(*(turn[start + 1 : end] for start, end in pairwise(edges)))
+    for text, end in zip(runs, edges[1:], strict=True):
+        splitter.push(text + (atoms[turn[end]].symbol if end < len(turn) else ""), 0, [])
+
+
+def _after_last(cue: Sequence[int], prompt: Sequence[int], reach: int) -> Sequence[int] | None:
+    if cue:
+        for end in range(len(prompt), max(len(prompt) - reach, len(cue)) - 1, -1):
+            if prompt[end - 1] == cue[-1] and list(prompt[end - len(cue) : end]) == list(cue):
+                return prompt[end:]
+    return None
+
+
+def _final_marker(grammar: Grammar, tail: str) -> str:
+    assert grammar.format is not None
+    for marker in sorted(grammar.format.start + grammar.format.end, key=len, reverse=True):
+        if tail.rstrip().endswith(marker.rstrip()):
+            return grammar.mark(marker)
+    return ""

@@ -1,0 +1,78 @@
+"""Runs a splitter over ids that come without text, asking for the text only where it decides something.
+
+This gives the exact count when the stream's own evidence was too coarse, and the state at a prompt's end.
+"""
+
+from collections.abc import Sequence
+
+from middleware.events import Channel, Span
+from middleware.spelling import Spellings
+from middleware.splitter import Splitter
+
+_ORDINARY = "\0"  # stands for text that holds no marker
+_FAN = 8  # tokens to spell, or parts to cut a run into, for each question to the engine
+_BLANK_RUN = 4  # more tokens than this are not just the whitespace before a marker
+
+
+def follow(splitter: Splitter, ids: Sequence[int], spellings: Spellings, *, blank: bool = False) -> list[Span]:
+    """Returns spans of tokens, without text. `blank` says that the last ordinary tokens are whitespace.
+
+    May raise `Unspelled` midway, so give it a copy of any splitter that must survive that.
+    """
+    out: list[Span] = []
+    atoms, start = splitter.grammar.by_id, 0
+    for at in [n for n, token in enumerate(ids) if token in atoms]:
+        _ordinary(splitter, ids[start:at], spellings, out, filler=None)
+        splitter.push(atoms[ids[at]].symbol, 1, out)
+        start = at + 1
+    _ordinary(splitter, ids[start:], spellings, out, filler="\n" if blank else _ORDINARY)
+    return [span for span in out if span.tokens]
+
+
+def recount(start: Splitter, ids: Sequence[int], end_of_turn: bool, spellings: Spellings) -> list[Span]:
+    """The channel of every token of a finished choice."""
+    splitter = start.copy()
+    silent = int(end_of_turn and bool(ids) and ids[-1] not in splitter.grammar.by_id)
+    spans = follow(splitter, ids[: len(ids) - silent], spellings)
+    splitter.finish(spans)
+    spans.append(Span(Channel.MARKUP if splitter.thinking else Channel.ANSWER, tokens=silent))
+    return spans
+
+
+def _ordinary(
+    splitter: Splitter, run: Sequence[int], spellings: Spellings, out: list[Span], filler: str | None
+) -> None:
+    """`filler` stands for the run where only its being blank matters; with None, that is looked up."""
+    at = 0
+    while at < len(run):
+        state, left = splitter.state, len(run) - at
+        could_be_blank = state.otherwise and filler is None and left <= _BLANK_RUN
+        if splitter.held or state.channel is Channel.MARKUP or could_be_blank:
+            at += _spell(splitter, run[at : at + _FAN], spellings, out)
+        elif not state.scans_text:
+            splitter.push(filler or _ORDINARY, left, out)
+            return
+        elif state.otherwise or left <= _FAN:
+            at += _spell(splitter, run[at : at + _FAN], spellings, out)
+        else:
+            _search(splitter, run[at:], spellings, out)
+            return
+
+
+def _spell(splitter: Splitter, tokens: Sequence[int], spellings: Spellings, out: list[Span]) -> int:
+    for text in spellings.of(*([token] for token in tokens)):
+        splitter.push(text, 1, out)
+    return len(tokens)
+
+
+def _search(splitter: Splitter, run: Sequence[int], spellings: Spellings, out: list[Span]) -> None:
+    """Narrows a long run down to the tokens around its markers."""
+    size = -(-len(run) // _FAN)
+    parts = [run[at : at + size] for at in range(0, len(run), size)]
+    for part, text in zip(parts, spellings.of(*parts), strict=True):
+        state = splitter.state
+        unsettled = splitter.held or state.otherwise or state.channel is Channel.MARKUP
+        if unsettled or state.markers_or_partial.search(text):
+            _ordinary(splitter, part, spellings, out, filler=None)
+        else:
+            splitter.push(text, len(part), out)

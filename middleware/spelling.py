@@ -1,0 +1,39 @@
+"""The text of token ids, which only the engine knows.
+
+The core cannot wait for an answer. It raises `Unspelled` before it changes anything; the caller asks the
+engine, records the answers, and makes the same call again.
+"""
+
+from collections.abc import Sequence
+
+Run = tuple[int, ...]
+
+SHORT_RUN = 16
+_MAX_SHARED = 20_000
+
+
+class Unspelled(Exception):
+    def __init__(self, runs: list[Run]) -> None:
+        self.runs = runs
+
+
+class Spellings:
+    """One request's view. Short runs recur (headers, the ends of prompts), so a model's requests share them."""
+
+    def __init__(self, shared: dict[Run, str]) -> None:
+        self._shared = shared
+        self._own: dict[Run, str] = {}
+
+    def of(self, *runs: Sequence[int]) -> list[str]:
+        keys = [tuple(run) for run in runs]
+        found = [self._own.get(key, self._shared.get(key)) if key else "" for key in keys]
+        if None in found:
+            raise Unspelled(list({key for key, text in zip(keys, found, strict=True) if text is None}))
+        return [text or "" for text in found]
+
+    def record(self, run: Run, text: str) -> None:
+        self._own[run] = text
+        if len(run) <= SHORT_RUN:
+            if len(self._shared) >= _MAX_SHARED:
+                self._shared.clear()
+            self._shared[run] = text

@@ -1,0 +1,225 @@
+"""The one state machine that every format runs on.
+
+It takes pieces of marked text (see `grammar.py`), each with the number of tokens that made it, and appends
+spans. It holds back at most the beginning of a marker, a count of newlines, and a bounded header.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from middleware.events import Channel, Span
+from middleware.grammar import Grammar, Move, State, is_symbol
+
+MAX_HEADER = 256
+
+
+@dataclass(slots=True)
+class Splitter:
+    """Every field but the grammar is a small immutable value, so a copy is a checkpoint."""
+
+    grammar: Grammar
+    state: State
+    after_marker: bool = False  # newlines are still padding
+    newlines: int = 0  # trailing newlines, which the next marker would make padding
+    header: str = ""
+    held: str = ""  # text that may be the beginning of a marker
+    held_tokens: tuple[tuple[int, int], ...] = ()  # (where in `held` a piece ends, its tokens)
+    textless: int = 0  # tokens that wait for their text, as the first bytes of a character do
+    thinking_tokens: int = 0
+    exact: bool = True  # false once a piece of several tokens has crossed the edge of the thinking
+    shown: dict[int, str] = field(default_factory=dict)  # how to print an atom that is not a marker here
+
+    @classmethod
+    def new(cls, grammar: Grammar, state: str | None = None) -> "Splitter":
+        return cls(grammar, grammar.states[state] if state else grammar.initial, shown=grammar.names)
+
+    @property
+    def thinking(self) -> bool:
+        return self.state.channel is Channel.THINKING
+
+    def copy(self) -> "Splitter":
+        return replace(self)
+
+    def on(self, grammar: Grammar) -> "Splitter":
+        """This starting state, in another compilation of the same format."""
+        header = grammar.mark(self.header.translate(self.grammar.names))
+        return Splitter(grammar, grammar.states[self.state.name], self.after_marker, header=header, shown=grammar.names)
+
+    def for_output(self) -> "Splitter":
+        """Having read the end of a prompt, the splitter for what the model writes next."""
+        self._scan([], final=True)
+        state = self.state
+        if state.name == "thinking" and self.after_marker:
+            state = self.grammar.states.get("opened", state)
+        return Splitter(self.grammar, state, self.after_marker, header=self.header, shown=self.shown)
+
+    def push(self, text: str, tokens: int, out: list[Span]) -> None:
+        if not text:
+            self.textless += tokens
+            return
+        if self.textless and is_symbol(text[0]):
+            self._place_textless(out)
+        tokens += self.textless
+        self.textless = 0
+        state = self.state
+        if self.held or state.otherwise or state.channel is Channel.MARKUP or state.alert.search(text):
+            self.held += text
+            self.held_tokens += ((len(self.held), tokens),)
+            self._scan(out, final=False)
+        else:
+            self._text(text, out)
+            self._count(state.channel, tokens, out)
+
+    def tool_call(self, out: list[Span]) -> None:
+        """The engine's tool parser has begun a call, and kept its opener to itself."""
+        self._scan(out, final=True)
+        if self.thinking:
+            self.exact = False
+            self._move("", Move("answer"), out)
+        self._release_newlines(out)
+
+    def finish(self, out: list[Span], *, cut: bool = False) -> None:
+        self._place_textless(out)
+        self._scan(out, final=True)
+        if self.state.channel is Channel.MARKUP:
+            self._end_broken_header(out, cut=cut)
+        self._release_newlines(out)
+
+    def _scan(self, out: list[Span], *, final: bool) -> None:
+        text, at = self.held, 0
+        parts: list[tuple[int, Channel]] = []  # where each stretch of `text` ends, and what it was
+        while at < len(text):
+            state = self.state
+            found = (state.markers if final else state.markers_or_partial).search(text, at)
+            end = found.start() if found else len(text)
+            if state.otherwise and text[at:end].strip():
+                self.state = self.grammar.states[state.otherwise]
+                continue
+            if state.channel is Channel.MARKUP:
+                room = max(MAX_HEADER - len(self.header), 0)
+                self.header += text[at : min(end, at + room)]
+                if end - at > room:
+                    at += room
+                    parts.append((at, Channel.MARKUP))
+                    self._route("", out)
+                    continue
+            elif end > at:
+                self._text(text[at:end].translate(self.shown), out)
+            if end > at:
+                parts.append((end, state.channel))
+            at = end
+            if found is None or found.lastgroup == "partial":
+                break
+            move = state.moves[found.group()]
+            self._move(found.group(), move, out)
+            at = found.end()
+            parts.append((at, self.state.channel if move.keep else Channel.MARKUP))
+        self.held = text[at:]
+        self._count_pieces(parts, at, out)
+
+    def _move(self, marker: str, move: Move, out: list[Span]) -> None:
+        if move.target is None:
+            self._route(marker, out)
+            return
+        if self.state.channel is Channel.MARKUP:
+            self._end_broken_header(out, cut=False)
+        self._pad(self.newlines, out)
+        self.newlines = 0
+        self.state = self.grammar.states[move.target]
+        self.after_marker = not move.keep
+        if move.keep and self.state.channel is Channel.MARKUP:
+            self.header = marker
+        elif move.keep:
+            self._text(marker.translate(self.shown), out)
+
+    def _route(self, header_end: str, out: list[Span]) -> None:
+        """Enters the message that the header describes. Words that no header holds begin its text."""
+        format = self.grammar.format
+        assert format is not None
+        header, stray = self._read_header()
+        header += header_end.translate(self.grammar.names)
+        self.header, self.after_marker, self.state = "", True, self.grammar.states["answer"]
+        for route in format.routes:
+            if found := route.match.search(header):
+                self.state = self.grammar.states[route.to]
+                if route.to == "tool":
+                    if header_end and stray:  # it must not spoil the arguments
+                        out.append(Span(Channel.ANSWER, stray))
+                        stray = ""
+                    out.append(Span(Channel.TOOL, tool=found["name"]))
+                break
+        self._text(stray, out)
+
+    def _read_header(self) -> tuple[str, str]:
+        assert self.grammar.format is not None
+        text = self.header.translate(self.grammar.names)
+        found = self.grammar.format.header.match(text)
+        end = found.end() if found else 0
+        return text[:end], self.grammar.atom_texts.sub("", text[end:]).lstrip()
+
+    def _end_broken_header(self, out: list[Span], *, cut: bool) -> None:
+        stray = self._read_header()[1]
+        # A token limit that falls inside a header leaves part of a header word, which is no answer.
+        if stray and not (cut and len(stray.split()) == 1):
+            self._route("", out)
+        self.header = ""
+
+    def _text(self, text: str, out: list[Span]) -> None:
+        if self.after_marker:
+            rest = text.lstrip("\n")
+            self._pad(len(text) - len(rest), out)
+            text, self.after_marker = rest, not rest
+        body = text.rstrip("\n") if self.state.moves else text
+        if body:
+            out.append(Span(self.state.channel, "\n" * self.newlines + body))
+            self.newlines = 0
+        self.newlines += len(text) - len(body)
+
+    def _pad(self, newlines: int, out: list[Span]) -> None:
+        if newlines:
+            out.append(Span(self.state.channel, "\n" * newlines, padding=True))
+
+    def _release_newlines(self, out: list[Span]) -> None:
+        if self.newlines:
+            out.append(Span(self.state.channel, "\n" * self.newlines))
+            self.newlines = 0
+
+    def _place_textless(self, out: list[Span]) -> None:
+        if self.held_tokens:
+            end, tokens = self.held_tokens[-1]
+            self.held_tokens = (*self.held_tokens[:-1], (end, tokens + self.textless))
+        else:
+            self._count(self.state.channel, self.textless, out)
+        self.textless = 0
+
+    def _count_pieces(self, parts: list[tuple[int, Channel]], done: int, out: list[Span]) -> None:
+        """Gives a channel to each piece whose text is now wholly placed."""
+        start, waiting = 0, []
+        for end, tokens in self.held_tokens:
+            channels, part_start = set(), 0
+            for part_end, channel in parts:
+                if max(start, part_start) < min(end, part_end):
+                    channels.add(channel)
+                part_start = part_end
+            if len(channels) > 1 or (channels and end > done):
+                self.exact &= tokens <= 1 or Channel.THINKING not in channels
+            if end <= done:
+                self._count(_channel_of(channels, tokens), tokens, out)
+            elif tokens > 1 and Channel.THINKING in channels:
+                self._count(Channel.THINKING, tokens, out)  # most of it is thinking, whatever its end becomes
+            else:
+                waiting.append((end - done, tokens))
+            start = end
+        self.held_tokens = tuple(waiting)
+
+    def _count(self, channel: Channel, tokens: int, out: list[Span]) -> None:
+        if tokens:
+            out.append(Span(channel, tokens=tokens))
+            if channel is Channel.THINKING:
+                self.thinking_tokens += tokens
+
+
+def _channel_of(channels: set[Channel], tokens: int) -> Channel:
+    if Channel.THINKING in channels:
+        # One token that overlaps a marker is part of it. Several err towards thinking, which may be hidden.
+        return Channel.THINKING if len(channels) == 1 or tokens > 1 else Channel.MARKUP
+    return next((channel for channel in (Channel.ANSWER, Channel.TOOL) if channel in channels), Channel.MARKUP)
