@@ -1,0 +1,1 @@
+"""`thinkproxy demo`: the real proxy before an engine that replays one recorded reply."""

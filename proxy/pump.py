@@ -1,0 +1,137 @@
+"""Moves bytes from an engine's socket to a client's without waking a task, and applies back-pressure.
+
+This is the only file that reaches below aiohttp's request and response objects.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Self
+
+import aiohttp
+from aiohttp import web
+
+from backends import errors
+
+
+class Tap(asyncio.Protocol):
+    """Stands before aiohttp's protocol, and hands the body to `feed` in the call that received it.
+
+    When `feed` returns true, nothing more is read until `run` is awaited again. The bytes then pile up in
+    aiohttp's small buffer, which pauses the socket: that is how a slow client slows its engine.
+    """
+
+    def __init__(self, response: aiohttp.ClientResponse, feed: Callable[[bytes], bool]) -> None:
+        self._response = response
+        self._body = response.content
+        self._feed = feed
+        self._transport: asyncio.Transport | None = None
+        self._inner = asyncio.Protocol()
+        self._waiter: asyncio.Future[bool] | None = None
+        self._heard = 0.0
+        self._loop = asyncio.get_running_loop()
+
+    def __enter__(self) -> Self:
+        connection = self._response.connection
+        if connection and connection.transport and connection.protocol is not None and not self._body.is_eof():
+            self._transport, self._inner = connection.transport, connection.protocol
+            self._transport.set_protocol(self)
+            self._body.on_eof(self._step_aside)  # the connection goes back to the pool in that very call
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._step_aside()
+        self._response.close()  # an unfinished reply loses its connection, and the engine aborts it
+
+    async def run(self, silence: float) -> bool:
+        """True if `feed` asked for a pause, false at the end of the body."""
+        waiter: asyncio.Future[bool] = self._loop.create_future()
+        self._waiter = waiter
+        self._heard = self._loop.time()
+        try:
+            self._pull()
+            while not waiter.done():
+                if (left := self._heard + silence - self._loop.time()) <= 0:
+                    raise errors.silent(silence)
+                await asyncio.wait([waiter], timeout=left)
+            return waiter.result()
+        finally:
+            self._waiter = None
+            if waiter.done():
+                waiter.exception()  # seen, even if we were cancelled in the same instant
+
+    def data_received(self, data: bytes) -> None:
+        self._heard = self._loop.time()
+        self._inner.data_received(data)
+        self._pull()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        self._inner.connection_lost(exc)
+        self._pull()
+
+    def eof_received(self) -> bool | None:
+        return self._inner.eof_received()
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
+
+    def _pull(self) -> None:
+        waiter = self._waiter
+        if waiter is None or waiter.done():
+            return
+        try:
+            while data := self._body.read_nowait():
+                if self._feed(data):
+                    waiter.set_result(True)
+                    return
+        except aiohttp.ClientError:
+            waiter.set_exception(errors.lost())
+        except Exception as error:  # it belongs to the request's task, not to the event loop
+            waiter.set_exception(error)
+        else:
+            if self._body.is_eof():
+                waiter.set_result(False)
+            elif self._transport is None:
+                waiter.set_exception(errors.lost())
+
+    def _step_aside(self) -> None:
+        if self._transport and not self._transport.is_closing():
+            self._transport.set_protocol(self._inner)
+        self._transport = None
+
+
+class Spout:
+    """A client's event stream. Its headers wait for the first bytes, so that an early error has a status."""
+
+    def __init__(self, request: web.Request, headers: Mapping[str, str]) -> None:
+        self.response = web.StreamResponse(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **headers})
+        self.response.content_type = "text/event-stream"
+        self.writes = 0
+        self._request = request
+        self._chunked = request.version >= aiohttp.HttpVersion11
+        self._transport: asyncio.Transport | None = None
+        self._early: list[bytes] = []
+        self._lock = asyncio.Lock()
+
+    def send(self, data: bytes) -> bool:
+        """Returns true if the sender should await `drain` before it produces more."""
+        self.writes += 1
+        if self._transport is None:
+            self._early.append(data)
+            return True
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        return self._request.protocol.writing_paused
+
+    async def drain(self) -> None:
+        async with self._lock:
+            if self._early:
+                await self.response.prepare(self._request)
+                while self._early:
+                    early, self._early = self._early, []
+                    await self.response.write(b"".join(early))
+                self._transport = self._request.transport
+            await self._request.writer.drain()

@@ -1,0 +1,13 @@
+"""The engine routes that are relayed, by the name under which an operator can turn each off."""
+
+RELAYED: dict[str, tuple[tuple[str, str], ...]] = {
+    "models": (("GET", "/v1/models"),),
+    "completions": (("POST", "/v1/completions"),),
+    "embeddings": (("POST", "/v1/embeddings"),),
+    "rerank": (("POST", "/v1/rerank"),),
+    "score": (("POST", "/v1/score"),),
+    "tokenize": (("POST", "/tokenize"),),
+    "detokenize": (("POST", "/detokenize"),),
+    "responses": (("POST", "/v1/responses"),),
+    "messages": (("POST", "/v1/messages"), ("POST", "/v1/messages/count_tokens")),
+}

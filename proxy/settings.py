@@ -1,0 +1,110 @@
+"""Every setting, with its default and its help. Flags and variables are made from this one list."""
+
+import re
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from backends.client import base_url
+from backends.dialects import is_guarded
+from middleware.request import ReasoningField
+from proxy.routes import RELAYED
+
+_OWN_HEADERS = re.compile(
+    r"authorization|x-api-key|x-request-id|host|connection|content-.*|transfer-encoding|te|upgrade|expect"
+    r"|accept-encoding|x-body-compressed|x-sglext-.*",
+    re.IGNORECASE,
+)
+
+
+class SettingsError(Exception):
+    """Start-up cannot go on. The message names the setting."""
+
+
+def _url(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", parts.netloc):
+        raise ValueError("must be a URL such as http://127.0.0.1:8000")
+    if parts.username or parts.password or parts.query or parts.fragment:
+        raise ValueError("must have no password, query or fragment; a key goes in `backend_key`")
+    return base_url(url.strip())
+
+
+def _key(key: str) -> str:
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ValueError("must be printable ASCII, not empty and without spaces")
+    return key
+
+
+def _route(name: str) -> str:
+    """An operator may give the path in place of the name."""
+    for known, routes in RELAYED.items():
+        if name in (known, routes[0][1]):
+            return known
+    raise ValueError(f"must be one of {', '.join(RELAYED)}")
+
+
+def _guarded(name: str) -> str:
+    if not is_guarded(name):
+        raise ValueError(f"`{name}` is not a guarded field")
+    return name
+
+
+def _header(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+", name, re.ASCII) or _OWN_HEADERS.fullmatch(name):
+        raise ValueError(f"`{name}` is not a header that can be forwarded")
+    return name
+
+
+Url = Annotated[str, AfterValidator(_url)]
+Key = Annotated[str, AfterValidator(_key)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class BackendAddress(Table):
+    url: Url
+    key: Key | None = Field(None, repr=False)
+
+
+class Settings(Table):
+    backend: Annotated[tuple[Url, ...], _OneOrMore] = Field((), description="An engine's URL.")
+    backend_key: Key | None = Field(None, repr=False, description="The key of each backend that has none of its own.")
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(8080, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
+
+    api_key: Annotated[tuple[Key, ...], _OneOrMore] = Field(
+        (), repr=False, description="A key that callers must present. With none, the engine checks them."
+    )
+    api_key_file: str | None = Field(None, description="A file of such keys, one a line.")
+    disable_route: Annotated[tuple[Annotated[str, AfterValidator(_route)], ...], _OneOrMore] = Field(
+        (), description="A relayed route to turn off."
+    )
+    allow_field: Annotated[tuple[Annotated[str, AfterValidator(_guarded)], ...], _OneOrMore] = Field(
+        (), description="A guarded body field to let through."
+    )
+    forward_header: Annotated[tuple[Annotated[str, AfterValidator(_header)], ...], _OneOrMore] = Field(
+        (), description="A further request header to pass to the engine."
+    )
+
+    reasoning_field: ReasoningField = Field("reasoning_content", description="Where the thinking goes.")
+    exact_text: bool = Field(False, description="Keep the newlines that touch a marker.")
+    always_usage: bool = Field(False, description="End every stream with usage, asked for or not.")
+    heartbeat: Seconds = Field(15, description="Seconds of quiet before a stream gets an empty delta.")
+
+    engine_timeout: Seconds = Field(1800, description="Seconds that an engine may stay silent on a request.")
+    probe_max_age: Seconds = Field(600, description="Seconds before a model is probed again.")
+    max_body_mb: int = Field(64, ge=1, description="The largest request body, in MiB.")
+
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level to log.")
+    log_format: Literal["auto", "json", "console"] = Field(
+        "auto", description="`auto` is `console` on a terminal and `json` elsewhere."
+    )
+
+    # Only in the file.
+    backends: tuple[BackendAddress, ...] = ()
