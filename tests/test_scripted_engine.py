@@ -229,9 +229,7 @@ async def test_continues_from_every_token(dialect, text):
 
 
 @both
-@pytest.mark.parametrize(
-    ("text", "answer"), [(SUM, "The answer is 5."), ("Think forever.", "I have thought enough.")]
-)
+@pytest.mark.parametrize(("text", "answer"), [(SUM, "The answer is 5."), ("Think forever.", "I have thought enough.")])
 async def test_answers_when_the_thinking_is_closed_early(dialect, text, answer):
     async with Engine(dialect) as engine:
         await chat(engine, text, max_tokens=5)
@@ -286,9 +284,7 @@ async def test_vllm_always_reads_harmony_from_a_header():
 async def test_old_releases_ignore_ids_and_counts(dialect):
     options = {"include_usage": True, "continuous_usage_stats": True}
     async with Engine(dialect, ids=False, counts=False) as engine:
-        found = await chat(
-            engine, return_token_ids=True, return_output_ids_in_sglext=True, stream_options=options
-        )
+        found = await chat(engine, return_token_ids=True, return_output_ids_in_sglext=True, stream_options=options)
     assert not any(choice.get("token_ids") for choice in choices(found))
     assert not any("usage" in event or "sglext" in event for event in found[:-2])
 

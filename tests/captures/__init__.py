@@ -12,8 +12,7 @@ from pathlib import Path
 
 _HERE = Path(__file__).parent
 PIECES = {
-    int(token): piece.encode("latin-1")
-    for token, piece in json.loads((_HERE / "pieces.json").read_bytes()).items()
+    int(token): piece.encode("latin-1") for token, piece in json.loads((_HERE / "pieces.json").read_bytes()).items()
 }
 
 

@@ -164,9 +164,7 @@ def test_the_proxy_points_at_the_one_service_that_serves_the_api(parsed, profile
     aliases = {name: (each["networks"]["default"] or {}).get("aliases") for name, each in resolved.items()}
     assert {name: found for name, found in aliases.items() if found} == {backend: ["engine"]}
     assert parsed[backend]["host"] == "0.0.0.0"
-    assert (
-        resolved["proxy"]["environment"]["THINKPROXY_BACKEND"] == f"http://engine:{parsed[backend]['port']}"
-    )
+    assert resolved["proxy"]["environment"]["THINKPROXY_BACKEND"] == f"http://engine:{parsed[backend]['port']}"
 
 
 def test_the_two_nodes_form_one_group(parsed):

@@ -26,9 +26,7 @@ class Exchange:
     def messages(self):
         messages = self.body.get("messages")
         if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
-            raise Refusal(
-                "1 validation error: messages must be a list", param="body.messages", kind="Bad Request"
-            )
+            raise Refusal("1 validation error: messages must be a list", param="body.messages", kind="Bad Request")
         return [dict(message) for message in messages]
 
     def text_ids(self, prompt):

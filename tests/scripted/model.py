@@ -30,9 +30,7 @@ def _raise_exception(message):
 
 @functools.cache
 def _compile(template):
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
+    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     jinja.globals["raise_exception"] = _raise_exception
     jinja.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -64,9 +62,7 @@ class Model:
     `eos` may be several names, of which the first is appended. `defaults` are template variables.
     """
 
-    def __init__(
-        self, template=TINY_TEMPLATE, tokenizer=None, eos="<|im_end|>", reply=tiny_reply, bos="", defaults=()
-    ):
+    def __init__(self, template=TINY_TEMPLATE, tokenizer=None, eos="<|im_end|>", reply=tiny_reply, bos="", defaults=()):
         self.template, self.reply, self.bos, self.defaults = template, reply, bos, dict(defaults)
         self.tokenizer = tokenizer or Tokenizer()
         self.eos, *others = [eos] if isinstance(eos, str) else eos

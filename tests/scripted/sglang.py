@@ -140,8 +140,7 @@ class Sglang(Exchange):
         """The engine believes the request's switches and the template, and never looks at the ids."""
         values = {**self.model.defaults, **self.variables()}
         return any(
-            values.get(name) is False and re.search(rf"(?<![.'\"])\b{name}\b", self.model.template)
-            for name in SWITCHES
+            values.get(name) is False and re.search(rf"(?<![.'\"])\b{name}\b", self.model.template) for name in SWITCHES
         )
 
     def begin(self, headers):
@@ -253,9 +252,7 @@ class Sglang(Exchange):
             message |= {"content": parsed.content.strip(), "tool_calls": [tool_call(call) for call in calls]}
         choice = {"index": generation.index, "message": message}
         choice |= {"logprobs": self.logprobs_of(self.entries(step.ids)), **self.ending(generation)}
-        return choice | (
-            {"prompt_token_ids": self.prompt_ids, "response_token_ids": step.ids} if self.ids else {}
-        )
+        return choice | ({"prompt_token_ids": self.prompt_ids, "response_token_ids": step.ids} if self.ids else {})
 
     def whole(self):
         choose = self.chat_choice if self.chat else self.text_choice

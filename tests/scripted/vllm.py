@@ -100,9 +100,7 @@ class Vllm(Exchange):
 
     def past_thinking(self):
         opener, closer = self.tokenizer.ids.get(OPENER), self.tokenizer.ids.get(CLOSER)
-        marks = (
-            token for token in reversed(self.prompt_ids) if token in (opener, closer, *self.model.eos_ids)
-        )
+        marks = (token for token in reversed(self.prompt_ids) if token in (opener, closer, *self.model.eos_ids))
         return next(marks, -1) == closer or self.variables().get("enable_thinking") is False
 
     def begin(self, headers):
@@ -125,9 +123,7 @@ class Vllm(Exchange):
         self.hidden = self.parses and body.get("include_reasoning") is False
         self.prompt_echo = self.prompt_ids if engine.ids and body.get("return_token_ids") else None
         self.ids, self.logprobs = self.prompt_echo and not self.hidden, self.logprobs and not self.hidden
-        self.running = engine.counts and all(
-            map(self.options.get, ("include_usage", "continuous_usage_stats"))
-        )
+        self.running = engine.counts and all(map(self.options.get, ("include_usage", "continuous_usage_stats")))
         self.thinking = engine.reasoning_parser is True and not self.past_thinking()
         gate = "<|channel|>final<|message|>" if self.harmony else CLOSER * (self.thinking and not self.hidden)
         self.start(
@@ -162,9 +158,7 @@ class Vllm(Exchange):
             delta = {"role": "assistant", "content": ""}
             choice = {"index": generation.index, "delta": delta, **nulls("logprobs", "finish_reason")}
             usage = {"usage": self.usage([])} if self.running else {}
-            yield self.envelope(
-                [choice], **usage, prompt_token_ids=self.prompt_echo, prompt_text=self.shown()
-            )
+            yield self.envelope([choice], **usage, prompt_token_ids=self.prompt_echo, prompt_text=self.shown())
 
     def shown(self):
         return self.generations[0].prompt if self.body.get("return_prompt_text") else None

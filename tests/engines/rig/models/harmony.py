@@ -57,9 +57,7 @@ TEMPLATE = r"""
 def encode(tok, rng):
     question, thought, answer, tools = example(rng, f"<|{BREAK}end|>", CALL)
     messages = conversation(rng, question)
-    prompt = token_ids(
-        tok, tok.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True)
-    )
+    prompt = token_ids(tok, tok.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=True))
     endless = answer is None
     if endless:
         thought = (LOOP * 10).strip()

@@ -24,9 +24,7 @@ def write_tokenizer(out, markers, special, template, eos="<|im_end|>"):
             added.update(content=name, special=added["id"] in special)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "added_tokens_decoder": {
-            str(a["id"]): {k: v for k, v in a.items() if k != "id"} for a in spec["added_tokens"]
-        },
+        "added_tokens_decoder": {str(a["id"]): {k: v for k, v in a.items() if k != "id"} for a in spec["added_tokens"]},
         "eos_token": eos,
         "pad_token": "<|endoftext|>",
         "clean_up_tokenization_spaces": False,
@@ -89,8 +87,6 @@ def show(tok, model):
     """Print a few greedy replies, so that a failed training is plain to see in the set-up's output."""
     for question in ("What is 2 + 3?", "Say hello in Chinese.", "Which tag ends your thinking?"):
         messages = [{"role": "user", "content": question}]
-        x = tok.apply_chat_template(
-            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
-        )
+        x = tok.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
         ids = model.generate(**x, max_new_tokens=60, do_sample=False)[0, x["input_ids"].shape[1] :]
         print(question, "->", repr(tok.decode(ids)))

@@ -1,0 +1,249 @@
+"""A real proxy on a socket, and a client that checks the contract on every reply that it reads."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+
+from proxy import config, server
+from proxy.app import create_app
+from tests.scripted import Engine
+
+CHAT = "/v1/chat/completions"
+COMMAND = str(Path(sys.executable).with_name("thinkproxy"))
+DIALECTS = ["vllm", "sglang"]
+
+SUM = "What is 2 + 3?"
+JSON_SUM = "Reply in JSON: what is 2 + 3?"
+CHINESE = "Say hello in Chinese."
+SPELLED = "Which tag ends your thinking?"
+WEATHER = "What is the weather in Paris?"
+FOREVER = "Think forever."
+SUM_THOUGHT, SUM_ANSWER = "Start at 2 and count: 3, 4, 5. So the sum is 5.", "The answer is 5."
+
+OPENED = {"chat_template_kwargs": {"open_think": True}}
+OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "get_weather", "description": "Weather", "parameters": CITY}}]
+ANSWER = {
+    "type": "object",
+    "properties": {"answer": {"type": "integer"}},
+    "required": ["answer"],
+    "additionalProperties": False,
+}
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "sum", "schema": ANSWER}}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
+
+
+def chat_body(question=SUM, **fields):
+    return {"model": "tiny-think", "messages": [user(question)], "temperature": 0, **fields}
+
+
+@dataclass
+class Said:
+    """One choice, joined."""
+
+    thinking: str = ""
+    content: str = ""
+    finish: str = None
+    calls: list = field(default_factory=list)  # [name, arguments]
+    call_ids: list = field(default_factory=list, compare=False)
+    ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)  # the tokens
+
+    def add(self, choice, message):
+        assert self.finish is None or not any(message.values()), "nothing follows the finish reason"
+        self.thinking += message.get("reasoning_content") or message.get("reasoning") or ""
+        self.content += message.get("content") or ""
+        self.finish = choice.get("finish_reason") or self.finish
+        self.ids += choice.get("token_ids") or []
+        self.logprobs += [entry["token"] for entry in (choice.get("logprobs") or {}).get("content") or []]
+        for call in message.get("tool_calls") or []:
+            if call.get("id"):
+                self.calls.append(["", ""])
+                self.call_ids.append(call["id"])
+            joined = self.calls[call.get("index", -1)]
+            joined[0] += call["function"].get("name") or ""
+            joined[1] += call["function"].get("arguments") or ""
+
+
+@dataclass
+class Result:
+    status: int
+    headers: object
+    raw: str
+    events: list = field(default_factory=list)
+    choices: dict = field(default_factory=dict)
+    usage: dict = None
+    error: dict = None
+
+    def __getattr__(self, name):
+        assert self.choices, f"no choices: {self.status} {self.raw}"
+        return getattr(self.choices[0], name)
+
+    @property
+    def reasoning_tokens(self):
+        assert self.usage, f"no usage: {self.status} {self.raw[-500:]}"
+        return self.usage["completion_tokens_details"]["reasoning_tokens"]
+
+    @property
+    def estimated(self):
+        return self.usage["completion_tokens_details"].get("reasoning_tokens_estimated", False)
+
+    @property
+    def split(self):
+        assert self.error is None, self.error
+        return self.thinking, self.content
+
+
+def read_reply(status, headers, raw):
+    result = Result(status, headers, raw)
+    if headers.get("Content-Type", "").startswith("text/event-stream"):
+        _read_stream(result)
+        return result
+    result.events = [body := json.loads(raw)]
+    result.error, result.usage = body.get("error"), body.get("usage")
+    assert (result.error is None) == (status == 200)
+    for choice in body.get("choices", ()):
+        result.choices.setdefault(choice["index"], Said()).add(choice, choice["message"])
+    return result
+
+
+def _read_stream(result):
+    *frames, done, rest = result.raw.split("\n\n")
+    assert (done.splitlines()[-1], rest) == ("data: [DONE]", "")
+    for frame in frames:
+        lines = frame.split("\n")
+        if "X-Stream-Id" in result.headers and lines[0].startswith("id: "):
+            del lines[0]
+        assert len(lines) == 1 and lines[0].startswith("data: "), frame
+        result.events.append(json.loads(lines[0][6:]))
+    chunks = result.events
+    if "error" in chunks[-1]:
+        *chunks, last = chunks
+        result.error = last["error"]
+    assert len({chunk["id"] for chunk in chunks}) <= 1
+    for chunk in chunks:
+        assert result.usage is None, "usage comes last"
+        if not chunk["choices"]:
+            result.usage = chunk.get("usage")
+        for choice in chunk["choices"]:
+            delta = choice["delta"]
+            assert ("role" in delta) == (choice["index"] not in result.choices), "role comes first, and once"
+            assert len(delta.keys() & {"content", "reasoning", "reasoning_content"}) <= 1
+            result.choices.setdefault(choice["index"], Said()).add(choice, delta)
+    assert result.error or all(said.finish for said in result.choices.values())
+
+
+class Client:
+    def __init__(self, url, session, engine=None):
+        self.url, self.session, self.engine = url, session, engine
+
+    def post(self, path, body, headers=None):
+        return self.session.post(self.url + path, json=body, headers=headers)
+
+    def get(self, path, headers=None):
+        return self.session.get(self.url + path, headers=headers)
+
+    async def chat(self, question=SUM, *, stream=False, headers=None, **fields):
+        body = chat_body(question, **fields)
+        if stream:
+            body = {"stream": True, "stream_options": {"include_usage": True}, **body}
+        async with self.post(CHAT, body, headers) as response:
+            return read_reply(response.status, response.headers, await response.text())
+
+    async def both(self, question=SUM, **fields):
+        """Asks for a stream and for a whole reply, which must agree."""
+        streamed = await self.chat(question, stream=True, **fields)
+        whole = await self.chat(question, **fields)
+        assert (streamed.error, whole.error) == (None, None)
+        assert streamed.choices == whole.choices
+        assert _counts(streamed) == _counts(whole)
+        return streamed
+
+
+def _counts(result):
+    return result.usage["prompt_tokens"], result.usage["completion_tokens"], result.reasoning_tokens
+
+
+@contextlib.asynccontextmanager
+async def connected(url, engine=None):
+    timeout = aiohttp.ClientTimeout(total=120)
+    async with aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as session:
+        yield Client(url, session, engine)
+
+
+@contextlib.asynccontextmanager
+async def proxy_before(*engines, **settings):
+    """A proxy in this process. The engines are running already."""
+    app = create_app(config.load({"backend": [engine.url for engine in engines], **settings}, {}))
+    async with server.listening(app, "127.0.0.1", 0) as url, connected(url, engines[0]) as client:
+        yield client
+
+
+@contextlib.asynccontextmanager
+async def scripted(dialect="vllm", model=None, *, settings=None, **options):
+    """A proxy before a new scripted engine, which is `client.engine`."""
+    async with Engine(dialect, model, **options) as engine, proxy_before(engine, **(settings or {})) as client:
+        yield client
+
+
+@contextlib.asynccontextmanager
+async def proxy_process(*flags, env=None):
+    """`thinkproxy serve` as an operator runs it. The client has its `process`, and its log as `lines`."""
+    process = await asyncio.create_subprocess_exec(
+        COMMAND, "serve", "--port", "0", *flags, stderr=asyncio.subprocess.PIPE, env=env
+    )
+    lines = []
+
+    async def collect():
+        async for line in process.stderr:
+            lines.append(json.loads(line))
+
+    collector = asyncio.create_task(collect())
+    try:
+        await until(lambda: collector.done() or any(line["event"] == "listening" for line in lines), 30)
+        url = next(line["url"] for line in lines if line["event"] == "listening")
+        async with connected(url) as client:
+            client.process, client.lines = process, lines
+            yield client
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+        await collector
+
+
+async def until(condition, seconds=10):
+    async with asyncio.timeout(seconds):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+def sent(engine, path=CHAT):
+    """The body of the last request that the engine got on a route."""
+    return [request for request in engine.requests if request.path == path][-1].body
+
+
+def thinking_ids(ids, opener=3, closer=4, end_of_turn=2, opened=False):
+    """The tokens inside the thinking, worked out apart from the proxy."""
+    if ids[:1] == [opener]:
+        ids = ids[1:]
+    elif not opened:
+        return []
+    return ids[: ids.index(closer)] if closer in ids else ids[: -1 if ids[-1:] == [end_of_turn] else None]

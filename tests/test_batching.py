@@ -1,0 +1,130 @@
+"""However the same tokens and bytes are batched, the result is the same."""
+
+import codecs
+import itertools
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from backends.sse import EventReader
+from middleware.choice import Choice
+from middleware.events import Evidence, Step
+from middleware.formats import Format
+from middleware.grammar import Grammar
+from middleware.readers import Stream
+from middleware.request import View
+from middleware.spelling import Spellings, Unspelled
+from middleware.splitter import Splitter
+from tests.scripted import Tokenizer
+
+THINK = Format(name="think", start="<think>", end="</think>", tool_start="<tool_call>")
+WORDS = ["a", " b", "\n", "\n\n", " ", "<", "🦜", " 你", "x y z"]
+sizes = st.lists(st.integers(1, 7), min_size=1, max_size=6)
+
+
+def spelled(marker):
+    return "\0".join([marker[:2], marker[2:]])
+
+
+def outputs(*parts):
+    return st.lists(st.sampled_from([*WORDS, *parts]), max_size=14).map("\0".join)
+
+
+def steps_of(tokenizer, ids, batches, evidence, lag=0, skip_special=False):
+    """As an engine sends them: whole characters only, `lag` characters late, and no text for the stop token."""
+    decoder, waiting, at = codecs.getincrementaldecoder("utf-8")("replace"), "", 0
+    for size in itertools.cycle(batches):
+        part, at = ids[at : at + size], at + size
+        last = at >= len(ids)
+        waiting += decoder.decode(b"".join(tokenizer.piece(t, skip_special) for t in part[: -1 if last else None]))
+        ready = len(waiting) if last else max(len(waiting) - lag, 0)
+        step = Step(text=waiting[:ready], tokens=len(part), ids=part if evidence is Evidence.IDS else None)
+        waiting = waiting[ready:]
+        if last:
+            step.finish, step.end_of_turn = "stop", True
+        yield step
+        if last:
+            return
+
+
+def split(format, tokenizer, script, batches, evidence, state=None, **options):
+    """Returns the thinking, the answer, the calls and the settled count."""
+    ids = [*tokenizer.script(script), tokenizer.add("<|stop|>", special=True)]
+    spellings = Spellings({})
+
+    def resolve(call, *arguments):
+        while True:
+            try:
+                return call(*arguments)
+            except Unspelled as need:
+                for run in need.runs:
+                    spellings.record(run, tokenizer.decode(run))
+
+    grammar = Grammar(format, {} if evidence is Evidence.TEXT else tokenizer.ids)
+    stream = Stream(evidence, spellings, evidence is Evidence.IDS, lagging=bool(options.get("lag")))
+    choice = Choice(0, Splitter.new(grammar, state), stream, View(ids=True))
+    deltas = [d for step in steps_of(tokenizer, ids, batches, evidence, **options) for d in resolve(choice.read, step)]
+    if evidence is Evidence.IDS:
+        assert [token for delta in deltas for token in delta.ids] == ids
+    if not choice.reader.splitter.exact or evidence is Evidence.TEXT:
+        choice.learn_ids(ids)
+        resolve(choice.recount)
+    thinking, answer = ("".join(d.text for d in deltas if d.thinking == side) for side in (True, False))
+    calls = [call["function"] for delta in deltas for call in delta.tool_calls]
+    return thinking, answer, "".join(f"{c.get('name', '')}{c['arguments']}" for c in calls), choice.thinking_tokens
+
+
+def by_the_contract(tokenizer, script, opened):
+    """The <think> rules, written out plainly."""
+    ids, opener, closer, call = tokenizer.script(script), *(tokenizer.ids[tag] for tag in THINK.markers)
+    first = next((n for n, token in enumerate(ids) if tokenizer.decode([token]) not in ("\n", "\n\n")), len(ids))
+    if ids[first : first + 1] == [opener]:
+        before, ids, opened = first * opened, ids[first + 1 :], True
+    elif ids[first : first + 1] == [closer] and not opened:
+        return "", tokenizer.decode(ids[first + 1 :]).lstrip("\n"), "", 0
+    else:
+        before = 0
+    if not opened:
+        return "", tokenizer.decode(ids), "", 0
+    end = next((n for n, token in enumerate(ids) if token in (closer, call)), len(ids))
+    thinking, answer = tokenizer.decode(ids[:end]), tokenizer.decode(ids[end:]).removeprefix("</think>")
+    return thinking.strip("\n") if ids[end:] else thinking.lstrip("\n"), answer.lstrip("\n"), "", before + end
+
+
+@settings(max_examples=1500)
+@given(outputs(*THINK.markers, *map(spelled, THINK.markers)), st.booleans(), sizes, st.sampled_from([0, 0, 3, 20]))
+def test_ids_give_the_contract_in_any_batching(script, opener, batches, lag):
+    tokenizer, script = Tokenizer(), ("<think>" if opener else "w\0") + script
+    assert split(THINK, tokenizer, script, batches, Evidence.IDS, lag=lag) == by_the_contract(tokenizer, script, False)
+
+
+@settings(max_examples=500)
+@given(outputs("</think>", "a" + spelled("</think>")), sizes, st.sampled_from([0, 3, 20]))
+def test_markers_without_text_are_found_in_any_batching(script, batches, lag):
+    tokenizer, script = Tokenizer(added=["<tool_call>"], special=["<think>", "</think>"]), "<think>w\0" + script
+    expected = split(THINK, tokenizer, script, [1], Evidence.IDS, skip_special=True)
+    assert split(THINK, tokenizer, script, batches, Evidence.IDS, lag=lag, skip_special=True) == expected
+    assert expected[::3] == by_the_contract(tokenizer, script, False)[::3]
+
+
+@settings(max_examples=500)
+@given(outputs(*THINK.markers), sizes, st.sampled_from([Evidence.COUNTS, Evidence.TEXT]))
+def test_counts_and_text_give_the_contract_in_any_batching(script, batches, evidence):
+    tokenizer, script = Tokenizer(), "<think>" + script
+    assert split(THINK, tokenizer, script, batches, evidence) == by_the_contract(tokenizer, script, False)
+
+
+@given(outputs(*THINK.markers, *map(spelled, THINK.markers)))
+def test_counts_tell_spelled_tags_at_one_token_a_step(script):
+    tokenizer, script = Tokenizer(), "<think>" + script
+    assert split(THINK, tokenizer, script, [1], Evidence.COUNTS) == by_the_contract(tokenizer, script, False)
+
+
+@given(st.lists(st.text("ab{}é:", min_size=1), max_size=5), st.sampled_from(["\n", "\r\n"]), sizes)
+def test_events_survive_any_cutting_of_their_bytes(events, newline, batches):
+    data = "".join(f": comment\nid: 1\ndata: {event}\n\n\n" for event in events).replace("\n", newline).encode()
+    reader, found, cuts = EventReader(), [], itertools.cycle(batches)
+    while data:
+        size = next(cuts)
+        found, data = found + reader.feed(data[:size]), data[size:]
+    assert found == [event.encode() for event in events]

@@ -1,0 +1,31 @@
+"""The package works outside the checkout, as a wheel built from what git holds."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+START = """
+import asyncio, proxy
+from proxy import config, server
+from proxy.app import create_app
+
+async def start():
+    async with server.listening(create_app(config.load({"backend": "http://127.0.0.1:1"}, {})), "127.0.0.1", 0):
+        print(proxy.__file__)
+
+asyncio.run(start())
+"""
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+
+def test_install_from_a_git_url(tmp_path):
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "-t", site, f"git+{ROOT.as_uri()}")
+    outside = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
+    assert "serve" in run(site / "bin/thinkproxy", "--help", **outside)
+    assert run(sys.executable, "-c", START, **outside).startswith(str(site))
+    assert not (site / "tests").exists()
