@@ -202,6 +202,8 @@ class Splitter:
                 part_start = part_end
             if len(channels) > 1 or (channels and end > done):
                 self.exact &= tokens <= 1 or Channel.THINKING not in channels
+            elif self.thinking and Channel.MARKUP in channels and self.grammar.by_id:
+                self.exact &= tokens <= 1  # the opener's step may end with the first bytes of a character
             if end <= done:
                 self._count(_channel_of(channels, tokens), tokens, out)
             elif tokens > 1 and Channel.THINKING in channels:
