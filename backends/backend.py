@@ -93,7 +93,11 @@ class Backend:
     async def _listed(self, model: str | None, headers: Headers) -> str:
         """Profiles are kept under listed names alone, so clients cannot make the cache grow."""
         if (name := self._match(model)) is None:
-            await self.list_models(headers)
+            try:
+                await self.list_models(headers)
+            except ApiError as error:
+                log.warning("probe_failed", backend=self.url, status=error.status, error=error.code)
+                raise
             name = self._match(model)
         if name is None:
             served = ", ".join(self._models) or "none"
@@ -144,7 +148,7 @@ class Backend:
             model=name,
             engine=profile.wire.dialect.name,
             format=profile.format_name,
-            evidence=profile.wire.evidence.value,
+            evidence=profile.evidence.value,
             marker_ids=profile.token_ids,
         )
         return profile

@@ -6,6 +6,7 @@ from backends.chunks import ChunkReader
 from backends.profile import Profile
 from middleware.events import Evidence, Json
 from middleware.grammar import Grammar
+from middleware.history import moved_to
 from middleware.readers import Stream
 from middleware.request import ChatRequest, text_of
 from middleware.spelling import Spellings
@@ -37,7 +38,8 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings) -> C
     has_ids = wire.has_ids or (wire.has_final_ids and not streamed)
     has_counts = wire.has_counts and streamed and not has_ids
     lagging = streamed and dialect.text_lags_with_stop and bool(body.get("stop"))
-    if wire.splits:
+    engine_splits = profile.engine_splits(tools=request.has_tools)
+    if engine_splits:
         evidence = Evidence.ENGINE
     else:
         evidence = Evidence.IDS if has_ids else Evidence.COUNTS if has_counts and not lagging else Evidence.TEXT
@@ -49,10 +51,14 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings) -> C
         body["stream_options"] = {**options, "include_usage": True, **running}
     if wire.asks_for_ids:
         body.update(dialect.stream_flags if streamed else dialect.whole_flags)
+        if engine_splits and "separate_reasoning" in dialect.stream_flags:
+            body["separate_reasoning"] = True
+    if profile.history_field not in (None, "reasoning_content"):
+        body["messages"] = [moved_to(profile.history_field, message) for message in request.messages]
 
     client_wants_special = body.get("skip_special_tokens") is False
     # With ids on the stream, a marker needs no text. Leaving it out keeps all other special tokens out too.
-    ask_special = profile.hides_markers and not (wire.has_ids or wire.splits or client_wants_special)
+    ask_special = profile.hides_markers and not (wire.has_ids or engine_splits or client_wants_special)
     may_echo = dialect.echoes_broken_prompt and _avoid_echo(request, body)
     if ask_special:
         body["skip_special_tokens"] = False
@@ -90,7 +96,7 @@ def _avoid_echo(request: ChatRequest, body: Json) -> bool:
     if not any(BROKEN in text.rstrip()[-_NEAR_THE_END:] for text in endings):
         return False
     if request.continued:
-        body["messages"] = [*request.messages[:-1], _mended(last)]
+        body["messages"] = [*body["messages"][:-1], _mended(body["messages"][-1])]
     elif text_of(last).rstrip().endswith(BROKEN):
         body["skip_special_tokens"] = False
     return True

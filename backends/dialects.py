@@ -9,6 +9,7 @@ from middleware.events import Json
 class Dialect:
     name: str
     ready_path: str  # cheap, and generates nothing
+    version_path: str
     checks_model: bool  # refuses a model that it does not list
     batch_detokenize: bool
     knows_special: bool  # /detokenize can skip special tokens, which shows which they are
@@ -23,6 +24,7 @@ class Dialect:
 VLLM = Dialect(
     name="vllm",
     ready_path="/health",
+    version_path="/version",
     checks_model=True,
     batch_detokenize=False,
     knows_special=False,
@@ -37,6 +39,7 @@ VLLM = Dialect(
 SGLANG = Dialect(
     name="sglang",
     ready_path="/v1/models",  # its /health generates a token, and older releases have no /ready
+    version_path="/server_info",
     checks_model=False,
     batch_detokenize=True,
     knows_special=True,

@@ -9,7 +9,9 @@ from backends.dialects import Dialect
 from middleware.events import Evidence
 from middleware.formats import Format
 from middleware.grammar import Grammar, any_of
+from middleware.history import HistoryField
 from middleware.spelling import Run
+from middleware.switches import Switch
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,12 @@ class Profile:
     renders: bool = False  # and /tokenize takes messages
     token_ids: dict[str, int] = field(default_factory=dict)  # of the format's tags that are single tokens
     special: frozenset[str] | None = None  # special tokens, where the engine can tell
+    grounds: str = ""  # why this format
+    alternatives: tuple[str, ...] = ()  # formats that the probes cannot tell from it
+    suspect: str | None = None  # a format that the probes point to, though it is not in use
+    default_state: str | None = None  # where a plain request's prompt leaves the model
+    switch: Switch | None = None
+    history_field: HistoryField | None = None
     cue: tuple[int, ...] = ()
     lead: tuple[tuple[int, ...], str] = ((), "")
 
@@ -52,6 +60,18 @@ class Profile:
     @property
     def format_name(self) -> str:
         return self.format.name if self.format else "none"
+
+    def engine_splits(self, *, tools: bool) -> bool:
+        """Whether the engine's parser is, or is best left, in charge of the text."""
+        if self.wire.splits:
+            return True
+        format = self.format
+        # SGLang's tool parser for header-routed formats would swallow raw thinking.
+        return self.wire.gates and (format is None or format.engine_only or (format.routed and tools))
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence.ENGINE if self.engine_splits(tools=False) else self.wire.evidence
 
     @cached_property
     def grammar(self) -> Grammar:

@@ -11,6 +11,7 @@ import orjson
 
 from backends.errors import EngineError
 from backends.profile import Profile
+from backends.samples import TOOL, tool_round
 from backends.tokenizer import Tokenizer
 from middleware.events import Json
 from middleware.request import ChatRequest, text_of
@@ -22,11 +23,6 @@ _SWITCHES = (
 _IN_MESSAGE = re.compile(
     r"/\w{0,8}think\w{0,8}|<\|?\w{0,8}think\w{1,8}\|?>|(?:detailed )?thinking(?: mode)?:? o(?:n|ff)\b"
 )
-_TOOL = {
-    "type": "function",
-    "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
-}
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 _MAX_KEPT = 512
 
 
@@ -38,8 +34,8 @@ async def prompt_like(request: ChatRequest, profile: Profile, tokenizer: Tokeniz
         switches.pop("add_generation_prompt", None)
         messages = messages[:-1] if messages[-1].get("role") == "assistant" else messages
     chat = {**switches, "messages": _shorten(messages)}
-    if request.body.get("tools") and request.body.get("tool_choice") != "none":
-        chat["tools"] = [_TOOL]
+    if request.has_tools:
+        chat["tools"] = [TOOL]
 
     key = hashlib.blake2b(orjson.dumps(chat, option=orjson.OPT_SORT_KEYS), digest_size=16).digest()
     if (ids := profile.stand_ins.get(key)) is None:
@@ -69,8 +65,7 @@ def _shorten(messages: list[Json]) -> list[Json]:
         short += _stub("user", switched[-1:]), _stub("assistant", [])
     short.append(_stub("user", messages[last_user : last_user + 1]))
     if roles[-1:] in (["tool"], ["function"]):
-        short.append({"role": "assistant", "content": "", "tool_calls": [_CALL]})
-        short.append({"role": "tool", "tool_call_id": _CALL["id"], "content": "Hi"})
+        short += tool_round()
     elif roles[-1:] in (["assistant"], ["system"]) and len(roles) > 1:
         short.append(_stub(str(roles[-1]), messages[-1:]))
     return short

@@ -10,11 +10,11 @@ from backends.client import EngineClient, Headers
 from backends.dialects import SGLANG, VLLM, Dialect
 from backends.errors import EngineError
 from backends.profile import Wire
+from backends.samples import QUESTION
 from backends.sse import EventReader
 from middleware.events import Json
 
-QUESTION = {"role": "user", "content": "What is 2 + 3?"}
-_TOKENS = 8
+_TOKENS = 12
 
 
 @dataclass(slots=True)

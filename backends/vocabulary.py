@@ -1,5 +1,6 @@
 """Questions about a model's vocabulary, asked through /tokenize and /detokenize."""
 
+import asyncio
 from collections.abc import Iterable
 
 from backends.errors import EngineError
@@ -7,6 +8,7 @@ from backends.tokenizer import Tokenizer
 from middleware.formats import Format
 
 _NEIGHBOURS = 256
+_CONTROL_IDS = 128
 
 
 async def find_lead(tokenizer: Tokenizer) -> tuple[tuple[int, ...], str] | None:
@@ -20,14 +22,42 @@ async def find_lead(tokenizer: Tokenizer) -> tuple[tuple[int, ...], str] | None:
         return None
 
 
-async def find_tags(tokenizer: Tokenizer, format: Format) -> dict[str, int]:
-    """The ids of the format's tags that are single tokens."""
-    found = {}
-    for tag in format.tags:
+async def find_tags(tokenizer: Tokenizer, format: Format, seen: Iterable[int] = ()) -> dict[str, int]:
+    """The ids of the format's tags that are single tokens.
+
+    Some tokenizers never give a control token for its name. Those are sought by the format's hints, among
+    the ids that were `seen`, and at the start of the vocabulary.
+    """
+    pool = sorted({*seen, *range(_CONTROL_IDS)})
+    pool_text = await _decode_or_nothing(tokenizer, pool)
+
+    async def find(tag: str) -> int | None:
         ids = await tokenizer.encode(tag)
         if len(ids) == 1 and await tokenizer.decode(ids) == tag:
-            found[tag] = ids[0]
-    return found
+            return ids[0]
+        if tag in format.ids and await _decode_or_nothing(tokenizer, [format.ids[tag]]) == tag:
+            return format.ids[tag]
+        return await _search(tokenizer, tag, pool) if tag in pool_text else None
+
+    found = await asyncio.gather(*map(find, format.tags))
+    return {tag: token for tag, token in zip(format.tags, found, strict=True) if token is not None}
+
+
+async def _search(tokenizer: Tokenizer, tag: str, ids: list[int]) -> int | None:
+    text = await tokenizer.decode(ids)
+    if len(ids) == 1 or tag not in text:
+        return ids[0] if text == tag else None
+    found = await _search(tokenizer, tag, ids[: len(ids) // 2])
+    return found if found is not None else await _search(tokenizer, tag, ids[len(ids) // 2 :])
+
+
+async def _decode_or_nothing(tokenizer: Tokenizer, ids: list[int]) -> str:
+    try:
+        return await tokenizer.decode(ids)
+    except EngineError as error:  # some tokenizers refuse an id past their end
+        if error.status in (401, 403):
+            raise
+        return ""
 
 
 async def find_special(tokenizer: Tokenizer, seen: Iterable[int]) -> frozenset[str]:

@@ -49,7 +49,6 @@ class Choice:
         if step.logprobs or (self._view.ids and step.ids) or self._unplaced:
             spans += self._queue(step)
         if step.finish:
-            self.finish = "tool_calls" if self._calls and step.finish == "stop" else step.finish
             self.end_of_turn = step.end_of_turn
             spans.append(Span(self._channel(), tokens=len(self._unplaced)))
         return self._group(spans, step)
@@ -124,7 +123,8 @@ class Choice:
                 deltas.append(delta := Delta(self.index))
             delta.tool_calls += step.tool_calls
             self.answered = True
-        delta.finish = self.finish if step.finish else None
+        if step.finish:
+            delta.finish = self.finish = "tool_calls" if self._calls and step.finish == "stop" else step.finish
         delta.choice_fields, delta.delta_fields = step.choice_fields, step.delta_fields
         return deltas
 

@@ -51,14 +51,21 @@ class Format(BaseModel):
     tokens: Markers = ()
     ids: dict[Marker, int] = {}
     spelled: bool = False
+    engine_only: bool = False
+    handover: Marker | None = None
+    tool_handover: Marker | None = None
 
     @model_validator(mode="after")
     def _has_one_shape(self) -> Self:
         if self.routed:
-            if self.start or self.end or not (self.message_end and self.routes):
-                raise ValueError("`header_end` goes with `message_end` and `routes`, not `start` or `end`")
+            if self.start or self.end or not (self.message_end and self.routes and self.handover):
+                raise ValueError("`header_end` goes with `message_end`, `routes` and `handover`, not `start` or `end`")
         elif not (self.start and self.end):
             raise ValueError("a format needs `start` and `end`, or `header_end`")
+        elif set(self.start) & set(self.end):
+            raise ValueError("`start` and `end` must differ")
+        if not all(marker.strip() for marker in self.markers):
+            raise ValueError("a marker cannot be only whitespace")
         return self
 
     @property

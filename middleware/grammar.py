@@ -6,7 +6,7 @@ matching, and a tag that the model spelled from ordinary tokens cannot match.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -71,9 +71,8 @@ class Grammar:
             self.initial = self._add_delimited(format)
 
         # Ids alone show where the thinking begins and ends.
-        self.atomic = bool(format and not format.routed) and all(
-            marker in self.by_text for marker in (format.start + format.end if format else ())
-        )
+        delimiters = [*self.in_use(format.start), *self.in_use(format.end)] if format else []
+        self.atomic = bool(delimiters) and all(marker in self.by_text for marker in delimiters)
         # Markers can be found from ids: decoding a few at a time would break a character that spans tokens.
         self.replayable = format is not None and all(
             self.atom_texts.sub("", marker).isascii() for marker in format.start + format.end + format.header_end
@@ -83,25 +82,30 @@ class Grammar:
         """Takes every tag in `text` for the real token."""
         return self.atom_texts.sub(lambda tag: self.by_text[tag.group()].symbol, text)
 
+    def in_use(self, markers: tuple[str, ...]) -> Sequence[str]:
+        """Of a marker's variants, those that the vocabulary has tokens for, if any."""
+        return self._with_atoms(markers) or markers
+
     def _add_delimited(self, format: Format) -> State:
-        opens = dict.fromkeys(format.start, Move("thinking"))
-        closes = dict.fromkeys(format.end, Move("closed" if format.answer_start else "answer"))
-        wraps = dict.fromkeys(format.answer_start, Move("wrapped"))
+        opens = dict.fromkeys(self.in_use(format.start), Move("thinking"))
+        closes = dict.fromkeys(self.in_use(format.end), Move("closed" if format.answer_start else "answer"))
+        wraps = dict.fromkeys(self.in_use(format.answer_start), Move("wrapped"))
         # A format lists the tool openers of several families. The vocabulary shows which is this model's.
         openers = self._with_atoms(format.tool_start) if self._with_atoms(format.end) else format.tool_start
         calls = dict.fromkeys(openers, Move("answer", keep=True))
         reopens = opens if format.reopen else {}
-        unwraps = dict.fromkeys(format.answer_end, Move("unwrapped"))
-        # Only a token of its own may cut the thinking short; a model can muse about "<answer>" in text.
-        leaves = {**dict.fromkeys(self._with_atoms(format.answer_start), Move("wrapped")), **calls, **closes}
+        unwraps = dict.fromkeys(self.in_use(format.answer_end), Move("unwrapped"))
+        # Out of place, only a wrapper that is a token counts: a model can muse about "<answer>" in text.
+        strays = {marker: move for marker, move in (wraps | unwraps).items() if self._with_atoms((marker,))}
+        leaves = {**strays, **calls, **closes}
 
         self._add("thinking", Channel.THINKING, leaves)
         self._add("opened", Channel.THINKING, {**opens, **leaves}, otherwise="thinking")
-        self._add("closed", Channel.ANSWER, {**wraps, **reopens}, otherwise="answer")
+        self._add("closed", Channel.ANSWER, {**strays, **wraps, **reopens}, otherwise="answer")
         self._add("wrapped", Channel.ANSWER, {**unwraps, **reopens})
         self._add("unwrapped", Channel.ANSWER, {**unwraps, **wraps, **reopens})
-        self._add("answer", Channel.ANSWER, reopens)
-        return self._add("start", Channel.ANSWER, {**wraps, **closes, **opens}, otherwise="answer")
+        self._add("answer", Channel.ANSWER, {**strays, **reopens})
+        return self._add("start", Channel.ANSWER, {**strays, **wraps, **closes, **opens}, otherwise="answer")
 
     def _with_atoms(self, markers: tuple[str, ...]) -> list[str]:
         return [marker for marker in markers if self.mark(marker) != marker]
@@ -115,7 +119,9 @@ class Grammar:
             ("tool", Channel.TOOL),
         ):
             self._add(name, channel, {**starts, **ends})
-        return self._add("header", Channel.MARKUP, {**ends, **dict.fromkeys(format.header_end, Move(None))})
+        restarts = {marker: move for marker, move in starts.items() if not marker.endswith(format.header_end)}
+        routes = dict.fromkeys(format.header_end, Move(None))
+        return self._add("header", Channel.MARKUP, {**restarts, **ends, **routes})
 
     def _add(
         self,

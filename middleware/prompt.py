@@ -62,7 +62,8 @@ def _after_last(cue: Sequence[int], prompt: Sequence[int], reach: int) -> Sequen
 
 def _final_marker(grammar: Grammar, tail: str) -> str:
     assert grammar.format is not None
-    for marker in sorted(grammar.format.start + grammar.format.end, key=len, reverse=True):
+    format = grammar.format
+    for marker in sorted(format.start + format.end + format.answer_start, key=len, reverse=True):
         if tail.rstrip().endswith(marker.rstrip()):
             return grammar.mark(marker)
     return ""

@@ -112,7 +112,7 @@ class IdReader(Reader):
         if self._silent_end(step):
             ids = ids[:-1]
         final = bool(step.finish or step.tool_calls)
-        if self._lagging and splitter.state.scans_text:
+        if self._lagging and not splitter.grammar.atomic:
             splitter.exact = False
         if self._ids and not (step.text or final):
             self._ids += ids

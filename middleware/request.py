@@ -66,6 +66,10 @@ class ChatRequest:
         )
 
     @property
+    def has_tools(self) -> bool:
+        return bool(self.body.get("tools")) and self.body.get("tool_choice") != "none"
+
+    @property
     def forces_tool(self) -> bool:
         choice = self.body.get("tool_choice")
         return choice == "required" or (isinstance(choice, dict) and choice.get("type") == "function")

@@ -121,15 +121,31 @@ class Splitter:
             self._route(marker, out)
             return
         if self.state.channel is Channel.MARKUP:
+            # A marker such as <|channel|> can begin a header, but mostly stands inside one.
+            if move.keep and not self._read_header()[1] and (self.header.strip() == "" or not self._restarts(marker)):
+                self.header += marker
+                return
             self._end_broken_header(out, cut=False)
         self._pad(self.newlines, out)
         self.newlines = 0
         self.state = self.grammar.states[move.target]
         self.after_marker = not move.keep
         if move.keep and self.state.channel is Channel.MARKUP:
-            self.header = marker
+            self._begin_header(marker, out)
         elif move.keep:
             self._text(marker.translate(self.shown), out)
+
+    def _restarts(self, marker: str) -> bool:
+        assert self.grammar.format is not None
+        return marker.translate(self.grammar.names) == self.grammar.format.message_start[0]
+
+    def _begin_header(self, marker: str, out: list[Span]) -> None:
+        self.header = marker
+        for end, move in self.state.moves.items():
+            if move.target is None and marker.endswith(end):  # the marker is a whole header
+                self.header = marker.removesuffix(end)
+                self._route(end, out)
+                return
 
     def _route(self, header_end: str, out: list[Span]) -> None:
         """Enters the message that the header describes. Words that no header holds begin its text."""
@@ -157,9 +173,12 @@ class Splitter:
         return text[:end], self.grammar.atom_texts.sub("", text[end:]).lstrip()
 
     def _end_broken_header(self, out: list[Span], *, cut: bool) -> None:
-        stray = self._read_header()[1]
+        """A header that never ended may still hold text, or name a tool."""
+        assert self.grammar.format is not None
+        header, stray = self._read_header()
+        calls = any(route.to == "tool" and route.match.search(header) for route in self.grammar.format.routes)
         # A token limit that falls inside a header leaves part of a header word, which is no answer.
-        if stray and not (cut and len(stray.split()) == 1):
+        if len(stray.split()) > 1 or ((stray or calls) and not cut):
             self._route("", out)
         self.header = ""
 
@@ -200,10 +219,10 @@ class Splitter:
                 if max(start, part_start) < min(end, part_end):
                     channels.add(channel)
                 part_start = part_end
-            if len(channels) > 1 or (channels and end > done):
-                self.exact &= tokens <= 1 or Channel.THINKING not in channels
-            elif self.thinking and Channel.MARKUP in channels and self.grammar.by_id:
-                self.exact &= tokens <= 1  # the opener's step may end with the first bytes of a character
+            # A marker's step counts as mixed too: it may end with the first bytes of a character.
+            mixed = len(channels) > 1 or end > done or (Channel.MARKUP in channels and self.grammar.replayable)
+            if tokens > 1 and channels and mixed and (Channel.THINKING in channels or self.thinking):
+                self.exact = False
             if end <= done:
                 self._count(_channel_of(channels, tokens), tokens, out)
             elif tokens > 1 and Channel.THINKING in channels:

@@ -1,12 +1,16 @@
 """The `thinkproxy` command."""
 
+import json
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
 from proxy import config, logs, server
+from proxy.catalogue import Catalogue
+from proxy.check import describe, examine
 from proxy.demo.show import show
 from proxy.settings import Settings, SettingsError
 
@@ -66,6 +70,34 @@ def serve(path: str | None, **flags: Any) -> None:
     settings = _settings(flags, path)
     logs.configure(settings.log_level, settings.log_format)
     server.run(server.serve(settings))
+
+
+@main.command()
+@_options("backend", "backend_key")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def check(path: str | None, as_json: bool, **flags: Any) -> None:
+    """Show what the proxy finds on each model, and try one short generation. Exits with 1 on a problem."""
+    logs.configure("error", "auto")
+    report = server.run(examine(_settings(flags, path)))
+    click.echo(json.dumps(report, indent=2, ensure_ascii=False) if as_json else describe(report))
+    sys.exit(0 if report["ok"] else 1)
+
+
+@main.command()
+@_options()
+@click.option("--json", "as_json", is_flag=True, help="Print each format in the schema of the config file.")
+def formats(path: str | None, as_json: bool) -> None:
+    """List the reasoning formats: built in, from installed packages, and from the file."""
+    known = Catalogue(config.load({}, os.environ, path)).formats
+    if as_json:
+        tables = {each.name: each.model_dump(mode="json", exclude_defaults=True, exclude={"name"}) for each in known}
+        click.echo(json.dumps(tables, indent=2, ensure_ascii=False))
+        return
+    for each in known:
+        first, last = (each.header_end, each.message_end) if each.routed else (each.start, each.end)
+        click.echo(f"{each.name:16} {'HEADER ' if each.routed else ''}{first[0]!r} ... {last[0]!r}")
+        if each.aliases:
+            click.echo(click.wrap_text(f"also: {', '.join(each.aliases)}", 100, " " * 17, " " * 23))
 
 
 @main.command()

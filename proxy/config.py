@@ -60,7 +60,9 @@ def explain(error: ValidationError, origins: Mapping[str, str]) -> str:
             origin += "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in inner)
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
-            message = "no such setting" + ("" if inner else _suggestion(str(name), 0.6))
+            message = "no such setting" + (
+                _suggestion(str(name), 0.6) if error.title == "Settings" and not inner else ""
+            )
         lines.append(f"{origin}: {message}")
     return "\n".join(lines)
 

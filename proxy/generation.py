@@ -70,8 +70,8 @@ class Generation:
         self.choices = [Choice(index, start, stream, request.view) for index in range(request.n)]
 
     def _start_from(self, ids: list[int], *, continued: bool) -> Splitter:
-        if not self._profile.tokenizes:
-            return Splitter.new(self._call.grammar)
+        if not (ids and self._profile.tokenizes):
+            return Splitter.new(self._call.grammar, self._profile.default_state)
         return prompt.starting_state(
             self._call.grammar,
             ids,

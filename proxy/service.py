@@ -1,17 +1,17 @@
 """What a running proxy's requests share."""
 
 import contextlib
-import tomllib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from importlib import resources
 
 from aiohttp import web
 
 from backends.backend import Backend
-from backends.client import EngineClient, new_session
+from backends.client import EngineClient, Headers, new_session
+from backends.dialects import Dialect
 from backends.probe import probe
-from middleware.formats import Format
+from backends.profile import Profile
+from proxy.catalogue import Catalogue
 from proxy.settings import Settings
 
 
@@ -26,14 +26,17 @@ SERVICE = web.AppKey("service", Service)
 
 @contextlib.asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Service]:
-    table = tomllib.loads(resources.files("middleware").joinpath("formats.toml").read_text("utf-8"))
-    format = Format(name="think", **table["formats"]["think"])
+    catalogue = Catalogue(settings)
+
+    async def probe_model(client: EngineClient, model: str, dialect: Dialect | None, headers: Headers) -> Profile:
+        return await probe(client, model, dialect, headers, catalogue.formats, catalogue.pin_for(model))
+
     async with new_session() as session:
         (address,) = settings.backends
         backend = Backend(
             EngineClient(session, address.url, settings.engine_timeout),
             address.key,
-            lambda client, model, dialect, headers: probe(client, model, dialect, format, headers),
+            probe_model,
             settings.probe_max_age,
         )
         try:

@@ -1,13 +1,15 @@
 """Every setting, with its default and its help. Flags and variables are made from this one list."""
 
 import re
-from typing import Annotated, Literal
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from backends.client import base_url
 from backends.dialects import is_guarded
+from middleware.formats import Marker
 from middleware.request import ReasoningField
 from proxy.routes import RELAYED
 
@@ -72,6 +74,21 @@ class BackendAddress(Table):
     key: Key | None = Field(None, repr=False)
 
 
+class ModelRule(Table):
+    """Settings for the models whose name matches a glob."""
+
+    match: str = Field(min_length=1)
+    format: str | None = None
+    start: Marker | None = None
+    end: Marker | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_name_a_format(self) -> Self:
+        if bool(self.start) != bool(self.end) or (self.start and self.format):
+            raise ValueError("give either `format`, or both `start` and `end`")
+        return self
+
+
 class Settings(Table):
     backend: Annotated[tuple[Url, ...], _OneOrMore] = Field((), description="An engine's URL.")
     backend_key: Key | None = Field(None, repr=False, description="The key of each backend that has none of its own.")
@@ -108,3 +125,11 @@ class Settings(Table):
 
     # Only in the file.
     backends: tuple[BackendAddress, ...] = ()
+    models: tuple[ModelRule, ...] = ()
+    formats: dict[str, dict[str, Any]] = {}
+
+    def rule_for(self, model: str) -> ModelRule:
+        return next((rule for rule in self.models if fnmatchcase(model, rule.match)), _NO_RULE)
+
+
+_NO_RULE = ModelRule(match="*")

@@ -1,8 +1,12 @@
+import os
+
 import pytest
 import structlog
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.harness")
+
+collect_ignore = [] if os.environ.get("TEST_TEMPLATES") else ["test_templates.py"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

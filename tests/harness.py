@@ -11,6 +11,7 @@ import aiohttp
 
 from proxy import config, server
 from proxy.app import create_app
+from proxy.check import examine
 from tests.scripted import Engine
 
 CHAT = "/v1/chat/completions"
@@ -227,6 +228,11 @@ async def proxy_process(*flags, env=None):
             process.kill()
         await process.wait()
         await collector
+
+
+async def checked(engine, path=None, **settings):
+    """The report of `thinkproxy check`."""
+    return await examine(config.load({"backend": engine.url, **settings}, {}, path))
 
 
 async def until(condition, seconds=10):

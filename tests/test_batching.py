@@ -3,6 +3,7 @@
 import codecs
 import itertools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,10 +16,17 @@ from middleware.readers import Stream
 from middleware.request import View
 from middleware.spelling import Spellings, Unspelled
 from middleware.splitter import Splitter
+from proxy import catalogue
 from tests.scripted import Tokenizer
 
 THINK = Format(name="think", start="<think>", end="</think>", tool_start="<tool_call>")
 WORDS = ["a", " b", "\n", "\n\n", " ", "<", "🦜", " 你", "x y z"]
+HEADER_WORDS = ["analysis", "final", " to=functions.f", "long " * 60]
+OPENINGS = {
+    "harmony": "<|channel|>analysis<|message|>",
+    "muse": " to=self<|message|>",
+    "inkling": "<|content_thinking|>",
+}
 sizes = st.lists(st.integers(1, 7), min_size=1, max_size=6)
 
 
@@ -118,6 +126,21 @@ def test_counts_and_text_give_the_contract_in_any_batching(script, batches, evid
 def test_counts_tell_spelled_tags_at_one_token_a_step(script):
     tokenizer, script = Tokenizer(), "<think>" + script
     assert split(THINK, tokenizer, script, [1], Evidence.COUNTS) == by_the_contract(tokenizer, script, False)
+
+
+@pytest.mark.parametrize("tokens", [True, False], ids=["tokens", "text"])
+@pytest.mark.parametrize("format", catalogue.built_in(), ids=lambda format: format.name)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_every_format_in_any_batching(format, tokens, data):
+    tokenizer = Tokenizer(added=[tag for tag in format.tags if tokens or not tag.isascii()])
+    opening = OPENINGS.get(format.name) or format.start[0]
+    script = opening + "\0" + data.draw(outputs(*format.markers, format.handover or format.end[0], *HEADER_WORDS))
+    expected = split(format, tokenizer, script, [1], Evidence.IDS)
+    for evidence, lag in [(Evidence.IDS, 0), (Evidence.IDS, 5), (Evidence.COUNTS, 0)]:
+        assert split(format, tokenizer, script, data.draw(sizes), evidence, lag=lag) == expected
+    as_text = split(format, tokenizer, script, [1], Evidence.TEXT)[:3]
+    assert split(format, tokenizer, script, data.draw(sizes), Evidence.TEXT)[:3] == as_text
 
 
 @given(st.lists(st.text("ab{}é:", min_size=1), max_size=5), st.sampled_from(["\n", "\r\n"]), sizes)

@@ -69,7 +69,7 @@ async def test_the_openai_client(client):
 
 async def test_two_choices(client):
     expected = await truth(client, SUM)
-    reply = await client.both(n=2)
+    reply = await client.both(n=2, temperature=1, top_k=1)
     assert [(said.thinking, said.content) for said in reply.choices.values()] == [
         (expected.thinking, expected.content)
     ] * 2

@@ -1,0 +1,18 @@
+"""The short conversations with which engines are probed."""
+
+from middleware.events import Json
+
+QUESTION = {"role": "user", "content": "What is 2 + 3?"}
+TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
+}
+
+
+def tool_round(call_id: str = "a1b2c3d4e") -> list[Json]:
+    """Mistral's templates insist on an id of nine letters and digits."""
+    call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call_id, "content": "Done"},
+    ]

@@ -1,0 +1,117 @@
+"""Learns what a chat template does by having the engine render small conversations."""
+
+import re
+from dataclasses import dataclass
+from typing import get_args
+
+from backends.errors import EngineError
+from backends.samples import QUESTION, TOOL, tool_round
+from backends.tokenizer import Tokenizer
+from middleware import switches
+from middleware.events import Json
+from middleware.formats import Format
+from middleware.history import HistoryField, with_thinking
+from middleware.recognition import Sightings
+from middleware.switches import Switch
+
+PLAIN = {"messages": [QUESTION]}
+_THOUGHT, _ANSWER, _NEXT = "Zebra", "Walrus", "Pelican"  # words that no template writes by itself
+_LATER = {"role": "user", "content": _NEXT}
+_CUE = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    ids: list[int]
+    text: str
+
+    @property
+    def tail(self) -> str:
+        return self.text.rpartition(QUESTION["content"])[2]
+
+    @property
+    def shape(self) -> str:
+        """Without the date and time, which some templates print."""
+        return re.sub(r"\d+:\d+(:\d+)?(\.\d+)?", "", self.text)
+
+
+class Template:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.seen = Sightings()
+        self.ids: set[int] = set()
+
+    async def render(self, chat: Json) -> Prompt | None:
+        """None if the template or the engine refuses this conversation."""
+        try:
+            ids = await self._tokenizer.render(chat)
+        except EngineError as error:
+            # SGLang reports a template's refusal as a 500. Only the plain question must never get one.
+            if error.status not in (400, 422, 500) or (error.status == 500 and chat == PLAIN):
+                raise
+            return None
+        self.ids.update(ids)
+        return Prompt(ids, await self._tokenizer.decode(ids))
+
+    async def ask(self, chat: Json) -> Prompt | None:
+        """Renders the question, and takes note of what the template adds."""
+        if prompt := await self.render(chat):
+            self.seen.prompts.append(prompt.text)
+            self.seen.tails.append(prompt.tail)
+        return prompt
+
+    async def switches(self) -> list[tuple[Switch, Prompt, Prompt]]:
+        """The switches that change the prompt, each with its prompts when on and when off."""
+        found = []
+        for switch in switches.KNOWN:
+            on, off = await self.ask(switch.set(PLAIN, True)), await self.ask(switch.set(PLAIN, False))
+            if on and off and on.shape != off.shape:
+                found.append((switch, on, off))
+                if switch.name not in (None, switches.EFFORT):
+                    break
+        return found
+
+    async def earlier_thinking(self, chat: Json) -> dict[HistoryField, list[tuple[str, str]]]:
+        """For each field that reaches the prompt, the text before and after the thinking."""
+        answer = {"role": "assistant", "content": _ANSWER}
+        call, result = tool_round()
+        await self._turn({**chat, "messages": [QUESTION, answer, _LATER]})
+        found: dict[HistoryField, list[tuple[str, str]]] = {}
+        for field in get_args(HistoryField):
+            plain = [QUESTION, with_thinking(field, answer, _THOUGHT), _LATER]
+            calling = [QUESTION, with_thinking(field, call, _THOUGHT), result]
+            turns = (
+                await self._turn({**chat, "messages": plain}),
+                await self._turn({**chat, "messages": calling, "tools": [TOOL]}),
+                await self._turn({**chat, "messages": calling}),
+            )
+            if around := [(parts[0], parts[2]) for turn in turns if (parts := turn.partition(_THOUGHT))[1]]:
+                found[field] = around
+                self.seen.thoughts += around
+                break
+        return found
+
+    async def cuts(self, format: Format) -> bool:
+        """Whether the template strips this format's thinking from an earlier answer, and so knows of it."""
+        inline = {"role": "assistant", "content": f"{format.start[0]}{_THOUGHT}{format.end[0]}{_ANSWER}"}
+        prompt = await self.render({"messages": [QUESTION, inline, _LATER]})
+        return prompt is not None and _ANSWER in prompt.text and _THOUGHT not in prompt.text
+
+    async def cue(self, prompt: Prompt, format: Format) -> tuple[int, ...]:
+        """The last tokens before the model's turn: before any marker that the template writes for it."""
+        other = await self._tokenizer.render({"messages": [_LATER]})
+        shared = next((n for n, (a, b) in enumerate(zip(prompt.ids[::-1], other[::-1], strict=False)) if a != b), 0)
+        tail = prompt.ids[len(prompt.ids) - shared :]
+        text = await self._tokenizer.decode(tail)
+        marker = min((text.find(each) for each in format.start + format.end if each in text), default=len(text))
+        while len(text) > marker:
+            tail.pop()
+            text = await self._tokenizer.decode(tail)
+        return tuple(tail[-_CUE:])
+
+    async def _turn(self, chat: Json) -> str:
+        """The model's earlier turn. Tool results are left out: some are wrapped in tags like an answer's."""
+        prompt = await self.render(chat)
+        turn = re.split(f"{_NEXT}|Done", prompt.tail)[0] if prompt else ""
+        self.seen.turns.append(re.sub(r"<response>\s*\Z", "", turn))
+        return turn

@@ -1,0 +1,206 @@
+"""Probing, pins, formats from elsewhere, and the `check` and `formats` commands."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+from click.testing import CliRunner
+
+from proxy.cli import main
+from tests.harness import (
+    CHAT,
+    COMMAND,
+    OPENED,
+    SUM,
+    SUM_ANSWER,
+    SUM_THOUGHT,
+    assistant,
+    checked,
+    proxy_process,
+    scripted,
+    until,
+    user,
+)
+from tests.scripted import TINY_TEMPLATE, Engine, Model, Tokenizer, thinker
+
+BARE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+
+
+def probes(log):
+    return [line for line in log if line["event"] == "model_probed"]
+
+
+def renamed(start, end, **tokenizer):
+    template = TINY_TEMPLATE.replace("</think>", end).replace("<think>", start)
+    return Model(template, Tokenizer(**tokenizer), reply=thinker("a b", "c", start, end))
+
+
+async def command(*arguments, env=None):
+    process = await asyncio.create_subprocess_exec(COMMAND, *arguments, stdout=asyncio.subprocess.PIPE, env=env)
+    return (await process.communicate())[0].decode(), process.returncode
+
+
+async def test_one_probe_however_many_wait(dialect, log):
+    async with scripted(dialect, delay=0.001) as client:
+        replies = await asyncio.gather(*(client.chat() for _ in range(20)))
+        assert {reply.split for reply in replies} == {(SUM_THOUGHT, SUM_ANSWER)}
+        assert (len(probes(log)), len(client.engine.generations)) == (1, 21)
+
+
+@pytest.mark.parametrize("path", ["/v1/models", CHAT, "/tokenize", "/detokenize"])
+async def test_a_failed_probe_is_not_cached(dialect, path, log):
+    async def overloaded(request, _):
+        return web.Response(status=503) if request.path == path else None
+
+    async with scripted(dialect, intercept=overloaded) as client:
+        assert (await client.chat()).error["code"] == "probe_failed"
+        assert any(line["event"] == "probe_failed" for line in log)
+        client.engine.intercept = None
+        assert (await client.chat()).split == (SUM_THOUGHT, SUM_ANSWER)
+
+
+async def test_an_engine_that_comes_back_with_another_model_is_probed_again(dialect):
+    async with scripted(dialect) as client:
+        await client.chat()
+        await client.engine.stop()
+        assert (await client.chat()).status == 502
+        client.engine.model = renamed("<seed:think>", "</seed:think>", added=["<seed:think>", "</seed:think>"])
+        await client.engine.start()
+        assert (await client.chat()).split == ("a b", "c")
+
+
+async def test_an_old_profile_is_renewed(log):
+    async with scripted(settings={"probe_max_age": 0.01}) as client:
+        await client.chat()
+        await asyncio.sleep(0.02)
+        await client.chat()
+        await until(lambda: len(probes(log)) == 2)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "tokens"),
+    [
+        ("<thought>", "</thought>", "added"),
+        ("<think:v9>", "</think:v9>", "special"),
+        ("<reasoning>", "</reasoning>", None),
+    ],
+)
+async def test_tags_that_are_not_in_the_catalogue(dialect, start, end, tokens, log):
+    groups = {"added": [], "special": ["<|im_start|>"]}
+    groups.get(tokens, []).extend([start, end])
+    async with scripted(dialect, renamed(start, end, **groups)) as client:
+        for options in ({}, OPENED):
+            assert (await client.both(**options)).split == ("a b", "c")
+        assert log[-1]["format"] == "inferred"
+
+
+async def test_a_fine_tune_whose_template_says_nothing(dialect):
+    async with scripted(dialect, Model(BARE, Tokenizer(added=[]))) as client:
+        assert (await client.both()).split == (SUM_THOUGHT, SUM_ANSWER)
+
+
+async def test_a_wrapped_answer_is_found_with_thinking_off(dialect, log):
+    model = Model(tokenizer=Tokenizer(added=[]), reply=thinker("a b " * 9, "<answer>\0\nc\n\0</answer>"))
+    async with scripted(dialect, model) as client:
+        assert ((await client.both()).content, log[-1]["format"]) == ("c", "hunyuan_a13b")
+
+
+async def test_an_engine_with_no_tokenizer_routes(dialect):
+    async def missing(request, _):
+        return web.Response(status=404) if "tokenize" in request.path else None
+
+    async with scripted(dialect, Model(defaults={"open_think": True}), intercept=missing) as client:
+        assert (await client.both()).split == (SUM_THOUGHT, SUM_ANSWER)
+        assert not (await checked(client.engine))["ok"]
+
+
+async def test_thinking_goes_back_where_the_template_reads_it(dialect):
+    async with scripted(dialect, Model(TINY_TEMPLATE.replace("reasoning_content", "thinking"))) as client:
+        await client.chat(messages=[user("Hi"), assistant("Hello", reasoning="MY PLAN"), user(SUM)])
+        assert "MY PLAN" in client.engine.generations[-1].prompt
+
+
+@pytest.mark.parametrize(
+    ("settings", "split"),
+    [
+        ({"models": [{"match": "other"}, {"match": "tiny-*", "start": "[[", "end": "]]"}]}, ("a", "b[[c]]")),
+        (
+            {"models": [{"match": "*", "format": "none"}, {"match": "*", "start": "[[", "end": "]]"}]},
+            ("", "[[a]]b[[c]]"),
+        ),
+        ({"formats": {"mine": {"start": "[[", "end": "]]", "reopen": True}}}, ("ac", "b")),
+        (
+            {
+                "formats": {"mine": {"start": "[[", "end": "]]", "aliases": ["m"]}},
+                "models": [{"match": "*", "format": "m"}],
+            },
+            ("a", "b[[c]]"),
+        ),
+    ],
+)
+async def test_formats_from_the_config(dialect, settings, split):
+    async with scripted(dialect, Model(BARE, reply="[[\0a\0]]\0b[[\0c]]"), settings=settings) as client:
+        assert (await client.both()).split == split
+
+
+async def test_an_engines_parser_name_pins_a_format(log):
+    async with scripted(settings={"models": [{"match": "*", "format": "glm45"}]}) as client:
+        assert ((await client.chat()).thinking, log[-1]["format"]) == (SUM_THOUGHT, "think_reopen")
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (
+            '[[models]]\nmatch = "*"\nformat = "qwen-3"',
+            "models[1].format: there is no format 'qwen-3'; did you mean qwen3",
+        ),
+        ('[[models]]\nmatch = "*"\nstart = "<a>"', "models[1]: give either"),
+        ('[formats.mine]\nstart = "<a>"', "formats.mine: a format needs"),
+        ('[formats.mine]\nstart = "<a>"\nend = "<b>"\nreopens = true', "formats.mine.reopens: no such setting"),
+    ],
+)
+def test_a_wrong_format_stops_start_up(tmp_path, text, named):
+    (tmp_path / "c.toml").write_text(text)
+    result = CliRunner().invoke(
+        main, ["serve", "--backend", "http://127.0.0.1:1", "--config", str(tmp_path / "c.toml")]
+    )
+    assert result.exit_code == 2 and named in result.output
+
+
+async def test_a_package_adds_a_format(tmp_path):
+    (tmp_path / "extra.py").write_text('FORMATS = {"brackets": {"start": "[[", "end": "]]"}}')
+    (info := tmp_path / "extra-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: extra\nVersion: 1")
+    (info / "entry_points.txt").write_text("[thinkproxy.formats]\nextra = extra:FORMATS")
+    env = {"PYTHONPATH": str(tmp_path)}
+    listing, _ = await command("formats", env=env)
+    assert all(word in listing for word in ("brackets", "harmony", "gpt-oss"))
+    async with (
+        Engine("vllm", Model(BARE, reply="[[\0a\0]]\0b")) as engine,
+        proxy_process("--backend", engine.url, env=env) as client,
+    ):
+        assert (await client.chat()).split == ("a", "b")
+
+
+async def test_check(dialect):
+    async with Engine(dialect, api_key="k") as engine:
+        flags = ["check", "--backend", engine.url]
+        text, status = await command(*flags)
+        assert status == 1 and "--backend-key" in text
+        text, status = await command(*flags, "--backend-key", "k")
+        assert status == 0 and SUM_THOUGHT in text and "cannot tell think from" in text
+        text, _ = await command(*flags, "--backend-key", "k", "--json")
+    (model,) = json.loads(text)["backends"][0]["models"]
+    assert (model["engine"], model["version"]) == (dialect, {"vllm": "0.35.0", "sglang": "1.0.1"}[dialect])
+    assert model["marker_ids"] == {"<think>": 3, "</think>": 4, "<tool_call>": 5}
+    assert (model["starting_state"], model["switch"]["name"]) == ("undecided", "enable_thinking")
+    assert (model["sample"]["content"], model["sample"]["reasoning_tokens"]) == (SUM_ANSWER, 25)
+    assert (await command(*flags))[1] == 1
+
+
+async def test_check_notices_a_wrong_pin():
+    async with Engine("vllm") as engine:
+        report = await checked(engine, models=[{"match": "*", "format": "seed_oss"}])
+        assert not report["ok"] and "those of think" in str(report)

@@ -1,0 +1,71 @@
+"""gpt-oss's format: raw from SGLang, parsed by vLLM, and counted from the ids on both."""
+
+import pytest
+
+from tests.harness import SUM, SUM_ANSWER, SUM_THOUGHT, TOOLS, assistant, scripted, user
+from tests.scripted.harmony import ANALYSIS, CALL, FINAL, NEXT, harmony_model
+
+CASES = {
+    "answer": (f"{ANALYSIS}a b{NEXT}{FINAL}c", "a b", "c", [], 2),
+    "no-thinking": (f"{FINAL}c", "", "c", [], 0),
+    "repeated-analysis": (f"{ANALYSIS}a{NEXT}{ANALYSIS} b{NEXT}{FINAL}c", "a b", "c", [], 2),
+    "commentary": (f"{ANALYSIS}a{NEXT}<|channel|>commentary<|message|>c", "a", "c", [], 1),
+    "call": (f"{ANALYSIS}a{NEXT}{CALL}", "a", "", [["get_weather", '{"city": "Paris"}']], 1),
+    "recipient-first": (" to=functions.f<|channel|>commentary json<|message|>{}<|call|>", "", "", [["f", "{}"]], 0),
+    "call-in-analysis": ("<|channel|>analysis to=python code<|message|>1+1<|call|>", "", "", [["python", "1+1"]], 0),
+    "two-calls": (
+        f"<|channel|>commentary to=functions.f<|message|>1{NEXT}<|channel|>commentary to=functions.g<|message|>2",
+        "", "", [["f", "1"], ["g", "2"]], 0,
+    ),
+    "marker-glued-to-name": (
+        "<|channel|>commentary to=functions.f<|channel|>commentary<|message|>{}<|call|>", "", "", [["f", "{}"]], 0,
+    ),
+    "call-without-body": ("<|channel|>commentary to=functions.f<|call|>", "", "", [["f", ""]], 0),
+    "unknown-channel": ("<|channel|>aside<|message|> c", "", "aside c", [], 0),
+    "no-header-end": ("<|channel|>final It is four.", "", "It is four.", [], 0),
+    "no-header": ("It is four.", "", "It is four.", [], 0),
+    "endless-header": ("word " * 100, "", "word " * 100, [], 0),
+    "no-message-end": (f"{ANALYSIS}a{FINAL}c", "a", "c", [], 1),
+    "broken-then-whole": (f"<|channel|>final b c<|start|>assistant{ANALYSIS}a", "a", "b c", [], 1),
+    "empty-then-whole": (f"<|channel|>analysis<|start|>assistant{FINAL}c", "", "c", [], 0),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("step", [1, 4, 100])
+@pytest.mark.parametrize("case", CASES)
+async def test_raw_output(dialect, case, step):
+    output, thinking, content, calls, count = CASES[case]
+    async with scripted(dialect, harmony_model(), step=step) as client:
+        await client.chat()
+        client.engine.model.reply = output
+        reply = await client.both()
+        assert (reply.split, reply.calls, reply.reasoning_tokens) == ((thinking, content), calls, count)
+        assert reply.finish == ("tool_calls" if calls else "stop")
+
+
+@pytest.mark.parametrize("step", [1, 4])
+@pytest.mark.parametrize("case", ["answer", "no-thinking", "repeated-analysis", "call"])
+async def test_vllm_parses_and_we_count(case, step, log):
+    output, thinking, content, calls, count = CASES[case]
+    async with scripted("vllm", harmony_model(), reasoning_parser="harmony", tool_parser=True, step=step) as client:
+        await client.chat()
+        client.engine.model.reply = output
+        reply = await client.both(tools=TOOLS)
+        assert (reply.split, reply.calls) == ((thinking, content), calls)
+        assert (reply.reasoning_tokens, reply.estimated, log[-1]["evidence"]) == (count, False, "engine")
+
+
+@pytest.mark.parametrize("limit", range(1, 10))
+async def test_a_cut_anywhere_leaves_no_header_in_the_text(dialect, limit):
+    async with scripted(dialect, harmony_model()) as client:
+        await client.chat()
+        client.engine.model.reply = f"{ANALYSIS}a{NEXT}{FINAL}c"
+        reply = await client.both(max_tokens=limit)
+        assert (reply.split, reply.finish) == (("a" * (limit > 3), ""), "length")
+
+
+async def test_earlier_turns_count_for_nothing(dialect):
+    call = {"id": "1", "type": "function", "function": {"name": "get_weather", "arguments": "{}"}}
+    turns = [user(SUM), assistant(None, tool_calls=[call], reasoning_content="Hm"), {"role": "tool", "content": "Sun"}]
+    async with scripted(dialect, harmony_model()) as client:
+        assert (await client.both(messages=turns)).split == (SUM_THOUGHT, SUM_ANSWER)
