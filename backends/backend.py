@@ -100,10 +100,8 @@ class Backend:
                 raise
             name = self._match(model)
         if name is None:
-            served = ", ".join(self._models) or "none"
-            raise ApiError(
-                404, "model_not_found", f"The model `{model}` is not served. Models: {served}.", param="model"
-            )
+            message = f"The model `{model}` is not served. GET /v1/models lists those that are."
+            raise ApiError(404, "model_not_found", message, param="model")
         return name
 
     def _match(self, model: str | None) -> str | None:

@@ -2,17 +2,15 @@
 
 from dataclasses import dataclass
 
+from backends import echo
 from backends.chunks import ChunkReader
 from backends.profile import Profile
 from middleware.events import Evidence, Json
 from middleware.grammar import Grammar
 from middleware.history import moved_to
 from middleware.readers import Stream
-from middleware.request import ChatRequest, text_of
+from middleware.request import ChatRequest
 from middleware.spelling import Spellings
-
-BROKEN = "\ufffd"
-_NEAR_THE_END = 256
 
 
 @dataclass(slots=True)
@@ -31,7 +29,7 @@ class Call:
 
 def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings) -> Call:
     wire, dialect = profile.wire, profile.wire.dialect
-    body = dict(request.body)
+    body = dialect.own_grammar(request.body)
     # Not `in (None, False)`: zero is a real value of `prompt_logprobs`.
     streamed = request.stream or all(body.get(name) is None or body[name] is False for name in dialect.whole_only)
 
@@ -59,7 +57,7 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings) -> C
     client_wants_special = body.get("skip_special_tokens") is False
     # With ids on the stream, a marker needs no text. Leaving it out keeps all other special tokens out too.
     ask_special = profile.hides_markers and not (wire.has_ids or engine_splits or client_wants_special)
-    may_echo = dialect.echoes_broken_prompt and _avoid_echo(request, body)
+    may_echo = dialect.echoes_broken_prompt and echo.avoid(body)
     if ask_special:
         body["skip_special_tokens"] = False
 
@@ -83,36 +81,3 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings) -> C
         profile.text_grammar if evidence is Evidence.TEXT else profile.grammar,
         may_echo,
     )
-
-
-def _avoid_echo(request: ChatRequest, body: Json) -> bool:
-    """vLLM's first delta holds the whole prompt if the prompt's text, special tokens aside, ends in U+FFFD.
-
-    A continued message loses its broken character, which the model then writes anew. Elsewhere a template's
-    own tokens follow the text, and they count once special tokens are kept.
-    """
-    last = request.messages[-1]
-    endings = (*map(text_of, request.messages[-2:]), str(last.get("reasoning") or ""))
-    if not any(BROKEN in text.rstrip()[-_NEAR_THE_END:] for text in endings):
-        return False
-    if request.continued:
-        body["messages"] = [*body["messages"][:-1], _mended(body["messages"][-1])]
-    elif text_of(last).rstrip().endswith(BROKEN):
-        body["skip_special_tokens"] = False
-    return True
-
-
-def _mended(message: Json) -> Json:
-    content = message.get("content")
-    if isinstance(content, list) and content and isinstance(content[-1], dict):
-        return {**message, "content": [*content[:-1], {**content[-1], **_mend(content[-1], "text")}]}
-    return {**message, **_mend(message, "content")}
-
-
-def _mend(fields: Json, name: str) -> Json:
-    text = fields.get(name)
-    if not isinstance(text, str):
-        return {}
-    # Templates trim whitespace, which would bring an earlier U+FFFD to the end.
-    first_broken = text.find(BROKEN, len(text.rstrip(BROKEN + " \t\r\n")))
-    return {name: text[:first_broken]} if first_broken >= 0 else {}

@@ -1,6 +1,7 @@
 """HTTP to one engine."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from middleware.events import Json
 Headers = Mapping[str, str]
 
 _IDLE_SECONDS = 2  # both engines close an idle connection after 5
+_STALE_SECONDS = 0.25
 _CONNECT_SECONDS = 10
 _QUESTION_SECONDS = 30
 _MAX_ERROR_BODY = 1 << 20
@@ -47,6 +49,7 @@ class EngineClient:
             headers = {**headers, "Content-Type": "application/json"}
         method, may_be_stale = "GET" if body is None else "POST", True
         while True:
+            began = time.monotonic()
             try:
                 async with asyncio.timeout(self.silence):
                     return await self._session.request(
@@ -58,8 +61,9 @@ class EngineClient:
             except TimeoutError:
                 raise errors.silent(self.silence) from None
             except aiohttp.ClientConnectionError:
-                # The engine may have closed an idle connection just as we took it from the pool.
-                if not may_be_stale:
+                # The engine may have closed an idle connection just as we took it from the pool. That shows at
+                # once; after longer, the request was delivered and is not ours to repeat.
+                if not may_be_stale or time.monotonic() - began > _STALE_SECONDS:
                     self.losses += 1
                     raise errors.lost() from None
                 may_be_stale = False

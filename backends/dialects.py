@@ -1,7 +1,9 @@
 """How each engine wants to be asked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from backends import grammars
 from middleware.events import Json
 
 
@@ -19,6 +21,7 @@ class Dialect:
     stream_flags: Json  # ask for ids and raw text on a stream
     whole_flags: Json
     whole_only: tuple[str, ...]  # options that a stream refuses or answers in another shape
+    own_grammar: Callable[[Json], Json]  # a copy of a body, with the other engine's grammar fields translated
 
 
 VLLM = Dialect(
@@ -34,6 +37,7 @@ VLLM = Dialect(
     stream_flags={"return_token_ids": True},
     whole_flags={"return_token_ids": True},
     whole_only=("prompt_logprobs", "use_beam_search"),
+    own_grammar=grammars.for_vllm,
 )
 
 SGLANG = Dialect(
@@ -49,6 +53,7 @@ SGLANG = Dialect(
     stream_flags={"return_output_ids_in_sglext": True, "separate_reasoning": False},
     whole_flags={"return_token_ids": True, "separate_reasoning": False},
     whole_only=("return_token_ids", "return_prompt_token_ids", "return_meta_info", "return_hidden_states"),
+    own_grammar=grammars.for_sglang,
 )
 
 # Fields that reach past one request into the engine: its scheduler, its cache transfers, its code.

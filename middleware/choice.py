@@ -28,6 +28,7 @@ class Choice:
         self.answered = False
         self._view = view
         self._calls = 0
+        self._just_hid = False
         self._unplaced: deque[tuple[int | None, Json | None]] = deque()  # ids and logprobs awaiting a span
 
     @property
@@ -40,10 +41,14 @@ class Choice:
 
     def read(self, step: Step) -> list[Delta]:
         """Either reads the whole step, or raises `Unspelled` and has read none of it."""
+        if step.text and self.stream.has_ids and not (step.tokens or self.tokens or step.finish):
+            return [Delta(self.index, text=step.text)]  # no tokens made it: the client asked for an `echo`
         if step.thinking and not isinstance(self.reader, EngineReader):
             spans = self._switch_to_engine(step)
         else:
             spans = self.reader.read(step)
+        if step.tokens and self._view.hide_thinking:
+            self._just_hid = any(span.tokens and span.channel in _PRIVATE for span in spans)
         self.tokens += step.tokens
         self.ids.extend(step.ids or ())
         if step.logprobs or (self._view.ids and step.ids) or self._unplaced:
@@ -91,7 +96,7 @@ class Choice:
         ids: Sequence[int | None] = step.ids if self._view.ids and step.ids else ()
         padded_ids = [*ids, *[None] * (size - len(ids))]
         self._unplaced += zip(padded_ids, [*[None] * (size - len(logprobs)), *logprobs], strict=True)
-        return [Span(self._channel(), tokens=size - step.tokens)]
+        return [Span(Channel.MARKUP if self._just_hid else self._channel(), tokens=size - step.tokens)]
 
     def _group(self, spans: list[Span], step: Step) -> list[Delta]:
         view, unplaced = self._view, self._unplaced

@@ -10,8 +10,6 @@ ReasoningField = Literal["reasoning_content", "reasoning", "inline"]
 
 MAX_CHOICES = 128
 _KINDS = {bool: "true or false", int: "an integer", str: "a string", dict: "an object", list: "an array"}
-# Both engines' ways to put a grammar on the output, besides `response_format` and `tool_choice`.
-GRAMMAR_FIELDS = ("structured_outputs", "regex", "ebnf")
 
 T = TypeVar("T")
 
@@ -56,14 +54,18 @@ class ChatRequest:
     def constrained(self) -> bool:
         """Whether a grammar describes the answer. A structural tag may describe the thinking too."""
         body = self.body
-        native = body.get("structured_outputs")
-        if isinstance(native, dict) and native.get("structural_tag"):
-            return False
+        native = body.get("structured_outputs") or {}
         return (
             (body.get("response_format") or {}).get("type") in ("json_object", "json_schema")
-            or any(body.get(name) for name in GRAMMAR_FIELDS)
+            or any(native.get(name) for name in ("json", "json_object", "regex", "choice", "grammar"))
+            or bool(body.get("regex") or body.get("ebnf"))
             or self.forces_tool
         )
+
+    @property
+    def has_structural_tag(self) -> bool:
+        kind = (self.body.get("response_format") or {}).get("type")
+        return kind == "structural_tag" or bool((self.body.get("structured_outputs") or {}).get("structural_tag"))
 
     @property
     def has_tools(self) -> bool:
@@ -84,6 +86,7 @@ def parse(body: Json, *, field: ReasoningField, exact_text: bool, always_usage: 
         raise invalid("n", f"must be from 1 to {MAX_CHOICES}")
     typed(body, "model", str)
     typed(body, "response_format", dict)
+    typed(body, "structured_outputs", dict)
     typed(body, "chat_template_kwargs", dict)
     typed(body, "continue_final_message", bool)
     stream = bool(typed(body, "stream", bool))

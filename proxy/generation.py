@@ -2,15 +2,15 @@
 
 import contextlib
 
-from backends import errors, standin
+from backends import echo, errors, standin
 from backends.backend import Backend
-from backends.call import BROKEN, chat_call
+from backends.call import chat_call
 from backends.chunks import Update
 from backends.client import Headers
 from backends.profile import Profile
 from middleware import prompt
 from middleware.choice import Choice
-from middleware.errors import ApiError, invalid
+from middleware.errors import ApiError
 from middleware.events import Evidence, Json, Step
 from middleware.request import ChatRequest, text_of
 from middleware.spelling import Spellings
@@ -96,8 +96,8 @@ class Generation:
             self._prompt_tokens = len(update.prompt_ids)
         if not self.choices and update.steps:
             ids = update.prompt_ids or []
-            if self._call.may_echo and self._spellings.of(ids[-4:])[0].endswith(BROKEN):
-                raise invalid("messages", "give a prompt that ends in U+FFFD, which this engine would echo")
+            if self._call.may_echo:
+                echo.check(ids, self._spellings)
             self._begin(self._start_from(ids, continued=self._request.continued))
         if usage := update.usage:
             self._prompt_tokens = usage.get("prompt_tokens") or self._prompt_tokens

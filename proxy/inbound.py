@@ -8,6 +8,9 @@ from middleware.errors import ApiError
 from middleware.events import Json
 from proxy.settings import Settings
 
+MAX_DEPTH = 128
+_ORJSON_DEPTH = 254
+
 
 async def json_body(http: web.Request, settings: Settings) -> tuple[bytes, Json]:
     """The body as it came and as parsed. Nothing that we cannot vet reaches an engine."""
@@ -24,8 +27,22 @@ async def json_body(http: web.Request, settings: Settings) -> tuple[bytes, Json]
         raise ApiError(400, "invalid_json", f"The request body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
+    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH and _too_deep(body):
+        raise ApiError(400, "body_too_deep", f"The request body is nested more than {MAX_DEPTH} levels deep.")
     for name, value in body.items():
         if value is not None and is_guarded(name) and name not in settings.allow_field:
             message = f"`{name}` is refused here. The proxy's operator can allow it with `--allow-field`."
             raise ApiError(400, "field_not_allowed", message, param=name)
     return raw, body
+
+
+def _too_deep(body: Json) -> bool:
+    """orjson's encoder has a depth limit of its own, and finds it far faster than a walk in Python would."""
+    wrapped: object = body
+    for _ in range(_ORJSON_DEPTH - MAX_DEPTH):
+        wrapped = [wrapped]
+    try:
+        orjson.dumps(wrapped)
+    except orjson.JSONEncodeError:
+        return True
+    return False

@@ -108,4 +108,4 @@ class _LibraryLogs(logging.Handler):
 def _describe(error: BaseException) -> Json:
     """Where it happened, without the message, which may hold a user's text."""
     frames = traceback.extract_tb(error.__traceback__)
-    return {"exception": type(error).__name__, "stack": [f"{f.filename}:{f.lineno} {f.name}" for f in frames]}
+    return {"error_type": type(error).__name__, "stack": "\n".join(f"{f.filename}:{f.lineno} {f.name}" for f in frames)}

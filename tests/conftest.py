@@ -22,4 +22,5 @@ def log():
     """The log of a proxy in this process. No test may make it fail unexpectedly."""
     with structlog.testing.capture_logs() as lines:
         yield lines
+    structlog.reset_defaults()
     assert [line for line in lines if line["event"] == "internal_error"] == []

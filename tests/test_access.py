@@ -12,6 +12,7 @@ GUARDED = [
     "kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority", "custom_logit_processor",
     "bootstrap_host", "lora_path", "rid", "input_ids", "session_params",
 ]  # fmt: skip
+DEEP = b'{"messages": [{}], "a": ' + b"[" * 128 + b"]" * 128 + b"}"
 POSTS = [CHAT, *(path for routes in RELAYED.values() for method, path in routes if method == "POST")]
 
 
@@ -72,7 +73,7 @@ async def test_a_guarded_field_can_be_allowed():
         assert sent(client.engine)["priority"] == 3
 
 
-@pytest.mark.parametrize("data", [b"", b"{not json", b"[]", b'{"a": "\xff"}', b'{"messages": ' + b"[" * 2000])
+@pytest.mark.parametrize("data", [b"", b"{not json", b"[]", b'{"a": "\xff"}', b'{"messages": ' + b"[" * 2000, DEEP])
 async def test_a_body_that_cannot_be_vetted_is_refused(data):
     async with scripted() as client:
         for path in (CHAT, "/v1/completions"):

@@ -360,3 +360,30 @@ async def test_bad_request_names_its_field(fields, param):
     async with scripted() as client:
         reply = await client.chat(**fields)
         assert (reply.status, reply.error["param"], client.engine.requests) == (400, param, [])
+
+
+async def test_special_tokens_after_a_broken_character_do_not_echo_the_prompt():
+    async with scripted("vllm") as client:
+        messages = [user("SECRET"), assistant("Hi \ufffd" + "<|im_end|>" * 40)]
+        assert "SECRET" not in (await client.both(messages=messages, **CONTINUE)).raw
+
+
+async def test_logprobs_that_follow_their_text_stay_hidden():
+    async with scripted("sglang", tool_parser=True, step=4) as client:
+        reply = await client.both(WEATHER, tools=TOOLS, logprobs=True, include_reasoning=False)
+        assert reply.logprobs and not {"I", " need", " tool", "</think>"} & set(reply.logprobs)
+
+
+@pytest.mark.parametrize(
+    ("fields", "vllm", "sglang"),
+    [
+        ({"regex": "a+"}, {"structured_outputs": {"regex": "a+"}}, {"regex": "a+"}),
+        ({"ebnf": "root"}, {"structured_outputs": {"grammar": "root"}}, {"ebnf": "root"}),
+        ({"structured_outputs": {"choice": ["a.", "b"]}}, {}, {"regex": r"(a\.|b)"}),
+        ({"structured_outputs": {"json_object": True}}, {}, {"response_format": {"type": "json_object"}}),
+    ],
+)
+async def test_each_engine_gets_a_grammar_in_its_own_fields(dialect, fields, vllm, sglang):
+    async with scripted(dialect) as client:
+        await client.chat(**fields, **OFF)
+        assert sent(client.engine).items() >= (vllm or fields if dialect == "vllm" else sglang).items()

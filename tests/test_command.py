@@ -10,6 +10,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from proxy import logs
 from tests.harness import (
     COMMAND,
     SUM,
@@ -105,3 +106,13 @@ async def test_the_openai_client(dialect):
         with pytest.raises(openai.APIError, match="broke off"):
             async for _ in await client.chat.completions.create(**chat_body(), stream=True):
                 pass
+
+
+def test_the_console_format_prints_a_stack_without_the_message(capsys):
+    logs.configure("info", "console")
+    try:
+        raise ValueError("SECRET")
+    except ValueError as error:
+        assert logs.as_api_error(error, logs.Record("r", "GET", None)).status == 500
+    printed = capsys.readouterr().err
+    assert "test_command.py" in printed and "ValueError" in printed and "SECRET" not in printed
