@@ -9,15 +9,15 @@ import structlog
 
 from backends import errors
 from backends.client import EngineClient, Headers
-from backends.dialects import VLLM, Dialect, dialect_of
+from backends.dialects import VLLM, dialect_of
 from backends.errors import EngineError
-from backends.profile import Profile
-from backends.tokenizer import Tokenizer
+from backends.profile import Listed, Profile
 from middleware.errors import ApiError
+from middleware.events import Json
 
 log = structlog.get_logger()
 
-Probe = Callable[[EngineClient, str, Dialect | None, Headers], Awaitable[Profile]]
+Probe = Callable[[EngineClient, Listed, Headers], Awaitable[Profile]]
 
 _REFUSED = (401, 403)
 _READY_SECONDS = 3
@@ -36,7 +36,7 @@ class Backend:
         self.credential = {"Authorization": f"Bearer {key}"} if key else {}
         self._probe = probe
         self._max_age = max_age
-        self._models: dict[str, Dialect | None] = {}
+        self._models: dict[str, Listed] = {}
         self._profiles: dict[str, Profile] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._losses = 0
@@ -63,19 +63,16 @@ class Backend:
             self._attempt(name, headers)  # nobody waits: the old profile serves until there is a new one
         return known
 
-    def tokenizer(self, profile: Profile, headers: Headers) -> Tokenizer:
-        return Tokenizer(self.client, profile.model, headers, profile.wire.dialect.batch_detokenize, profile.lead)
-
     async def list_models(self, headers: Headers) -> list[str]:
         listed = (await self.client.ask("/v1/models", None, headers)).get("data")
         if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
             raise errors.malformed("a reply to /v1/models without a list of models")
-        self._models = {str(entry.get("id")): dialect_of(entry.get("owned_by")) for entry in listed}
+        self._models = {model.name: model for model in map(_listed, listed)}
         return list(self._models)
 
     async def answers(self) -> bool:
         """A locked engine that refuses us is up."""
-        dialect = next(iter(self._models.values()), None)
+        dialect = next((model.dialect for model in self._models.values()), None)
         try:
             async with asyncio.timeout(_READY_SECONDS):
                 response = await self.client.open(
@@ -107,8 +104,8 @@ class Backend:
     def _match(self, model: str | None) -> str | None:
         if model in self._models:
             return model
-        for name, dialect in self._models.items():
-            if not model or not (dialect or VLLM).checks_model:
+        for name, listed in self._models.items():
+            if not model or not (listed.dialect or VLLM).checks_model:
                 return name
         return None
 
@@ -131,7 +128,7 @@ class Backend:
 
     async def _run_probe(self, name: str, headers: Headers) -> Profile:
         try:
-            profile = await self._probe(self.client, name, self._models.get(name), headers)
+            profile = await self._probe(self.client, self._models.get(name) or Listed(name, None, None), headers)
         except ApiError as error:
             log.warning("probe_failed", backend=self.url, model=name, status=error.status, error=error.code)
             if error.status == 404:
@@ -150,3 +147,10 @@ class Backend:
             marker_ids=profile.token_ids,
         )
         return profile
+
+
+def _listed(entry: Json) -> Listed:
+    context = entry.get("max_model_len")
+    return Listed(
+        str(entry.get("id")), dialect_of(entry.get("owned_by")), context if isinstance(context, int) else None
+    )

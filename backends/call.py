@@ -1,5 +1,6 @@
 """One request to an engine: what is sent for a client's request, and how to read what comes back."""
 
+import uuid
 from dataclasses import dataclass
 
 from backends import echo
@@ -12,6 +13,8 @@ from middleware.readers import Stream
 from middleware.request import ChatRequest
 from middleware.spelling import Spellings
 
+CHAT = "/v1/chat/completions"
+
 
 @dataclass(slots=True)
 class Call:
@@ -20,18 +23,21 @@ class Call:
     chunks: ChunkReader
     stream: Stream
     grammar: Grammar
-    may_echo: bool  # the prompt must be checked before any text is believed
+    may_echo: bool = False  # the prompt must be checked before any text is believed
+    prompt_length: int | None = None  # of a prompt given as ids, which an engine may ignore
 
     @property
     def streamed(self) -> bool:
         return bool(self.body["stream"])
 
 
-def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings) -> Call:
+def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings, *, may_cut: bool = False) -> Call:
+    """With `may_cut`, the call also asks for all that is needed if we end it early."""
     wire, dialect = profile.wire, profile.wire.dialect
     body = dialect.own_grammar(request.body)
-    # Not `in (None, False)`: zero is a real value of `prompt_logprobs`.
-    streamed = request.stream or all(body.get(name) is None or body[name] is False for name in dialect.whole_only)
+    if may_cut and not request.stream:
+        body = {name: value for name, value in body.items() if name not in dialect.unstreamable(body)}
+    streamed = request.stream or not dialect.unstreamable(body)
 
     has_ids = wire.has_ids or (wire.has_final_ids and not streamed)
     has_counts = wire.has_counts and streamed and not has_ids
@@ -45,12 +51,17 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings) -> C
     body["stream"] = streamed
     options = body.pop("stream_options", None) or {}
     if streamed:
-        running = {"continuous_usage_stats": True} if has_counts else {}
+        # A cut stream has no final usage. But vLLM's parser recounts all the output for each running one.
+        for_cut = may_cut and wire.asks_for_ids and (wire.details_prompt or not wire.splits)
+        running = {"continuous_usage_stats": True} if has_counts or for_cut else {}
         body["stream_options"] = {**options, "include_usage": True, **running}
     if wire.asks_for_ids:
         body.update(dialect.stream_flags if streamed else dialect.whole_flags)
         if engine_splits and "separate_reasoning" in dialect.stream_flags:
             body["separate_reasoning"] = True
+    if may_cut and wire.has_final_ids:
+        # An abort matches by prefix, so all ids have one length.
+        body.update(return_input_ids_in_sglext=True, rid=uuid.uuid4().hex)
     if profile.history_field not in (None, "reasoning_content"):
         body["messages"] = [moved_to(profile.history_field, message) for message in request.messages]
 
@@ -58,24 +69,26 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings) -> C
     # With ids on the stream, a marker needs no text. Leaving it out keeps all other special tokens out too.
     ask_special = profile.hides_markers and not (wire.has_ids or engine_splits or client_wants_special)
     may_echo = dialect.echoes_broken_prompt and echo.avoid(body)
+    # SGLang keeps them for a request with tools, whose calls may be made of them.
+    unwanted = ask_special and not request.has_tools
     if ask_special:
         body["skip_special_tokens"] = False
 
     return Call(
-        "/v1/chat/completions",
+        CHAT,
         body,
         ChunkReader(
             request.body,
             request.view.hide_thinking,
             has_counts,
-            profile.other_special if ask_special else None,
+            profile.other_special if unwanted else None,
         ),
         Stream(
             evidence,
             spellings,
             has_ids,
             lagging,
-            unwanted=(profile.special or ()) if ask_special else (),
+            unwanted=(profile.special or ()) if unwanted else (),
             printed=profile.printed[body.get("skip_special_tokens") is False or bool(body.get("tools"))],
         ),
         profile.text_grammar if evidence is Evidence.TEXT else profile.grammar,

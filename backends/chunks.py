@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from backends import errors
-from middleware.events import Json, Step
+from middleware.events import Json, Step, logprob_entry
 
 _THINKING = ("reasoning_content", "reasoning")
 # Fields that spell out the whole output, and so would give hidden thinking away.
@@ -25,6 +25,10 @@ class Update:
     prompt_ids: list[int] | None = None
     output_ids: list[list[int]] | None = None  # SGLang's, after the last step
 
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt_ids) if self.prompt_ids else (self.usage or {}).get("prompt_tokens") or 0
+
 
 @dataclass(slots=True)
 class ChunkReader:
@@ -34,6 +38,7 @@ class ChunkReader:
     hide_thinking: bool = False
     has_counts: bool = False
     unwanted: re.Pattern[str] | None = None  # special tokens that only we asked to see
+    top_logprobs: int = 0
     _counts: dict[int, int] = field(default_factory=dict)
 
     def read(self, data: bytes) -> Update:
@@ -73,7 +78,7 @@ class ChunkReader:
         whole = "message" in choice
         delta = choice.pop("message" if whole else "delta", None) or {}
         delta.pop("role", None)
-        if "text" in choice:  # a leg on the completions route
+        if completions := "text" in choice:  # a leg on the completions route
             delta["content"] = choice.pop("text")
         thinking = [delta.pop(name, None) for name in _THINKING]
         ids = choice.pop("token_ids", None) or choice.pop("response_token_ids", None)
@@ -83,7 +88,7 @@ class ChunkReader:
             thinking=_check(thinking[0] or thinking[1] or "", str),
             ids=ids and _check(ids, list),
             tool_calls=delta.pop("tool_calls", None),
-            logprobs=(choice.pop("logprobs", None) or {}).get("content"),
+            logprobs=_logprobs(choice.pop("logprobs", None) or {}),
             finish=choice.pop("finish_reason", None),
             choice_fields=choice,
             delta_fields=delta,
@@ -96,15 +101,29 @@ class ChunkReader:
             self._counts[step.index] = seen + step.tokens
         elif step.logprobs or step.text or step.thinking:
             step.tokens = len(step.logprobs or ()) or 1  # a guess, which marks the count as an estimate
+        for entry in (step.logprobs or ()) if completions else ():
+            del entry["top_logprobs"][self.top_logprobs :]  # that route adds the chosen token to them
         if self.unwanted:
             step.text = self.unwanted.sub("", step.text)
         if step.finish:
             stop = choice.get("stop_reason", choice.get("matched_stop"))
             step.end_of_turn = step.finish in ("stop", "tool_calls") and not isinstance(stop, str)
+            step.stop_token = stop if isinstance(stop, int) else None
         if self.hide_thinking:
             for name in _REVEALING:
                 choice.pop(name, None)
         return step
+
+
+def _logprobs(given: Json) -> list[Json] | None:
+    if "tokens" not in given:
+        return given.get("content")
+    # The completions route has a shape of its own.
+    tops = given.get("top_logprobs") or [None] * len(given["tokens"])
+    return [
+        {**logprob_entry(token, value), "top_logprobs": [logprob_entry(*pair) for pair in (top or {}).items()]}
+        for token, value, top in zip(given["tokens"], given["token_logprobs"], tops, strict=True)
+    ]
 
 
 def _by_token(step: Step) -> list[Step]:

@@ -16,6 +16,7 @@ Headers = Mapping[str, str]
 
 _IDLE_SECONDS = 2  # both engines close an idle connection after 5
 _STALE_SECONDS = 0.25
+_STALE_RETRIES = 3  # connections that went idle together are closed together
 _CONNECT_SECONDS = 10
 _QUESTION_SECONDS = 30
 _MAX_ERROR_BODY = 1 << 20
@@ -47,7 +48,7 @@ class EngineClient:
         """Sends a request (GET without a body), and returns once the reply's headers are in."""
         if body is not None:
             headers = {**headers, "Content-Type": "application/json"}
-        method, may_be_stale = "GET" if body is None else "POST", True
+        method, retries = "GET" if body is None else "POST", _STALE_RETRIES
         while True:
             began = time.monotonic()
             try:
@@ -63,10 +64,10 @@ class EngineClient:
             except aiohttp.ClientConnectionError:
                 # The engine may have closed an idle connection just as we took it from the pool. That shows at
                 # once; after longer, the request was delivered and is not ours to repeat.
-                if not may_be_stale or time.monotonic() - began > _STALE_SECONDS:
+                if not retries or time.monotonic() - began > _STALE_SECONDS:
                     self.losses += 1
                     raise errors.lost() from None
-                may_be_stale = False
+                retries -= 1
             except aiohttp.ClientError:
                 raise errors.malformed("something that is not HTTP") from None
 

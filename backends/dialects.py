@@ -18,10 +18,19 @@ class Dialect:
     text_lags_with_stop: bool
     echoes_broken_prompt: bool
     appends_continuation: bool  # a continued message follows the usual generation prompt, as text
+    gate_reads_prompt: bool  # its grammar gate sees that a prompt has closed the thinking
+    aborts_by_id: bool  # /abort_request ends a stream, which then gives its ids
+    stop_field: str  # where a choice names the stop string that ended it
+    ids_field: str  # where a whole reply has its ids
+    prompt_ids: Callable[[list[int]], Json]  # the fields that give a chat request its prompt as ids
     stream_flags: Json  # ask for ids and raw text on a stream
     whole_flags: Json
     whole_only: tuple[str, ...]  # options that a stream refuses or answers in another shape
     own_grammar: Callable[[Json], Json]  # a copy of a body, with the other engine's grammar fields translated
+
+    def unstreamable(self, body: Json) -> list[str]:
+        # Not `in (None, False)`: zero is a real value of `prompt_logprobs`.
+        return [name for name in self.whole_only if body.get(name) is not None and body[name] is not False]
 
 
 VLLM = Dialect(
@@ -34,6 +43,11 @@ VLLM = Dialect(
     text_lags_with_stop=True,
     echoes_broken_prompt=True,
     appends_continuation=False,
+    gate_reads_prompt=True,
+    aborts_by_id=False,
+    stop_field="stop_reason",
+    ids_field="token_ids",
+    prompt_ids=lambda ids: {"kv_transfer_params": {"prompt_token_ids": ids}},
     stream_flags={"return_token_ids": True},
     whole_flags={"return_token_ids": True},
     whole_only=("prompt_logprobs", "use_beam_search"),
@@ -50,6 +64,11 @@ SGLANG = Dialect(
     text_lags_with_stop=False,
     echoes_broken_prompt=False,
     appends_continuation=True,
+    gate_reads_prompt=False,
+    aborts_by_id=True,
+    stop_field="matched_stop",
+    ids_field="response_token_ids",
+    prompt_ids=lambda ids: {"input_ids": ids},
     stream_flags={"return_output_ids_in_sglext": True, "separate_reasoning": False},
     whole_flags={"return_token_ids": True, "separate_reasoning": False},
     whole_only=("return_token_ids", "return_prompt_token_ids", "return_meta_info", "return_hidden_states"),

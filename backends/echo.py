@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
+from middleware.cuts import BROKEN
 from middleware.errors import invalid
 from middleware.events import Json
 from middleware.request import text_of
 from middleware.spelling import Spellings
-
-BROKEN = "\ufffd"
 
 
 def avoid(body: Json) -> bool:

@@ -1,11 +1,14 @@
 """Turns what engines and their connections do wrong into the errors that clients see."""
 
 import re
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import orjson
 
 from middleware.errors import ApiError
+
+T = TypeVar("T")
 
 # SGLang appends a line of its own traceback, with the server's file paths, to validation errors.
 _TRACEBACK = re.compile(r'\s*\n\s*File ".*', re.DOTALL)
@@ -65,3 +68,16 @@ def _fields(reply: Any) -> dict[str, Any]:
         return {}
     error = reply.get("error") or reply.get("detail") or reply
     return error if isinstance(error, dict) else {"message": error}
+
+
+async def unless_refused(ask: Callable[[], Awaitable[T]]) -> T | None:
+    """None if the engine will not take a question. SGLang refuses some with a 500, which then must repeat."""
+    for last_try in (False, True):
+        try:
+            return await ask()
+        except EngineError as error:
+            if error.status in (400, 422) or (error.status == 500 and last_try):
+                break
+            if error.status != 500:
+                raise
+    return None

@@ -5,20 +5,19 @@ from dataclasses import dataclass, replace
 
 from backends import trial, vocabulary
 from backends.client import EngineClient, Headers
-from backends.dialects import Dialect
 from backends.errors import EngineError
-from backends.profile import Profile
+from backends.profile import Listed, Profile
 from backends.template import PLAIN, Prompt, Template
 from backends.tokenizer import Tokenizer
 from backends.trial import Trial
 from middleware.events import Json
 from middleware.formats import Format
 from middleware.prompt import starting_state
-from middleware.recognition import Recognition, recognise, shows
+from middleware.recognition import Recognition, ends_in_thinking, recognise, shows
 from middleware.spelling import Spellings
-from middleware.switches import EFFORT, Switch
+from middleware.switches import EFFORT, IN_SYSTEM_PROMPT, Switch
 
-_LONG_TRIAL = 384
+_LONG_TRIAL = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,22 +29,32 @@ class Pin:
 
 async def probe(
     client: EngineClient,
-    model: str,
-    dialect: Dialect | None,
+    listed: Listed,
     headers: Headers,
     catalogue: Sequence[Format],
     pin: Pin | None,
 ) -> Profile:
-    first = await trial.try_engine(client, model, dialect, headers)
-    profile = Profile(model, first.wire, None)
-    tokenizer = Tokenizer(client, model, headers, first.wire.dialect.batch_detokenize)
+    first = await trial.try_engine(client, listed.name, listed.dialect, headers)
+    profile = Profile(listed.name, first.wire, None, listed.context)
+    tokenizer = Tokenizer(client, listed.name, headers, first.wire.dialect.batch_detokenize)
     if lead := await vocabulary.find_lead(tokenizer):
         profile.tokenizes, profile.lead = True, lead
     if pin and pin.format is None:
-        profile.grounds = "the config"
+        profile.grounds, profile.unsplit = "the config", True
         return profile
     await _Probe(profile, replace(tokenizer, lead=profile.lead), catalogue, pin).run(first)
+    if profile.tokenizes:
+        await _confirm_refusals(tokenizer)
     return profile
+
+
+async def _confirm_refusals(tokenizer: Tokenizer) -> None:
+    """A 500 that repeats was taken for a refusal. If even the plain question gets one, the engine is failing."""
+    try:
+        await tokenizer.render(PLAIN)
+    except EngineError as error:
+        if error.status >= 500:
+            raise
 
 
 class _Probe:
@@ -72,28 +81,41 @@ class _Probe:
             await self._generate(thinking_on)
 
         found = await self._recognise()
+        if found.unclosed:
+            await self._generate(self._long(thinking_on))
+            found = await self._recognise()
+        elif found.format is None and not self._pinned:
+            await self._generate(IN_SYSTEM_PROMPT.set(PLAIN, True))
+            if (found := recognise(self._catalogue, self._seen)).format:
+                profile.switch = IN_SYSTEM_PROMPT
         if found.format is None:
             await self._look_for_unused_tokens()
-        elif switches and not found.format.routed and not await self._tags(found.format):
+        elif not found.format.routed and not await self._tags(found.format):
             # Tags of plain text often come with a wrapped answer, which shows at once with thinking off.
-            await self._generate(switches[0][0].set(PLAIN, False))
+            thinking_off = next((switch.set(PLAIN, False) for switch, *_ in switches if switch.name), None)
+            await self._generate(thinking_off or self._long(PLAIN))
             found = await self._recognise()
         if (format := await self._adopt(found)) is None:
             return
 
         profile.cue = await template.cue(plain, format)
+        profile.cues_after_tool = await template.cues_after_tool(plain, profile.cue)
         profile.default_state = await self._state_after(plain)
-        profile.switch = await self._working_switch(switches, format)
-        openers = format.start + format.header_end
+        profile.switch = profile.switch or await self._working_switch(switches, format)
+        if (switch := profile.switch) and switch.name:
+            off = await template.render(switch.set(PLAIN, False)) if switch.off is not None else None
+            profile.off_by_default = off is not None and off.shape == plain.shape
+            if switch.name == EFFORT:
+                profile.switch = replace(switch, levels=await template.effort_levels(switch, off))
         for field, places in history.items():
             # An engine may turn a part that it does not know into ordinary text, outside any marker.
-            if field == "reasoning_content" or any(marker in before for before, _ in places for marker in openers):
+            if field == "reasoning_content" or any(ends_in_thinking(format, before) for before, _ in places):
                 profile.history_field = field
 
     async def _without_template(self) -> None:
         """Only a reply can show the format, and whether prompts end inside the thinking."""
         if recognise(self._catalogue, self._seen).format is None:
-            await self._generate({"max_tokens": _LONG_TRIAL})
+            await self._generate(self._long(PLAIN))
         found = recognise(self._catalogue, self._seen)
         if found.format is None:
             found = Recognition(self._catalogue[0], "the commonest format: the engine cannot render prompts")
@@ -102,6 +124,9 @@ class _Probe:
             output = self._seen.outputs[-1]
             if any(end in output for end in format.end) and not any(start in output for start in format.start):
                 self._profile.default_state = "opened"
+
+    def _long(self, chat: Json) -> Json:
+        return {**chat, "max_tokens": min(_LONG_TRIAL, (self._profile.context or 2 * _LONG_TRIAL) // 2)}
 
     async def _recognise(self) -> Recognition:
         found = recognise(self._catalogue, self._seen)

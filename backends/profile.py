@@ -1,9 +1,14 @@
 """What probing has learned about one model on one backend."""
 
+import hashlib
 import re
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar
+
+import orjson
 
 from backends.dialects import Dialect
 from middleware.events import Evidence
@@ -12,6 +17,19 @@ from middleware.grammar import Grammar, any_of
 from middleware.history import HistoryField
 from middleware.spelling import Run
 from middleware.switches import Switch
+
+T = TypeVar("T")
+
+_MAX_ANSWERS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    """A model as /v1/models has it."""
+
+    name: str
+    dialect: Dialect | None
+    context: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +41,7 @@ class Wire:
     has_ids: bool = False
     has_counts: bool = False
     has_final_ids: bool = False
+    details_prompt: bool = False  # usage tells of cached tokens
     splits: bool = False  # its reasoning parser cannot be bypassed
     gates: bool = False  # it has a reasoning parser, so a grammar waits for the end of the thinking
 
@@ -38,6 +57,8 @@ class Profile:
     model: str
     wire: Wire
     format: Format | None
+    context: int | None = None
+    unsplit: bool = False  # the operator turned splitting off
     tokenizes: bool = False  # the engine has /tokenize and /detokenize
     renders: bool = False  # and /tokenize takes messages
     token_ids: dict[str, int] = field(default_factory=dict)  # of the format's tags that are single tokens
@@ -47,19 +68,33 @@ class Profile:
     suspect: str | None = None  # a format that the probes point to, though it is not in use
     default_state: str | None = None  # where a plain request's prompt leaves the model
     switch: Switch | None = None
+    off_by_default: bool = False
     history_field: HistoryField | None = None
     cue: tuple[int, ...] = ()
+    cues_after_tool: bool = False
     lead: tuple[tuple[int, ...], str] = ((), "")
 
     # Learned while serving.
     born: float = field(default_factory=time.monotonic)
     spellings: dict[Run, str] = field(default_factory=dict)
     printed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
-    stand_ins: dict[bytes, list[int]] = field(default_factory=dict)
+    answers: dict[bytes, Any] = field(default_factory=dict)  # to questions that requests share
+    ids_on_chat: bool = True  # until the engine is seen to ignore them
 
     @property
     def format_name(self) -> str:
         return self.format.name if self.format else "none"
+
+    async def remembered(self, question: object, ask: Callable[[], Awaitable[T]]) -> T:
+        """Asks the engine only if no request has had this question, which is JSON, answered lately."""
+        key = hashlib.blake2b(orjson.dumps(question, option=orjson.OPT_SORT_KEYS), digest_size=16).digest()
+        if key not in self.answers:
+            found = await ask()
+            if len(self.answers) >= _MAX_ANSWERS:
+                del self.answers[next(iter(self.answers))]
+            self.answers[key] = found
+        answer: T = self.answers[key]
+        return answer
 
     def engine_splits(self, *, tools: bool) -> bool:
         """Whether the engine's parser is, or is best left, in charge of the text."""

@@ -4,12 +4,9 @@ Tokenizing the real conversation would freeze SGLang's other streams. A stand-in
 decide by, so that most requests share one and the engine is rarely asked.
 """
 
-import hashlib
 import re
 
-import orjson
-
-from backends.errors import EngineError
+from backends.errors import unless_refused
 from backends.profile import Profile
 from backends.samples import TOOL, tool_round
 from backends.tokenizer import Tokenizer
@@ -17,18 +14,18 @@ from middleware.events import Json
 from middleware.request import ChatRequest, text_of
 
 _SWITCHES = (
-    "chat_template_kwargs", "chat_template", "reasoning_effort", "reasoning", "thinking", "add_generation_prompt",
+    "chat_template_kwargs", "chat_template", "reasoning_effort", "add_generation_prompt",
 )  # fmt: skip
 # Switches that sit in a message: /no_think, <|think_off|>, "detailed thinking on".
 _IN_MESSAGE = re.compile(
     r"/\w{0,8}think\w{0,8}|<\|?\w{0,8}think\w{1,8}\|?>|(?:detailed )?thinking(?: mode)?:? o(?:n|ff)\b"
 )
-_MAX_KEPT = 512
+_TAIL = 128
 
 
 async def prompt_like(request: ChatRequest, profile: Profile, tokenizer: Tokenizer) -> list[int]:
     """Ids that end as this request's prompt does, leaving out a continued message."""
-    switches = {name: request.body[name] for name in _SWITCHES if request.body.get(name) is not None}
+    switches = switches_of(request)
     messages = request.messages
     if request.continued:
         switches.pop("add_generation_prompt", None)
@@ -36,24 +33,18 @@ async def prompt_like(request: ChatRequest, profile: Profile, tokenizer: Tokeniz
     chat = {**switches, "messages": _shorten(messages)}
     if request.has_tools:
         chat["tools"] = [TOOL]
+    simpler = {**switches, "messages": [_stub("user", messages[-1:])]}
+    return await profile.remembered(chat, lambda: _render(tokenizer, chat, simpler))
 
-    key = hashlib.blake2b(orjson.dumps(chat, option=orjson.OPT_SORT_KEYS), digest_size=16).digest()
-    if (ids := profile.stand_ins.get(key)) is None:
-        ids = await _render(tokenizer, chat, {**switches, "messages": [_stub("user", messages[-1:])]})
-        if len(profile.stand_ins) >= _MAX_KEPT:
-            del profile.stand_ins[next(iter(profile.stand_ins))]
-        profile.stand_ins[key] = ids = ids[-128:]
-    return ids
+
+def switches_of(request: ChatRequest) -> Json:
+    return {name: request.body[name] for name in _SWITCHES if request.body.get(name) is not None}
 
 
 async def _render(tokenizer: Tokenizer, chat: Json, simpler: Json) -> list[int]:
     """A strict template may refuse the stand-in's shape. If it refuses the switches, so will the engine."""
-    try:
-        return await tokenizer.render(chat)
-    except EngineError as error:
-        if error.status not in (400, 422, 500):
-            raise
-    return await tokenizer.render(simpler)
+    ids = await unless_refused(lambda: tokenizer.render(chat)) or await tokenizer.render(simpler)
+    return ids[-_TAIL:]
 
 
 def _shorten(messages: list[Json]) -> list[Json]:

@@ -4,13 +4,14 @@ import re
 from dataclasses import dataclass
 from typing import get_args
 
-from backends.errors import EngineError
+from backends.errors import unless_refused
 from backends.samples import QUESTION, TOOL, tool_round
 from backends.tokenizer import Tokenizer
 from middleware import switches
 from middleware.events import Json
 from middleware.formats import Format
 from middleware.history import HistoryField, with_thinking
+from middleware.prompt import after_cue
 from middleware.recognition import Sightings
 from middleware.switches import Switch
 
@@ -43,12 +44,8 @@ class Template:
 
     async def render(self, chat: Json) -> Prompt | None:
         """None if the template or the engine refuses this conversation."""
-        try:
-            ids = await self._tokenizer.render(chat)
-        except EngineError as error:
-            # SGLang reports a template's refusal as a 500. Only the plain question must never get one.
-            if error.status not in (400, 422, 500) or (error.status == 500 and chat == PLAIN):
-                raise
+        ids = await unless_refused(lambda: self._tokenizer.render(chat))
+        if ids is None:
             return None
         self.ids.update(ids)
         return Prompt(ids, await self._tokenizer.decode(ids))
@@ -70,6 +67,11 @@ class Template:
                 if switch.name not in (None, switches.EFFORT):
                     break
         return found
+
+    async def effort_levels(self, switch: Switch, off: Prompt | None) -> tuple[str, ...]:
+        """A template refuses a level that it does not know, or takes it for off."""
+        prompts = {level: await self.render(switch.put(PLAIN, level)) for level in switches.EFFORTS[1:]}
+        return tuple(level for level, prompt in prompts.items() if prompt and not (off and off.shape == prompt.shape))
 
     async def earlier_thinking(self, chat: Json) -> dict[HistoryField, list[tuple[str, str]]]:
         """For each field that reaches the prompt, the text before and after the thinking."""
@@ -104,10 +106,18 @@ class Template:
         tail = prompt.ids[len(prompt.ids) - shared :]
         text = await self._tokenizer.decode(tail)
         marker = min((text.find(each) for each in format.start + format.end if each in text), default=len(text))
+        if format.routed and format.message_start:
+            marker = max(text.rfind(format.message_start[0]), 0) or len(text)
         while len(text) > marker:
             tail.pop()
             text = await self._tokenizer.decode(tail)
         return tuple(tail[-_CUE:])
+
+    async def cues_after_tool(self, plain: Prompt, cue: tuple[int, ...]) -> bool:
+        """Whether a tool's result is followed by what follows a question."""
+        prompt = await self.render({"messages": [QUESTION, *tool_round()]})
+        turn = after_cue(cue, plain.ids, len(plain.ids))
+        return prompt is not None and turn is not None and after_cue(cue, prompt.ids, len(turn)) == turn
 
     async def _turn(self, chat: Json) -> str:
         """The model's earlier turn. Tool results are left out: some are wrapped in tags like an answer's."""

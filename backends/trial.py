@@ -47,7 +47,7 @@ async def try_engine(client: EngineClient, model: str, dialect: Dialect | None, 
         gates = splits or await _has_parser(client, trial, headers)
     elif dialect is VLLM and isinstance(trial.usage.get("completion_tokens_details"), dict):
         splits = gates = True
-    trial.wire = replace(trial.wire, splits=splits, gates=gates)
+    trial.wire = replace(trial.wire, splits=splits, gates=gates, details_prompt="prompt_tokens_details" in trial.usage)
     return trial
 
 

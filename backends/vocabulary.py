@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 
-from backends.errors import EngineError
+from backends.errors import EngineError, unless_refused
 from backends.tokenizer import Tokenizer
 from middleware.formats import Format
 
@@ -52,23 +52,14 @@ async def _search(tokenizer: Tokenizer, tag: str, ids: list[int]) -> int | None:
 
 
 async def _decode_or_nothing(tokenizer: Tokenizer, ids: list[int]) -> str:
-    try:
-        return await tokenizer.decode(ids)
-    except EngineError as error:  # some tokenizers refuse an id past their end
-        if error.status in (401, 403):
-            raise
-        return ""
+    return await unless_refused(lambda: tokenizer.decode(ids)) or ""  # some refuse an id past their end
 
 
 async def find_special(tokenizer: Tokenizer, seen: Iterable[int]) -> frozenset[str]:
     """No route lists special tokens, but vocabularies keep them together: look around those in `seen`."""
     known = await _special_among(tokenizer, set(seen))
     near = {token + step for token in known for step in range(-_NEIGHBOURS, _NEIGHBOURS)}
-    try:
-        known |= await _special_among(tokenizer, {token for token in near if token >= 0})
-    except EngineError as error:  # some tokenizers refuse an id past their end
-        if error.status in (401, 403):
-            raise
+    known |= await unless_refused(lambda: _special_among(tokenizer, {token for token in near if token >= 0})) or {}
     return frozenset(known.values())
 
 

@@ -1,146 +1,122 @@
-"""One choice of a reply: reads its steps, and gives the deltas that the client may see."""
+"""One choice of a reply, over however many legs: reads steps, keeps the output, and gives deltas."""
 
-import secrets
 from array import array
-from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
-from middleware.events import Channel, Delta, Evidence, Json, Span, Step
-from middleware.readers import EngineReader, Stream, reader_for
+from middleware.events import Channel, Delta, Evidence, Span, Step
+from middleware.grammar import Grammar
+from middleware.presenter import PRIVATE, Presenter
+from middleware.readers import Stream, reader_for
 from middleware.replay import recount
 from middleware.request import View
 from middleware.splitter import Splitter
-
-_PRIVATE = (Channel.THINKING, Channel.MARKUP)
+from middleware.stops import StopMatcher
 
 
 class Choice:
-    def __init__(self, index: int, start: Splitter, stream: Stream, view: View) -> None:
+    """A method that raises `Unspelled` has changed nothing, and can be called again."""
+
+    def __init__(
+        self,
+        index: int,
+        start: Splitter,
+        stream: Stream,
+        view: View,
+        stops: StopMatcher | None = None,
+        min_tokens: int = 0,
+    ) -> None:
         self.index = index
-        self.stream = stream
         self.start = start
+        self.stream = stream
+        self.stops = stops
         self.reader = reader_for(start, stream)
+        self.presenter = Presenter(index, view)
         self.ids = array("I")
         self.tokens = 0
         self.thought = bytearray()  # untrimmed
         self.finish: str | None = None
         self.end_of_turn = False
         self.answered = False
-        self._view = view
-        self._calls = 0
-        self._just_hid = False
-        self._unplaced: deque[tuple[int | None, Json | None]] = deque()  # ids and logprobs awaiting a span
+        self.view = view
+        self._min_tokens = min_tokens
 
     @property
     def thinking_tokens(self) -> int:
         return self.reader.splitter.thinking_tokens
 
-    @property
-    def evidence(self) -> Evidence:
-        return Evidence.ENGINE if isinstance(self.reader, EngineReader) else self.stream.evidence
-
     def read(self, step: Step) -> list[Delta]:
-        """Either reads the whole step, or raises `Unspelled` and has read none of it."""
         if step.text and self.stream.has_ids and not (step.tokens or self.tokens or step.finish):
             return [Delta(self.index, text=step.text)]  # no tokens made it: the client asked for an `echo`
-        if step.thinking and not isinstance(self.reader, EngineReader):
+        if step.thinking and self.stream.evidence is not Evidence.ENGINE:
             spans = self._switch_to_engine(step)
         else:
             spans = self.reader.read(step)
-        if step.tokens and self._view.hide_thinking:
-            self._just_hid = any(span.tokens and span.channel in _PRIVATE for span in spans)
         self.tokens += step.tokens
         self.ids.extend(step.ids or ())
-        if step.logprobs or (self._view.ids and step.ids) or self._unplaced:
-            spans += self._queue(step)
-        if step.finish:
-            self.end_of_turn = step.end_of_turn
-            spans.append(Span(self._channel(), tokens=len(self._unplaced)))
-        return self._group(spans, step)
+        return self._present(spans, step)
+
+    def attach(self, stream: Stream, grammar: Grammar, state: str | None = None) -> list[Delta]:
+        """Goes on with another stream, in `state` if one is given."""
+        splitter, spans = self.reader.detach(self.start.on(grammar), self.ids)
+        splitter = splitter.on(grammar)
+        if state:
+            splitter.state, splitter.header = grammar.states[state], ""
+        self.reader, self.stream = reader_for(splitter, stream, self.reader.said), stream
+        return self._present(spans, Step())
 
     def learn_ids(self, ids: Sequence[int]) -> None:
-        """From an engine that gives them only at the end."""
+        """All of the output's, where the stream did not give them."""
         self.ids = array("I", ids)
         self.tokens = len(ids)
 
-    def recount(self) -> list[Span]:
-        """Settles the count from `ids`. May raise `Unspelled`."""
-        spans = recount(self.start, self.ids, self.end_of_turn, self.stream.spellings)
+    def end(self, step: Step, *, discard: int = 0) -> list[Delta]:
+        """Finishes without the engine. The last `discard` tokens, of which nothing was shown, count nowhere."""
+        if self.stops and self.stops.hit:
+            del self.ids[max(len(self.ids) - discard, 0) :]
+            self.tokens -= discard
+            for _ in range(min(discard, len(self.presenter.unplaced))):
+                self.presenter.unplaced.pop()
+            self.stops = None
+            return self._present([], step)
+        return self.read(step)
+
+    def recount(self, grammar: Grammar) -> list[Span]:
+        """Settles the count from `ids`."""
+        spans = recount(self.start.on(grammar), self.ids, self.end_of_turn, self.stream.spellings)
         self.reader.splitter.thinking_tokens = sum(s.tokens for s in spans if s.channel is Channel.THINKING)
         self.reader.splitter.exact = True
         return spans
 
-    def visible_ids(self) -> Sequence[int]:
-        if not self._view.hide_thinking:
-            return self.ids
+    def visible_ids(self, grammar: Grammar) -> list[int]:
+        if not self.view.hide_thinking:
+            return list(self.ids)
         ids = iter(self.ids)
-        labelled = ((span.channel, next(ids)) for span in self.recount() for _ in range(span.tokens))
-        return [token for channel, token in labelled if channel not in _PRIVATE]
+        labelled = ((span.channel, next(ids)) for span in self.recount(grammar) for _ in range(span.tokens))
+        return [token for channel, token in labelled if channel not in PRIVATE]
 
-    def _channel(self) -> Channel:
-        return Channel.THINKING if self.reader.thinking else Channel.ANSWER
+    def _present(self, spans: list[Span], step: Step) -> list[Delta]:
+        for span in spans:
+            if span.channel is Channel.THINKING:
+                self.thought += span.text.encode()
+            elif span.tool or (span.text and not span.padding):
+                self.answered = True
+        if self.stops:
+            final = bool(step.finish or step.tool_calls)
+            spans = self.stops.filter(spans, armed=self.tokens > self._min_tokens, final=final)
+            if self.stops.hit:
+                step = replace(step, finish=None, tool_calls=None, choice_fields={})
+        deltas = self.presenter.present(spans, step, Channel.THINKING if self.reader.thinking else Channel.ANSWER)
+        self.answered |= bool(step.tool_calls)
+        if step.finish:
+            self.finish, self.end_of_turn = deltas[-1].finish, step.end_of_turn
+        return deltas
 
     def _switch_to_engine(self, step: Step) -> list[Span]:
         """The engine's parser is on after all: it was restarted, or the probe's reply had no thinking."""
-        start = self.start.copy()
-        reader = EngineReader(start, self.stream)
+        stream = replace(self.stream, evidence=Evidence.ENGINE)
+        reader = reader_for(self.start, stream)
         reader.read(Step(ids=self.ids, tokens=self.tokens) if self.ids else Step())
-        spans = [Span(Channel.MARKUP, tokens=len(self._unplaced)), *reader.read(step)]
-        self.reader = reader
+        spans = [Span(Channel.MARKUP, tokens=len(self.presenter.unplaced)), *reader.read(step)]
+        self.reader, self.stream = reader, stream
         return spans
-
-    def _queue(self, step: Step) -> list[Span]:
-        """An engine may lose the logprobs of tokens without text, or send them after their tokens."""
-        logprobs = step.logprobs or []
-        size = max(step.tokens, len(logprobs))
-        ids: Sequence[int | None] = step.ids if self._view.ids and step.ids else ()
-        padded_ids = [*ids, *[None] * (size - len(ids))]
-        self._unplaced += zip(padded_ids, [*[None] * (size - len(logprobs)), *logprobs], strict=True)
-        return [Span(Channel.MARKUP if self._just_hid else self._channel(), tokens=size - step.tokens)]
-
-    def _group(self, spans: list[Span], step: Step) -> list[Delta]:
-        view, unplaced = self._view, self._unplaced
-        deltas = [delta := Delta(self.index)]
-        for span in spans:
-            thinking = span.channel is Channel.THINKING
-            tokens = [unplaced.popleft() for _ in range(min(span.tokens, len(unplaced)))] if unplaced else ()
-            if thinking:
-                self.thought += span.text.encode()
-            if view.hide_thinking and span.channel in _PRIVATE:
-                continue
-            if span.channel is Channel.TOOL and (span.tool or span.text) and not span.padding:
-                if delta.thinking:
-                    deltas.append(delta := Delta(self.index))
-                self._add_to_call(span, delta)
-            elif span.text and span.channel is not Channel.MARKUP and (view.exact_text or not span.padding):
-                if (delta.text and delta.thinking != thinking) or delta.tool_calls:
-                    deltas.append(delta := Delta(self.index))
-                delta.thinking = thinking
-                delta.text += span.text
-                self.answered |= not thinking
-            for token, logprob in tokens:
-                if token is not None:
-                    delta.ids.append(token)
-                if logprob is not None:
-                    delta.logprobs.append(logprob)
-        if step.tool_calls:
-            if delta.thinking:
-                deltas.append(delta := Delta(self.index))
-            delta.tool_calls += step.tool_calls
-            self.answered = True
-        if step.finish:
-            delta.finish = self.finish = "tool_calls" if self._calls and step.finish == "stop" else step.finish
-        delta.choice_fields, delta.delta_fields = step.choice_fields, step.delta_fields
-        return deltas
-
-    def _add_to_call(self, span: Span, delta: Delta) -> None:
-        self.answered = True
-        if span.tool:
-            self._calls += 1
-            function = {"name": span.tool, "arguments": ""}
-            call_id = f"call_{secrets.token_hex(12)}"
-            delta.tool_calls.append({"index": self._calls - 1, "id": call_id, "type": "function", "function": function})
-        elif delta.tool_calls:
-            delta.tool_calls[-1]["function"]["arguments"] += span.text
-        else:
-            delta.tool_calls.append({"index": self._calls - 1, "function": {"arguments": span.text}})

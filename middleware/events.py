@@ -37,6 +37,7 @@ class Step:
     logprobs: list[Json] | None = None
     finish: str | None = None
     end_of_turn: bool = False  # the choice's last token is a stop token
+    stop_token: int | None = None  # that token, if the engine names it
     choice_fields: Json = field(default_factory=dict)  # fields that we only pass on
     delta_fields: Json = field(default_factory=dict)
 
@@ -65,3 +66,7 @@ class Delta:
     finish: str | None = None
     choice_fields: Json = field(default_factory=dict)
     delta_fields: Json = field(default_factory=dict)
+
+
+def logprob_entry(token: str, logprob: float) -> Json:
+    return {"token": token, "logprob": logprob, "bytes": list(token.encode())}

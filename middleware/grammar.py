@@ -15,6 +15,8 @@ from middleware.formats import Format
 
 _FIRST_SYMBOL, _LAST_SYMBOL = "\ud800", "\udfff"
 _NOTHING = "(?!)"
+# Text that might be the name of a token, of this format or not.
+TAG = re.compile(r"(<[^<>\s]{1,64}>|\[/?[A-Z_]{1,64}\])")
 
 
 class Atom(NamedTuple):
@@ -26,6 +28,7 @@ class Atom(NamedTuple):
 class Move(NamedTuple):
     target: str | None  # None: wherever the header routes the message
     keep: bool = False  # the marker stays in the text that follows it
+    pair: int = 0  # of an opener: its place among the format's openers
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +90,7 @@ class Grammar:
         return self._with_atoms(markers) or markers
 
     def _add_delimited(self, format: Format) -> State:
-        opens = dict.fromkeys(self.in_use(format.start), Move("thinking"))
+        opens = {marker: Move("thinking", pair=n) for n, marker in enumerate(self.in_use(format.start))}
         closes = dict.fromkeys(self.in_use(format.end), Move("closed" if format.answer_start else "answer"))
         wraps = dict.fromkeys(self.in_use(format.answer_start), Move("wrapped"))
         # A format lists the tool openers of several families. The vocabulary shows which is this model's.
@@ -105,7 +108,9 @@ class Grammar:
         self._add("wrapped", Channel.ANSWER, {**unwraps, **reopens})
         self._add("unwrapped", Channel.ANSWER, {**unwraps, **wraps, **reopens})
         self._add("answer", Channel.ANSWER, {**strays, **reopens})
-        return self._add("start", Channel.ANSWER, {**strays, **wraps, **closes, **opens}, otherwise="answer")
+        # A reply may begin with a stray closer, but one that is a phrase could begin any answer.
+        tags = {marker: move for marker, move in closes.items() if " " not in marker}
+        return self._add("start", Channel.ANSWER, {**strays, **wraps, **tags, **opens}, otherwise="answer")
 
     def _with_atoms(self, markers: tuple[str, ...]) -> list[str]:
         return [marker for marker in markers if self.mark(marker) != marker]

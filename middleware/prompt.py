@@ -8,7 +8,7 @@ from middleware.spelling import Spellings
 from middleware.splitter import Splitter
 
 _MAX_LEAD_IN = 64  # tokens that a template may write for the model after the cue
-_TAIL = 6
+_TAIL = 24
 
 
 def starting_state(
@@ -24,7 +24,7 @@ def starting_state(
     splitter = Splitter.new(grammar)
     if grammar.format is None:
         return splitter
-    turn = _after_last(cue, prompt, len(prompt) if continued else _MAX_LEAD_IN)
+    turn = after_cue(cue, prompt, len(prompt) if continued else _MAX_LEAD_IN)
     # Some templates give no new cue after a tool's result. The last one then begins an earlier turn.
     if turn is not None and (continued or not after_tool):
         _read(splitter, turn, spellings)
@@ -52,7 +52,7 @@ def _read(splitter: Splitter, turn: Sequence[int], spellings: Spellings) -> None
         splitter.push(text + (atoms[turn[end]].symbol if end < len(turn) else ""), 0, [])
 
 
-def _after_last(cue: Sequence[int], prompt: Sequence[int], reach: int) -> Sequence[int] | None:
+def after_cue(cue: Sequence[int], prompt: Sequence[int], reach: int) -> Sequence[int] | None:
     if cue:
         for end in range(len(prompt), max(len(prompt) - reach, len(cue)) - 1, -1):
             if prompt[end - 1] == cue[-1] and list(prompt[end - len(cue) : end]) == list(cue):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from middleware.formats import Format
 
 _THINKING_TAG = r"<[^<>\s]*(?i:think|thought|reason)[^<>\s]*>|\[[A-Z_]*(?:THINK|THOUGHT|REASON)[A-Z_]*\]"
+_NO_OPENER = re.compile(r"/|(?<![a-z])(no|non|off|end)(?![a-z])|nothink", re.IGNORECASE)
 _ANY_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
@@ -26,16 +27,19 @@ class Recognition:
     format: Format | None
     grounds: str
     alternatives: tuple[str, ...] = ()
+    unclosed: bool = False  # an unknown opener was seen, and a longer reply might show its closer
 
 
 def recognise(catalogue: Sequence[Format], seen: Sightings) -> Recognition:
     scored = [(score, format) for format in catalogue if any(score := _score(format, seen))]
     if not scored or not any(max(score for score, _ in scored)[:2]):
         # A tag that the model is seen to use beats one that the prompt only mentions.
-        if inferred := _infer(seen):
+        start = _unknown_opener(seen)
+        if start and (end := _closer_of(start, seen)):
+            inferred = Format(name="inferred", start=(start,), end=(end,), tool_start=("<tool_call>",))
             return Recognition(inferred, "tags that are not in the catalogue")
         if not scored:
-            return Recognition(None, "no marker in the template or in a reply")
+            return Recognition(None, "no marker in the template or in a reply", unclosed=start is not None)
     best = max(score for score, _ in scored)
     first, *others = (format for score, format in scored if score == best)
     grounds = "markers in a reply" if best[0] else "markers in the chat template"
@@ -44,6 +48,16 @@ def recognise(catalogue: Sequence[Format], seen: Sightings) -> Recognition:
 
 def shows(format: Format, seen: Sightings) -> bool:
     return any(_score(format, seen))
+
+
+def ends_in_thinking(format: Format, text: str) -> bool:
+    def last(markers: Sequence[str]) -> int:
+        return max((text.rfind(marker) for marker in markers), default=-1)
+
+    if not format.routed:
+        return last(format.start) > last(format.end)
+    header = text[last(format.message_end) + 1 :]
+    return any(route.to == "thinking" and route.match.search(header) for route in format.routes)
 
 
 def _score(format: Format, seen: Sightings) -> tuple[int, int, int]:
@@ -55,11 +69,13 @@ def _score(format: Format, seen: Sightings) -> tuple[int, int, int]:
             return 0, 0, 0
         return _occurs(format.header_end, seen.outputs), 1, sum(_occurs(kind, everywhere) for kind in kinds)
 
-    delimiters = format.start + format.end
+    # A closer alone is a sign if it is a tag. As a phrase, it might be any model's words.
+    closers = tuple(marker for marker in format.end if " " not in marker)
+    openers = tuple(marker.strip() for marker in format.start)
+    delimiters = format.start + closers
     if not _occurs(delimiters, everywhere):
         return 0, 0, 0
-    openers = tuple(marker.strip() for marker in format.start)
-    written = any(output.lstrip().startswith(openers) for output in seen.outputs) or _occurs(format.end, seen.outputs)
+    written = any(output.lstrip().startswith(openers) for output in seen.outputs) or _occurs(closers, seen.outputs)
     kinds = [format.start, format.end, format.answer_start]
     return written, _occurs(delimiters, seen.tails + seen.turns), sum(_occurs(kind, everywhere) for kind in kinds)
 
@@ -69,23 +85,23 @@ def _occurs(markers: Sequence[str], texts: Sequence[str]) -> bool:
 
 
 def _same_tags(one: Format, other: Format) -> bool:
-    return (one.start, one.end, one.header_end) == (other.start, other.end, other.header_end)
+    return all(getattr(one, key) == getattr(other, key) for key in ("start", "end", "answer_start", "header_end"))
 
 
-def _infer(seen: Sightings) -> Format | None:
-    """A tag that speaks of thinking, where an opener would stand, and the tag that closes it."""
+def _unknown_opener(seen: Sightings) -> str | None:
+    """A tag that speaks of thinking, where an opener would stand."""
     openings = [
         *(re.match(rf"\s*({_THINKING_TAG})", output) for output in seen.outputs),
         *(re.search(rf"({_THINKING_TAG})\s*(?:(?:{_THINKING_TAG})\s*)?\Z", tail) for tail in seen.tails),
         *(re.search(rf"({_THINKING_TAG})\s*\Z", before) for before, _ in seen.thoughts),
     ]
-    start = next((found[1] for found in openings if found and "/" not in found[1]), None)
-    if start is None:
-        return None
+    return next((found[1] for found in openings if found and not _NO_OPENER.search(found[1])), None)
+
+
+def _closer_of(start: str, seen: Sightings) -> str | None:
     closings = [
         *(re.match(rf"\s*({_ANY_TAG})", after) for before, after in seen.thoughts if before.rstrip().endswith(start)),
         *(re.search(rf"{re.escape(start)}\s*({_ANY_TAG})", text) for text in seen.tails + seen.turns),
+        *(re.search(rf"({_THINKING_TAG})", output.lstrip().removeprefix(start)) for output in seen.outputs),
     ]
-    guess = re.sub("begin|start", "end", start) if re.search("begin|start", start) else f"{start[0]}/{start[1:]}"
-    end = next((found[1] for found in closings if found and found[1] != start), guess)
-    return Format(name="inferred", start=(start,), end=(end,), tool_start=("<tool_call>",))
+    return next((found[1] for found in closings if found and found[1] != start), None)

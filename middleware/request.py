@@ -1,17 +1,17 @@
 """A client's chat request: the fields that the proxy acts on, checked. The engine checks the rest."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from middleware.errors import invalid
+from middleware.controls import CONTROL_FIELDS, Wishes, read_wishes
+from middleware.errors import invalid, typed
 from middleware.events import Json
 
 ReasoningField = Literal["reasoning_content", "reasoning", "inline"]
 
 MAX_CHOICES = 128
-_KINDS = {bool: "true or false", int: "an integer", str: "a string", dict: "an object", list: "an array"}
-
-T = TypeVar("T")
+GRAMMAR_FIELDS = ("response_format", "structured_outputs", "regex", "ebnf")
+_TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "refusal")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,7 @@ class ChatRequest:
     view: View
     stream: bool
     n: int
+    wishes: Wishes
 
     @property
     def model(self) -> str | None:
@@ -49,6 +50,25 @@ class ChatRequest:
     @property
     def after_tool(self) -> bool:
         return self.messages[-1].get("role") in ("tool", "function")
+
+    @property
+    def max_tokens(self) -> int | None:
+        limit: int | None = self.body.get("max_completion_tokens") or self.body.get("max_tokens")
+        return limit
+
+    @property
+    def has_media(self) -> bool:
+        parts = (
+            part for message in self.messages if isinstance(message.get("content"), list) for part in message["content"]
+        )
+        return any(isinstance(part, dict) and part.get("type") not in _TEXT_PARTS for part in parts)
+
+    def with_body(self, body: Json) -> "ChatRequest":
+        return replace(self, body=body)
+
+    def unconstrained(self) -> "ChatRequest":
+        body = {name: value for name, value in self.body.items() if name not in GRAMMAR_FIELDS}
+        return self.with_body({**body, "tool_choice": "auto"} if self.forces_tool else body)
 
     @property
     def constrained(self) -> bool:
@@ -84,31 +104,28 @@ def parse(body: Json, *, field: ReasoningField, exact_text: bool, always_usage: 
     n = typed(body, "n", int)
     if n is not None and not 1 <= n <= MAX_CHOICES:
         raise invalid("n", f"must be from 1 to {MAX_CHOICES}")
+    for name in ("max_tokens", "max_completion_tokens", "min_tokens", "seed"):
+        typed(body, name, int)
     typed(body, "model", str)
+    typed(body, "stop_token_ids", list)
     typed(body, "response_format", dict)
     typed(body, "structured_outputs", dict)
     typed(body, "chat_template_kwargs", dict)
     typed(body, "continue_final_message", bool)
     stream = bool(typed(body, "stream", bool))
     options = typed(body, "stream_options", dict) or {}
+    wishes = read_wishes(body)
     view = View(
         field=field,
-        hide_thinking=typed(body, "include_reasoning", bool) is False,
+        hide_thinking=wishes.hide,
         exact_text=exact_text,
         ids=bool(typed(body, "return_token_ids", bool)),
         usage=bool(typed(options, "include_usage", bool, "stream_options.")) or always_usage or not stream,
         running_usage=stream and bool(typed(options, "continuous_usage_stats", bool, "stream_options.")),
     )
-    body = {name: value for name, value in body.items() if name != "include_reasoning"}
+    body = {name: value for name, value in body.items() if name not in CONTROL_FIELDS}
     body["messages"] = [_under_both_names(message) for message in messages]
-    return ChatRequest(body, view, stream, n or 1)
-
-
-def typed(fields: Json, name: str, kind: type[T], prefix: str = "") -> T | None:
-    value = fields.get(name)
-    if value is not None and type(value) is not kind:
-        raise invalid(prefix + name, f"must be {_KINDS[kind]}")
-    return value
+    return ChatRequest(body, view, stream, n or 1, wishes)
 
 
 def text_of(message: Json) -> str:

@@ -20,6 +20,7 @@ class Splitter:
     state: State
     after_marker: bool = False  # newlines are still padding
     newlines: int = 0  # trailing newlines, which the next marker would make padding
+    opener: int = 0  # which of the format's pairs of markers is in use
     header: str = ""
     held: str = ""  # text that may be the beginning of a marker
     held_tokens: tuple[tuple[int, int], ...] = ()  # (where in `held` a piece ends, its tokens)
@@ -36,21 +37,40 @@ class Splitter:
     def thinking(self) -> bool:
         return self.state.channel is Channel.THINKING
 
+    @property
+    def undecided(self) -> bool:
+        """Neither thinking nor an answer is under way."""
+        return self.state.name in ("start", "closed", "header")
+
     def copy(self) -> "Splitter":
         return replace(self)
 
     def on(self, grammar: Grammar) -> "Splitter":
-        """This starting state, in another compilation of the same format."""
+        """This state, in another compilation of the same format."""
+        if grammar is self.grammar:
+            return self.copy()
         header = grammar.mark(self.header.translate(self.grammar.names))
-        return Splitter(grammar, grammar.states[self.state.name], self.after_marker, header=header, shown=grammar.names)
+        return replace(self, grammar=grammar, state=grammar.states[self.state.name], header=header, shown=grammar.names)
+
+    def handover(self, *, tools: bool = False) -> str:
+        """The marked text that ends the thinking."""
+        format = self.grammar.format
+        assert format is not None
+        closers = self.grammar.in_use(format.end)
+        written = (tools and format.tool_handover) or format.handover
+        return self.grammar.mark(written or closers[min(self.opener, len(closers) - 1)])
 
     def for_output(self) -> "Splitter":
         """Having read the end of a prompt, the splitter for what the model writes next."""
         self._scan([], final=True)
+        if self.state.channel is Channel.MARKUP and self._read_header()[1]:
+            self._route("", [])  # the prompt's own words, as of a continued message, are not output
         state = self.state
         if state.name == "thinking" and self.after_marker:
             state = self.grammar.states.get("opened", state)
-        return Splitter(self.grammar, state, self.after_marker, header=self.header, shown=self.shown)
+        return Splitter(
+            self.grammar, state, self.after_marker, opener=self.opener, header=self.header, shown=self.shown
+        )
 
     def push(self, text: str, tokens: int, out: list[Span]) -> None:
         if not text:
@@ -130,6 +150,8 @@ class Splitter:
         self.newlines = 0
         self.state = self.grammar.states[move.target]
         self.after_marker = not move.keep
+        if self.thinking:
+            self.opener = move.pair
         if move.keep and self.state.channel is Channel.MARKUP:
             self._begin_header(marker, out)
         elif move.keep:
@@ -152,6 +174,8 @@ class Splitter:
         format = self.grammar.format
         assert format is not None
         header, stray = self._read_header()
+        if header_end and len(stray.split()) == 1:
+            stray = ""  # a channel or a content type that we do not know
         header += header_end.translate(self.grammar.names)
         self.header, self.after_marker, self.state = "", True, self.grammar.states["answer"]
         for route in format.routes:
@@ -214,15 +238,18 @@ class Splitter:
         """Gives a channel to each piece whose text is now wholly placed."""
         start, waiting = 0, []
         for end, tokens in self.held_tokens:
-            channels, part_start = set(), 0
+            channels, part_start, others = set(), 0, 0
             for part_end, channel in parts:
                 if max(start, part_start) < min(end, part_end):
                     channels.add(channel)
+                    others += channel is not Channel.THINKING
                 part_start = part_end
             # A marker's step counts as mixed too: it may end with the first bytes of a character.
             mixed = len(channels) > 1 or end > done or (Channel.MARKUP in channels and self.grammar.replayable)
             if tokens > 1 and channels and mixed and (Channel.THINKING in channels or self.thinking):
                 self.exact = False
+            if tokens > 1 and Channel.THINKING in channels and self.grammar.by_id:
+                self.thinking_tokens -= min(others, tokens - 1)  # around atoms, each part has a token at least
             if end <= done:
                 self._count(_channel_of(channels, tokens), tokens, out)
             elif tokens > 1 and Channel.THINKING in channels:

@@ -13,14 +13,28 @@ class Switch:
     name: str | None
     on: Any
     off: Any  # None if thinking cannot be turned off
+    levels: tuple[str, ...] = ()  # of an effort switch: those that the template takes
+    in_system: bool = False  # the words go in the system message
+
+    def given(self, body: Json) -> bool | None:
+        """How the caller's own `chat_template_kwargs` set it, if they do."""
+        value = (body.get("chat_template_kwargs") or {}).get(self.name)
+        return None if value is None else value != self.off
+
+    def nearest(self, effort: str) -> Any:
+        return min(self.levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)), default=self.on)
 
     def set(self, body: Json, on: bool) -> Json:
-        value = self.on if on else self.off
+        return self.put(body, self.on if on else self.off)
+
+    def put(self, body: Json, value: Any) -> Json:
         if self.name:
             return {**body, "chat_template_kwargs": {**(body.get("chat_template_kwargs") or {}), self.name: value}}
         messages = list(body["messages"])
+        if self.in_system and messages[0].get("role") != "system":
+            return {**body, "messages": [{"role": "system", "content": value}, *messages]}
         for at in reversed(range(len(messages))):
-            if messages[at].get("role") == "user":
+            if messages[at].get("role") == ("system" if self.in_system else "user"):
                 content = messages[at].get("content") or ""
                 word = [{"type": "text", "text": value}] if isinstance(content, list) else f" {value}"
                 messages[at] = {**messages[at], "content": content + word}  # type: ignore[operator]
@@ -29,6 +43,7 @@ class Switch:
 
 
 EFFORT = "reasoning_effort"
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 # In the order in which they are tried.
 KNOWN = (
@@ -37,6 +52,7 @@ KNOWN = (
     Switch("reasoning", True, False),
     Switch("enable_reasoning", True, False),
     Switch("think", True, False),
+    Switch("disable_reasoning", False, True),
     Switch("thinking_mode", "enabled", "disabled"),
     Switch("reasoning_type", "enabled", "disabled"),
     Switch("thinking_budget", -1, 0),
@@ -45,3 +61,5 @@ KNOWN = (
     Switch(None, "/think", "/no_think"),
     Switch(None, "/think", "/nothink"),
 )
+# No template shows this one, so only a reply can.
+IN_SYSTEM_PROMPT = Switch(None, "detailed thinking on", "detailed thinking off", in_system=True)

@@ -26,10 +26,10 @@ class Catalogue:
         self._by_name = {alias: by_name[each.name] for each in (*built_in(), *self.formats) for alias in each.aliases}
         self._by_name.update(by_name)
         self._settings = settings
-        self._pins = {rule: self._pin(rule, f"models[{n}]") for n, rule in enumerate(settings.models, 1)}
+        self._pins = {id(rule): self._pin(rule, f"models[{n}]") for n, rule in enumerate(settings.models, 1)}
 
     def pin_for(self, model: str) -> Pin | None:
-        return self._pins.get(self._settings.rule_for(model))
+        return self._pins.get(id(self._settings.rule_for(model)))
 
     def _pin(self, rule: ModelRule, where: str) -> Pin | None:
         if rule.start:

@@ -5,12 +5,14 @@ from typing import cast, get_args
 
 from aiohttp import web
 
+from backends.link import Link
 from middleware import request as chat_request
 from middleware.errors import invalid
 from middleware.request import ChatRequest, ReasoningField
 from proxy import access, inbound
 from proxy.generation import Generation
 from proxy.logs import RECORD, Record, as_api_error
+from proxy.plan import make_plan
 from proxy.reply import Reply, StreamedReply
 from proxy.service import SERVICE, Service
 
@@ -60,14 +62,15 @@ class _Exchange:
         headers = access.engine_headers(self._http, self._service.settings, backend, record.request_id)
         profile = await backend.profile(self._request.model, access.credential(headers))
         record.format = profile.format_name
-        self._generation = Generation(self._request, reply, record, backend, profile, headers)
+        link = Link(backend, profile, headers)
+        plan = await make_plan(self._request, link, self._service.settings)
+        record.skipped = ",".join(plan.skipped) or None
+        self._generation = Generation(plan, link, reply, record)
         await self._generation.run()
         return profile.format is not None
 
     def _open_choice(self) -> int | None:
-        if not (self._generation and self._generation.choices):
-            return 0
-        return next((choice.index for choice in self._generation.choices if not choice.finish), None)
+        return self._generation.open_choice() if self._generation else 0
 
 
 def _reasoning_field(http: web.Request) -> ReasoningField | None:

@@ -9,6 +9,7 @@ from middleware.errors import ApiError
 from middleware.events import Json
 from proxy import findings, server
 from proxy.app import create_app
+from proxy.catalogue import built_in
 from proxy.service import SERVICE
 from proxy.settings import BackendAddress, Settings
 
@@ -56,13 +57,15 @@ async def _model(backend: Backend, name: str, proxy: str) -> Json:
         "switch": switch and {"name": switch.name or "message", "on": switch.on, "off": switch.off},
         "history_field": profile.history_field,
         "evidence": profile.evidence.value,
-        "problems": list(findings.problems(profile)),
         "limits": list(findings.limits(profile)),
     }
     try:
-        report["sample"] = await _sample(backend, profile, proxy)
+        report["sample"] = sample = await _sample(backend, profile, proxy)
     except ApiError as error:
-        report["problems"] = [*findings.problems(profile), findings.failure(error)]
+        found = [findings.failure(error)]
+    else:
+        found = [] if profile.unsplit else list(findings.sample_problems(sample, built_in()))
+    report["problems"] = [*findings.problems(profile), *found]
     return report
 
 

@@ -6,6 +6,7 @@ from backends.dialects import SGLANG
 from backends.profile import Profile
 from middleware.errors import ApiError
 from middleware.events import Evidence, Json
+from middleware.formats import Format
 
 _PIN = "Pin a format under [[models]] in the config"
 
@@ -64,3 +65,11 @@ def limits(profile: Profile) -> Iterator[Json]:
     if profile.renders and not profile.history_field:
         what = "Earlier thinking does not reach the prompt: the template or the engine drops it."
         yield finding(what, "Serve the model with a template that reads `reasoning_content`.")
+
+
+def sample_problems(sample: Json, catalogue: list[Format]) -> Iterator[Json]:
+    if sample["finish_reason"] == "stop" and not sample["content"].strip():
+        yield finding("The sample ended with no answer: its closer may not have been recognised.", f"{_PIN}.")
+    markers = (marker for each in catalogue for marker in each.end + each.answer_end + each.header_end)
+    if marker := next((marker for marker in markers if " " not in marker and marker in sample["content"]), None):
+        yield finding(f"The sample's answer holds the marker {marker}.", f"{_PIN}.")

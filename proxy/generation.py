@@ -1,155 +1,93 @@
-"""The life of one chat request, from its profile to its usage."""
+"""One chat request's choices, run to their end and summed up."""
 
-import contextlib
+import asyncio
 
-from backends import echo, errors, standin
-from backends.backend import Backend
-from backends.call import chat_call
-from backends.chunks import Update
-from backends.client import Headers
-from backends.profile import Profile
-from middleware import prompt
+from backends.link import Link
 from middleware.choice import Choice
-from middleware.errors import ApiError
-from middleware.events import Evidence, Json, Step
-from middleware.request import ChatRequest, text_of
-from middleware.spelling import Spellings
-from middleware.splitter import Splitter
+from middleware.events import Delta, Json
 from middleware.writer import usage_report
-from proxy.leg import Leg
+from proxy.driver import Driver
 from proxy.logs import Record
+from proxy.plan import Plan
 from proxy.reply import Reply
+from proxy.track import Track
 
 
 class Generation:
-    def __init__(
-        self,
-        request: ChatRequest,
-        reply: Reply,
-        record: Record,
-        backend: Backend,
-        profile: Profile,
-        headers: Headers,
-    ) -> None:
-        self._request = request
+    def __init__(self, plan: Plan, link: Link, reply: Reply, record: Record) -> None:
+        self._request = plan.request
         self._reply = reply
         self._record = record
-        self._backend = backend
-        self._profile = profile
-        self._headers = headers
-        self._tokenizer = backend.tokenizer(profile, headers)
-        self._spellings = Spellings(profile.spellings)
-        self._call = chat_call(request, profile, self._spellings)
-        self.choices: list[Choice] = []
-        self._usage: Json = {}  # the engine's, for all choices
-        self._prompt_tokens = 0
+        n = self._request.n
+        shares = [range(index, index + 1) for index in range(n)] if plan.governed else [range(n)]
+        self._drivers = [Driver(plan, link, indexes, reply, self._show) for indexes in shares]
+
+    @property
+    def tracks(self) -> list[Track]:
+        return [track for driver in self._drivers for track in driver.tracks]
+
+    def open_choice(self) -> int | None:
+        finished = {track.choice.index for track in self.tracks if track.choice.finish}
+        return next((index for index in range(self._request.n) if index not in finished), None)
 
     async def run(self) -> None:
         try:
-            if not self._call.stream.has_ids:
-                self._begin(await self._start_from_stand_in())
-            await Leg(self._call, self._apply, self._reply, self._tokenizer).run(self._backend.client, self._headers)
-            if not self.choices or not all(choice.finish for choice in self.choices):
-                raise errors.lost()
-            estimated = [await self._settle(choice) for choice in self.choices]
-            self._record.estimated = any(estimated)
-            if self._request.body.get("return_output_ids_in_sglext"):
-                ids = await self._tokenizer.resolve(self._spellings, self._visible_ids)
-                self._reply.writer.adopt({"sglext": {"output_ids": ids}})
-            self._reply.writer.finish(self._report())
+            await self._drive()
+            await self._write_final_ids()
+            self._reply.writer.finish(self.usage())
         finally:
             self._write_record()
 
-    def _visible_ids(self) -> list[list[int]]:
-        return [list(choice.visible_ids()) for choice in self.choices]
+    def usage(self) -> Json:
+        tracks, first = self.tracks, self._drivers[0]
+        completion = sum(track.choice.tokens for track in tracks) + sum(driver.uncounted for driver in self._drivers)
+        thinking = min(sum(track.choice.thinking_tokens for track in tracks), completion)
+        estimated = any(track.estimated for track in tracks)
+        return usage_report(first.usage, first.prompt_tokens, completion, thinking, estimated=estimated)
 
-    def _begin(self, start: Splitter) -> None:
-        request, stream = self._request, self._call.stream
-        if request.constrained and not self._profile.wire.gates:
-            start = Splitter.new(start.grammar, "plain")  # the grammar binds from the first token
-        self.choices = [Choice(index, start, stream, request.view) for index in range(request.n)]
+    async def _drive(self) -> None:
+        if len(self._drivers) == 1:
+            await self._drivers[0].run()
+            return
+        try:
+            async with asyncio.TaskGroup() as group:
+                for driver in self._drivers:
+                    group.create_task(driver.run())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
-    def _start_from(self, ids: list[int], *, continued: bool) -> Splitter:
-        if not (ids and self._profile.tokenizes):
-            return Splitter.new(self._call.grammar, self._profile.default_state)
-        return prompt.starting_state(
-            self._call.grammar,
-            ids,
-            self._profile.cue,
-            self._spellings,
-            continued=continued,
-            after_tool=self._request.after_tool,
-        )
-
-    async def _start_from_stand_in(self) -> Splitter:
-        request, profile = self._request, self._profile
-        if isinstance(given := request.body.get("input_ids"), list):
-            return await self._tokenizer.resolve(self._spellings, lambda: self._start_from(given, continued=True))
-        ids = await standin.prompt_like(request, profile, self._tokenizer) if profile.format and profile.renders else []
-        start = await self._tokenizer.resolve(self._spellings, lambda: self._start_from(ids, continued=False))
-        if request.continued and request.messages[-1].get("role") == "assistant":
-            return prompt.continue_with(start, text_of(request.messages[-1]))
-        return start
-
-    def _apply(self, update: Update) -> None:
-        if update.prompt_ids:
-            self._prompt_tokens = len(update.prompt_ids)
-        if not self.choices and update.steps:
-            ids = update.prompt_ids or []
-            if self._call.may_echo:
-                echo.check(ids, self._spellings)
-            self._begin(self._start_from(ids, continued=self._request.continued))
-        if usage := update.usage:
-            self._prompt_tokens = usage.get("prompt_tokens") or self._prompt_tokens
-            if not (update.steps and self._call.streamed):
-                self._usage = usage
-        self._reply.writer.adopt(update.envelope)
-        while update.steps:
-            self._step(update.steps[0], update.usage)
-            update.steps.popleft()
-        for choice, ids in zip(self.choices, update.output_ids or (), strict=False):
-            choice.learn_ids(ids)
-
-    def _step(self, step: Step, usage: Json | None) -> None:
-        if not 0 <= step.index < len(self.choices):
-            raise errors.malformed("a choice that was not asked for")
-        if step.finish == "abort":
-            raise ApiError(502, "engine_aborted", "The engine aborted the request.")
-        choice = self.choices[step.index]
-        deltas = choice.read(step)
+    def _show(self, choice: Choice, deltas: list[Delta]) -> None:
         running = None
         if self._request.view.running_usage:
-            running = usage_report(usage or {}, self._prompt_tokens, choice.tokens, choice.thinking_tokens)
+            first = self._drivers[0]
+            prompt_tokens = max(driver.prompt_tokens for driver in self._drivers)
+            running = usage_report(first.usage, prompt_tokens, choice.tokens, choice.thinking_tokens)
         for delta in deltas:
             self._reply.writer.write(delta, running)
         self._record.mark(token=choice.tokens > 0, answer=choice.answered)
 
-    async def _settle(self, choice: Choice) -> bool:
-        """Makes the choice's count as exact as the evidence allows. Returns whether it is an estimate."""
-        reported = self._usage.get("completion_tokens")
-        ids_whole = bool(choice.ids) and reported in (None, sum(len(each.ids) for each in self.choices))
-        splitter, grammar = choice.reader.splitter, self._profile.grammar
-        live_exact = splitter.exact and choice.evidence is not Evidence.TEXT
-        if choice.stream.has_ids and live_exact and ids_whole:
-            return False
-        with contextlib.suppress(ApiError):  # a reply that is complete is not failed for its count
-            if ids_whole and grammar.replayable and self._profile.tokenizes:
-                if grammar.atomic or splitter.thinking or not live_exact:
-                    choice.start = choice.start.on(grammar)
-                    await self._tokenizer.resolve(self._spellings, choice.recount)
-                return False
-            if not choice.thought or (live_exact and not choice.stream.has_ids):
-                return False
-            splitter.thinking_tokens = len(await self._tokenizer.encode(choice.thought.decode()))
-        return True
-
-    def _report(self) -> Json:
-        completion = self._usage.get("completion_tokens") or sum(choice.tokens for choice in self.choices)
-        thinking = min(sum(choice.thinking_tokens for choice in self.choices), completion)
-        return usage_report(self._usage, self._prompt_tokens, completion, thinking, estimated=self._record.estimated)
+    async def _write_final_ids(self) -> None:
+        """Ids that the client asked for in SGLang's ways, which come only at the end."""
+        body, writer, link = self._request.body, self._reply.writer, self._drivers[0].link
+        in_choices = self._request.view.ids and link.dialect.ids_field != "token_ids"
+        if not (in_choices or body.get("return_output_ids_in_sglext") or body.get("return_prompt_token_ids")):
+            return
+        tracks = self.tracks
+        visible = await link.resolve(lambda: [track.choice.visible_ids(link.profile.grammar) for track in tracks])
+        if body.get("return_output_ids_in_sglext"):
+            writer.adopt({"sglext": {"output_ids": visible}})
+        for track, ids in zip(tracks, visible, strict=True):
+            fields = {link.dialect.ids_field: ids} if in_choices else {}
+            if (prompt := self._drivers[0].prompt) and not self._request.stream:
+                fields["prompt_token_ids"] = prompt
+            unsent = ids if in_choices and not track.choice.view.ids else []
+            writer.write(Delta(track.choice.index, ids=unsent, choice_fields=fields))
 
     def _write_record(self) -> None:
-        record = self._record
-        record.evidence = (self.choices[0].evidence if self.choices else self._call.stream.evidence).value
-        record.finish_reason = ",".join(sorted({c.finish for c in self.choices if c.finish})) or None
-        record.count(self._report())
+        record, tracks = self._record, self.tracks
+        record.evidence = self._drivers[0].evidence.value
+        record.legs = sum(driver.legs for driver in self._drivers)
+        record.leg_causes = ",".join(sorted({cause for track in tracks for cause in track.causes})) or None
+        record.finish_reason = ",".join(sorted({t.choice.finish for t in tracks if t.choice.finish})) or None
+        record.estimated = any(track.estimated for track in tracks)
+        record.count(self.usage())

@@ -1,41 +1,55 @@
 """One engine request, from its bytes to the updates that they hold."""
 
+import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable
+from typing import Protocol
 
 import orjson
 
 from backends import errors
 from backends.call import Call
 from backends.chunks import Update
-from backends.client import EngineClient, Headers
+from backends.client import Headers
+from backends.link import Link
 from backends.sse import EventReader
-from backends.tokenizer import Tokenizer
 from middleware.errors import ApiError
 from middleware.spelling import Unspelled
 from proxy.pump import Tap
 from proxy.reply import Reply
 
 _MAX_WHOLE = 1 << 30
+_WIND_DOWN = 3
 _LINGER = 0.5  # after [DONE], the end of the body is worth this wait: it saves the connection
 
 
-class Leg:
-    """`apply` takes in an update. If it raises `Unspelled`, it is called again once the engine has answered."""
+class Listener(Protocol):
+    @property
+    def interrupted(self) -> bool:
+        """It wants no more tokens."""
 
-    def __init__(self, call: Call, apply: Callable[[Update], None], reply: Reply, tokenizer: Tokenizer) -> None:
+    def apply(self, update: Update) -> None:
+        """If this raises `Unspelled`, it is called again once the engine has answered."""
+
+    async def wind_down(self) -> bool:
+        """Stops the engine gently, if it can. Otherwise the connection is closed."""
+
+
+class Leg:
+    def __init__(self, call: Call, listener: Listener, reply: Reply, link: Link) -> None:
         self._call = call
-        self._apply = apply
+        self._listener = listener
         self._reply = reply
-        self._tokenizer = tokenizer
+        self._link = link
+        self._winding_down = False
         self._events = EventReader()
         self._unread: deque[bytes] = deque()
         self._update: Update | None = None
         self._question: Unspelled | None = None
         self._done = False
 
-    async def run(self, client: EngineClient, headers: Headers) -> None:
+    async def run(self, headers: Headers) -> None:
+        client = self._link.backend.client
         response = await client.generate(self._call.path, orjson.dumps(self._call.body), headers)
         if response.content_type != "text/event-stream":
             self._unread.append(await client.read(response, _MAX_WHOLE))
@@ -44,18 +58,26 @@ class Leg:
             return
         with Tap(response, self._feed) as tap:
             try:
-                while not self._done and await tap.run(client.silence):
+                while not (self._done or self._listener.interrupted) and await tap.run(client.silence):
                     await self._catch_up()
             except ApiError as error:
                 client.losses += error.code == errors.lost().code
                 raise
-            with contextlib.suppress(ApiError):
-                await tap.run(_LINGER)
+            self._winding_down = True
+            with contextlib.suppress(ApiError, TimeoutError):
+                if not self._done and self._listener.interrupted:
+                    async with asyncio.timeout(_WIND_DOWN):
+                        reading = await self._listener.wind_down()
+                        while reading and not self._done and await tap.run(_WIND_DOWN):
+                            await self._catch_up()
+                if self._done:
+                    await tap.run(_LINGER)
 
     def _feed(self, data: bytes) -> bool:
         self._unread += self._events.feed(data)
         self._advance()
-        return self._reply.flush() or self._question is not None or self._done
+        interrupted = self._listener.interrupted and not self._winding_down
+        return self._reply.flush() or self._question is not None or self._done or interrupted
 
     def _advance(self) -> None:
         try:
@@ -65,7 +87,7 @@ class Leg:
                         self._done = True
                         return
                     self._update = self._call.chunks.read(data)
-                self._apply(self._update)
+                self._listener.apply(self._update)
                 self._update = None
         except Unspelled as question:
             self._question = question
@@ -74,6 +96,6 @@ class Leg:
         await self._reply.drain()
         while question := self._question:
             self._question = None
-            await self._tokenizer.spell(question, self._call.stream.spellings)
+            await self._link.tokenizer.spell(question, self._call.stream.spellings)
             self._advance()
             await self._reply.drain()

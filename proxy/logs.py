@@ -31,6 +31,9 @@ class Record:
     stream: bool | None = None
     format: str | None = None
     evidence: str | None = None
+    legs: int | None = None
+    leg_causes: str | None = None
+    skipped: str | None = None
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None

@@ -8,9 +8,8 @@ from aiohttp import web
 
 from backends.backend import Backend
 from backends.client import EngineClient, Headers, new_session
-from backends.dialects import Dialect
 from backends.probe import probe
-from backends.profile import Profile
+from backends.profile import Listed, Profile
 from proxy.catalogue import Catalogue
 from proxy.settings import Settings
 
@@ -28,8 +27,8 @@ SERVICE = web.AppKey("service", Service)
 async def running(settings: Settings) -> AsyncIterator[Service]:
     catalogue = Catalogue(settings)
 
-    async def probe_model(client: EngineClient, model: str, dialect: Dialect | None, headers: Headers) -> Profile:
-        return await probe(client, model, dialect, headers, catalogue.formats, catalogue.pin_for(model))
+    async def probe_model(client: EngineClient, model: Listed, headers: Headers) -> Profile:
+        return await probe(client, model, headers, catalogue.formats, catalogue.pin_for(model.name))
 
     async with new_session() as session:
         (address,) = settings.backends

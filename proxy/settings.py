@@ -62,6 +62,7 @@ def _header(name: str) -> str:
 Url = Annotated[str, AfterValidator(_url)]
 Key = Annotated[str, AfterValidator(_key)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Tokens = Annotated[int, Field(ge=0)]
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
@@ -81,6 +82,12 @@ class ModelRule(Table):
     format: str | None = None
     start: Marker | None = None
     end: Marker | None = None
+    budget: Tokens | None = None
+    max_budget: Tokens | None = None
+    effort_budgets: dict[Literal["minimal", "low", "medium", "high", "xhigh", "max"], Tokens] = {}
+    wrap_up: str | None = None
+    answer_reserve: Tokens | None = None
+    schema_after_thinking: bool | None = None
 
     @model_validator(mode="after")
     def _one_way_to_name_a_format(self) -> Self:
@@ -113,6 +120,10 @@ class Settings(Table):
     exact_text: bool = Field(False, description="Keep the newlines that touch a marker.")
     always_usage: bool = Field(False, description="End every stream with usage, asked for or not.")
     heartbeat: Seconds = Field(15, description="Seconds of quiet before a stream gets an empty delta.")
+
+    wrap_up: str = Field("", description="A phrase that ends thinking which a budget has cut.")
+    answer_reserve: Tokens = Field(0, description="Tokens of `max_tokens` to keep for the answer.")
+    schema_after_thinking: bool = Field(True, description="Let the model think freely before a grammar binds.")
 
     engine_timeout: Seconds = Field(1800, description="Seconds that an engine may stay silent on a request.")
     probe_max_age: Seconds = Field(600, description="Seconds before a model is probed again.")

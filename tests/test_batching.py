@@ -76,7 +76,7 @@ def split(format, tokenizer, script, batches, evidence, state=None, **options):
         assert [token for delta in deltas for token in delta.ids] == ids
     if not choice.reader.splitter.exact or evidence is Evidence.TEXT:
         choice.learn_ids(ids)
-        resolve(choice.recount)
+        resolve(choice.recount, grammar)
     thinking, answer = ("".join(d.text for d in deltas if d.thinking == side) for side in (True, False))
     calls = [call["function"] for delta in deltas for call in delta.tool_calls]
     return thinking, answer, "".join(f"{c.get('name', '')}{c['arguments']}" for c in calls), choice.thinking_tokens

@@ -69,7 +69,9 @@ async def replay(engine, record, cut):
             request.transport.close()
         return response
 
-    async with scripted(engine, Model(tokenizer=tokenizer), **options) as client:
+    async with scripted(
+        engine, Model(tokenizer=tokenizer), settings={"schema_after_thinking": False}, **options
+    ) as client:
         await client.chat()
         client.engine.intercept = recorded
         body = {name: value for name, value in record["request"].items() if name != "rid"}

@@ -227,7 +227,7 @@ async def test_counts_without_final_ids(dialect, step, estimated, log):
 
 
 async def test_schema_from_the_first_token_is_content(dialect):
-    async with scripted(dialect) as client:
+    async with scripted(dialect, settings={"schema_after_thinking": False}) as client:
         reply = await client.both(JSON_SUM, response_format=SCHEMA, **OPENED)
         assert (reply.thinking, list(json.loads(reply.content)), reply.reasoning_tokens) == ("", ["answer"], 0)
 

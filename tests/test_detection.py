@@ -204,3 +204,55 @@ async def test_check_notices_a_wrong_pin():
     async with Engine("vllm") as engine:
         report = await checked(engine, models=[{"match": "*", "format": "seed_oss"}])
         assert not report["ok"] and "those of think" in str(report)
+
+
+async def test_one_500_does_not_pass_for_a_refusal(dialect):
+    failures = [web.Response(status=500)]
+
+    async def fail_once(request, body):
+        asked = request.path == "/tokenize" and body.get("chat_template_kwargs") == {"enable_thinking": False}
+        return failures.pop() if asked and failures else None
+
+    async with scripted(dialect, intercept=fail_once) as client:
+        assert (await client.chat(enable_thinking=False)).usage["completion_tokens"] == 7
+
+
+async def test_thinking_that_would_land_in_the_answer_is_not_sent_there():
+    parts = "{% for p in m.content %}{{ p.thinking or p.text }}{% endfor %}"
+    template = BARE.replace("{{ m.content }}", "<think></think>{{ m.content if m.content is string }}")
+    template = template.replace("<|im_end|>", "{% if m.content is not string %}" + parts + "{% endif %}<|im_end|>")
+    async with scripted("vllm", Model(template)) as client:
+        await client.chat(messages=[user("Hi"), assistant("Hello", reasoning="SECRET"), user(SUM)])
+        assert "SECRET" not in client.engine.generations[-1].prompt
+
+
+@pytest.mark.parametrize(
+    ("tail", "reply", "split"),
+    [
+        ("", "<|think|>\0" + "a " * 20 + "\0<|/think|>\0b", ("a " * 20, "b")),
+        ("<|no_think|>", "b", ("", "b")),
+        ("<|think|>", "b", ("", "b")),
+        ("", "Here is my response: b", ("", "Here is my response: b")),
+        ("", "<think>\0" + "a " * 20 + "\0</think>\0<answer>\0b\0</answer>", ("a " * 20, "b")),
+    ],
+)
+async def test_tags_are_believed_only_when_seen_in_use(dialect, tail, reply, split):
+    async with scripted(dialect, Model(BARE + tail, Tokenizer(added=[]), reply=reply)) as client:
+        assert (await client.both()).split == split
+
+
+async def test_a_lead_in_after_a_tools_result(dialect):
+    async with scripted(dialect, Model(BARE + "<think>\nOkay,", reply=" a</think>b")) as client:
+        messages = [user("Hi"), assistant("Hm"), {"role": "tool", "content": "</think>"}]
+        assert (await client.both(messages=messages)).split == (" a", "b")
+
+
+async def test_a_switch_in_the_system_prompt(dialect):
+    model = Model(BARE, reply=lambda prompt, _: "<think>a</think>b" if "detailed thinking on" in prompt else "b")
+    async with scripted(dialect, model) as client:
+        assert [(await client.chat(enable_thinking=on)).split for on in (True, False)] == [("a", "b"), ("", "b")]
+
+
+async def test_check_judges_its_sample():
+    async with Engine("vllm", Model(reply="a " * 20 + "</think>b")) as engine:
+        assert "holds the marker </think>" in str(await checked(engine))

@@ -21,7 +21,12 @@ CASES = {
         "<|channel|>commentary to=functions.f<|channel|>commentary<|message|>{}<|call|>", "", "", [["f", "{}"]], 0,
     ),
     "call-without-body": ("<|channel|>commentary to=functions.f<|call|>", "", "", [["f", ""]], 0),
-    "unknown-channel": ("<|channel|>aside<|message|> c", "", "aside c", [], 0),
+    "unknown-channel": ("<|channel|>aside<|message|>c", "", "c", [], 0),
+    "words-in-header": ("<|channel|>final It is<|message|> four", "", "It is four", [], 0),
+    "to-the-user": ("<|channel|>final to=user<|message|>c", "", "c", [], 0),
+    "any-type": ("<|channel|>commentary to=functions.f text<|message|>1<|call|>", "", "", [["f", "1"]], 0),
+    "not-a-channel": ("<|channel|>finally done", "", "finally done", [], 0),
+    "type-word-alone": ("json", "", "json", [], 0),
     "no-header-end": ("<|channel|>final It is four.", "", "It is four.", [], 0),
     "no-header": ("It is four.", "", "It is four.", [], 0),
     "endless-header": ("word " * 100, "", "word " * 100, [], 0),
@@ -69,3 +74,19 @@ async def test_earlier_turns_count_for_nothing(dialect):
     turns = [user(SUM), assistant(None, tool_calls=[call], reasoning_content="Hm"), {"role": "tool", "content": "Sun"}]
     async with scripted(dialect, harmony_model()) as client:
         assert (await client.both(messages=turns)).split == (SUM_THOUGHT, SUM_ANSWER)
+
+
+@pytest.mark.parametrize("messages", [[user(SUM)], [user(SUM), assistant("Hm"), {"role": "tool", "content": "Sun"}]])
+async def test_a_template_that_writes_the_header(dialect, messages):
+    model = harmony_model()
+    model.template, model.reply = model.template + ANALYSIS, f"a{NEXT}{FINAL}b"
+    async with scripted(dialect, model) as client:
+        assert (await client.both(messages=messages)).split == ("a", "b")
+
+
+async def test_a_continued_message_is_not_repeated(dialect):
+    async with scripted(dialect, harmony_model()) as client:
+        await client.chat()
+        client.engine.model.reply = "lo"
+        options = {"continue_final_message": True, "add_generation_prompt": False}
+        assert (await client.both(messages=[user(SUM), assistant("Hel")], **options)).split == ("", "lo")

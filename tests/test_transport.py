@@ -95,8 +95,8 @@ async def test_a_first_chunk_of_200_000_ids():
         assert reply.split == (SUM_THOUGHT, SUM_ANSWER) and reply.usage["prompt_tokens"] > 200_000
 
 
-async def test_connections_are_reused_and_their_idle_close_is_no_error(dialect):
-    async with scripted(dialect, idle_timeout=0.02) as client:
+async def test_connections_are_reused(dialect):
+    async with scripted(dialect) as client:
         peers = []
 
         async def note(request, _):
@@ -104,10 +104,16 @@ async def test_connections_are_reused_and_their_idle_close_is_no_error(dialect):
 
         await client.chat()
         client.engine.intercept = note
-        for pause in (0, 0, 0, 0.018, 0.019, 0.02, 0.021, 0.05):
+        for _ in range(20):
+            await client.chat(stream=True)
+        assert len(set(peers)) < len(peers)
+
+
+async def test_the_engines_idle_close_is_no_error(dialect):
+    async with scripted(dialect, idle_timeout=0.02) as client:
+        for pause in (0, 0.018, 0.019, 0.02, 0.021, 0.05):
             await asyncio.sleep(pause)
             assert (await client.chat(stream=True)).content == SUM_ANSWER
-        assert 1 < len(set(peers)) < len(peers)
 
 
 async def test_a_connection_closed_as_we_use_it_is_tried_once_more():

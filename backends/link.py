@@ -1,0 +1,112 @@
+"""One request's use of one model on one backend: the questions that it may ask on the side."""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import TypeVar
+
+import orjson
+
+from backends import standin
+from backends.backend import Backend
+from backends.call import CHAT
+from backends.client import Headers
+from backends.profile import Profile
+from backends.samples import QUESTION
+from backends.tokenizer import Tokenizer
+from middleware import prompt
+from middleware.errors import ApiError
+from middleware.events import Json
+from middleware.grammar import TAG, Grammar, is_symbol
+from middleware.request import GRAMMAR_FIELDS, ChatRequest, text_of
+from middleware.spelling import Spellings
+from middleware.splitter import Splitter
+
+T = TypeVar("T")
+
+_PROMPT_FIELDS = (
+    "messages", "tools", "tool_choice", "documents", "chat_template", "chat_template_kwargs", "reasoning_effort",
+    "add_generation_prompt", "continue_final_message", "add_special_tokens",
+)  # fmt: skip
+
+
+class Link:
+    def __init__(self, backend: Backend, profile: Profile, headers: Headers) -> None:
+        self.backend = backend
+        self.profile = profile
+        self.headers = headers
+        self.dialect = profile.wire.dialect
+        self.spellings = Spellings(profile.spellings)
+        self.tokenizer = Tokenizer(backend.client, profile.model, headers, self.dialect.batch_detokenize, profile.lead)
+
+    async def resolve(self, call: Callable[[], T]) -> T:
+        return await self.tokenizer.resolve(self.spellings, call)
+
+    def start_from(self, ids: list[int], request: ChatRequest, grammar: Grammar, *, continued: bool) -> Splitter:
+        """May raise `Unspelled`."""
+        if not (ids and self.profile.tokenizes):
+            return Splitter.new(grammar, self.profile.default_state)
+        cue, after_tool = self.profile.cue, request.after_tool and not self.profile.cues_after_tool
+        return prompt.starting_state(grammar, ids, cue, self.spellings, continued=continued, after_tool=after_tool)
+
+    async def expected_start(self, request: ChatRequest, grammar: Grammar) -> Splitter:
+        """The starting state, before or without the prompt's own ids."""
+        profile = self.profile
+        if isinstance(given := request.body.get("input_ids"), list):
+            return await self.resolve(lambda: self.start_from(given, request, grammar, continued=True))
+        ids = await standin.prompt_like(request, profile, self.tokenizer) if profile.format and profile.renders else []
+        start = await self.resolve(lambda: self.start_from(ids, request, grammar, continued=False))
+        if request.continued and request.messages[-1].get("role") == "assistant":
+            return prompt.continue_with(start, text_of(request.messages[-1]))
+        return start
+
+    async def prompt_ids(self, body: Json) -> list[int]:
+        """Tokenizes the whole conversation, which can freeze other streams: only for a leg that has to."""
+        chat = {name: body[name] for name in _PROMPT_FIELDS if body.get(name) is not None}
+        if self.dialect.appends_continuation and chat.get("continue_final_message"):
+            chat.pop("add_generation_prompt", None)
+        return await self.tokenizer.render(chat)
+
+    async def encode_marked(self, text: str, grammar: Grammar) -> list[int]:
+        """Atoms become their tokens, and tags that were spelled stay ordinary tokens."""
+        ids: list[int] = []
+        for symbols, characters in groupby(text, is_symbol):
+            if symbols:
+                ids += [self.profile.token_ids[grammar.names[ord(symbol)]] for symbol in characters]
+                continue
+            run, start = "".join(characters), 0
+            cuts = [tag.start() + 2 for tag in TAG.finditer(run) if await self._is_token(tag.group())]
+            for end in (*cuts, len(run)):
+                ids += await self.tokenizer.encode(run[start:end])
+                start = end
+        return ids
+
+    async def encode_own(self, text: str, grammar: Grammar) -> list[int]:
+        """The same, for the few texts that the proxy itself writes."""
+        question = ["own", text.encode(errors="surrogatepass").hex()]
+        return await self.profile.remembered(question, lambda: self.encode_marked(text, grammar))
+
+    async def abort(self, rid: str) -> bool:
+        """False if the engine refuses, as SGLang does once it has an admin key."""
+        client = self.backend.client
+        try:
+            headers = self.backend.credential or self.headers
+            response = await client.open("/abort_request", orjson.dumps({"rid": rid}), headers)
+            await client.read(response, 1 << 20)
+        except ApiError:
+            return False
+        return response.status == 200
+
+    async def check_grammar(self, request: ChatRequest) -> None:
+        """One token under the grammar, so that a bad one fails before any thinking is paid for."""
+        names = (*GRAMMAR_FIELDS, *(("tools", "tool_choice") if request.forces_tool else ()))
+        grammar = self.dialect.own_grammar({name: request.body[name] for name in names if name in request.body})
+
+        async def generate() -> None:
+            body = {**grammar, "model": self.profile.model, "messages": [QUESTION], "max_tokens": 1}
+            client = self.backend.client
+            await client.read(await client.generate(CHAT, orjson.dumps(body), self.headers), 1 << 20)
+
+        await self.profile.remembered(["grammar", grammar], generate)
+
+    async def _is_token(self, tag: str) -> bool:
+        return len(await self.profile.remembered(["tag", tag], lambda: self.tokenizer.encode(tag))) == 1

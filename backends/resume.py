@@ -1,0 +1,152 @@
+"""Builds the calls that go on from a prompt plus the output so far."""
+
+from dataclasses import replace
+
+from backends.call import Call, chat_call
+from backends.chunks import ChunkReader
+from backends.errors import EngineError
+from backends.link import Link
+from backends.samples import QUESTION
+from backends.standin import switches_of
+from middleware.choice import Choice
+from middleware.cuts import BROKEN
+from middleware.errors import ApiError
+from middleware.events import Evidence, Json
+from middleware.formats import Format
+from middleware.readers import Stream
+from middleware.request import ChatRequest, text_of
+
+# These describe the first leg's prompt or its reply, and would spoil or repeat on a later one.
+_FIRST_LEG_ONLY = (
+    "echo", "truncate_prompt_tokens", "return_prompt_text", "request_id", "rid", "input_ids", "kv_transfer_params",
+    "max_completion_tokens", "return_input_ids_in_sglext",
+)  # fmt: skip
+_CHAT_ONLY = (
+    "messages", "tools", "tool_choice", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs",
+    "reasoning_effort", "continue_final_message", "add_generation_prompt",
+)  # fmt: skip
+_DEFAULT_LIMIT = 8192  # for the completions route, if the engine does not tell its context length
+
+
+def cannot_continue(reason: str) -> ApiError:
+    return ApiError(502, "cannot_continue", f"The generation cannot be continued: {reason}.")
+
+
+def needs_completions(link: Link, request: ChatRequest) -> bool:
+    """Whether a leg that starts past the thinking would go wrong on the chat route."""
+    profile, wire = link.profile, link.profile.wire
+    if not (profile.ids_on_chat and (wire.has_ids or wire.has_counts)):
+        return True
+    if profile.format and profile.format.routed and profile.engine_splits(tools=request.has_tools):
+        return True  # the engine's parser would expect a header
+    return gate_would_stay_shut(link, request) and not (profile.switch and profile.switch.off is False)
+
+
+def gate_would_stay_shut(link: Link, request: ChatRequest) -> bool:
+    """SGLang's gate waits for a closer that has come already, and silently drops the grammar."""
+    return request.constrained and link.profile.wire.gates and not link.dialect.gate_reads_prompt
+
+
+def later(request: ChatRequest, spent: int, room: int | None) -> ChatRequest:
+    body = {name: value for name, value in request.body.items() if name not in _FIRST_LEG_ONLY}
+    if request.max_tokens and room is not None:
+        body["max_tokens"] = room
+    if least := body.pop("min_tokens", None):
+        body["min_tokens"] = min(max(least - spent, 0), room or least)
+    return request.with_body(body)
+
+
+async def from_ids(link: Link, request: ChatRequest, ids: list[int], room: int | None, *, past_thinking: bool) -> Call:
+    profile = link.profile
+    (ending,) = await link.resolve(lambda: link.spellings.of(ids[-16:]))
+    if link.dialect.echoes_broken_prompt and ending.endswith(BROKEN):
+        raise cannot_continue("its text ends in U+FFFD")
+    if BROKEN in ending:
+        request = request.with_body({**request.body, "skip_special_tokens": False})  # see echo.py
+
+    if needs_completions(link, request if past_thinking else request.unconstrained()):
+        if request.forces_tool or (request.has_tools and not (profile.format and profile.format.routed)):
+            raise cannot_continue("this engine does not continue from token ids with its tool parser")
+        call = _completions_call(link, request, ids, room)
+    else:
+        if past_thinking and profile.switch and gate_would_stay_shut(link, request):
+            body = profile.switch.set(request.body, False)
+            request = request.with_body({name: value for name, value in body.items() if name != "reasoning_effort"})
+        call = chat_call(request, profile, link.spellings, may_cut=True)
+        call.body.update(link.dialect.prompt_ids(ids))
+    return replace(call, may_echo=False, prompt_length=len(ids), chunks=replace(call.chunks, asked={}))
+
+
+def _completions_call(link: Link, request: ChatRequest, ids: list[int], room: int | None) -> Call:
+    profile, wire = link.profile, link.profile.wire
+    has_ids = wire.has_ids or wire.has_final_ids
+    body = {name: value for name, value in link.dialect.own_grammar(request.body).items() if name not in _CHAT_ONLY}
+    top = request.body.get("top_logprobs") or 0
+    body.update(
+        model=request.model or profile.model,
+        prompt=ids,
+        max_tokens=room or _DEFAULT_LIMIT,  # left out, it would be 16
+        logprobs=top if body.get("logprobs") else None,
+        return_token_ids=has_ids,
+        stream=True,
+        stream_options={"include_usage": True},
+    )
+    if profile.hides_markers and not has_ids:
+        body["skip_special_tokens"] = False
+    lagging = link.dialect.text_lags_with_stop and bool(body.get("stop"))
+    return Call(
+        "/v1/completions",
+        body,
+        ChunkReader({}, request.view.hide_thinking, top_logprobs=top),
+        Stream(Evidence.IDS if has_ids else Evidence.TEXT, link.spellings, has_ids, lagging),
+        profile.grammar if has_ids else profile.text_grammar,
+    )
+
+
+async def continues_by_message(link: Link, request: ChatRequest) -> bool:
+    """Ids cannot carry images, but a continued message can, unless the template rewrites it."""
+    format = link.profile.format
+    if format is None or needs_completions(link, request) or gate_would_stay_shut(link, request):
+        return False
+    if link.dialect.appends_continuation:
+        return True
+    if format.routed or format.handover or request.continued:
+        return False
+    written = _closed_block(link, format, "Zebra")
+    chat = _continuing({**switches_of(request), "messages": [QUESTION]}, written)
+
+    async def survives() -> bool:
+        try:
+            return (await link.tokenizer.decode(await link.tokenizer.render(chat))).rstrip().endswith(written.strip())
+        except EngineError as error:
+            if error.status not in (400, 422):
+                raise
+            return False
+
+    return await link.profile.remembered(["continues", chat], survives)
+
+
+def by_message(link: Link, request: ChatRequest, choice: Choice) -> Call:
+    """For a choice whose thinking has just been closed."""
+    profile, body = link.profile, request.body
+    assert profile.format is not None
+    if link.dialect.appends_continuation:
+        text = choice.reader.text().translate(profile.grammar.names)
+        if request.continued:
+            text, body = text_of(request.messages[-1]) + text, {**body, "messages": request.messages[:-1]}
+    else:
+        text = _closed_block(link, profile.format, choice.thought.decode().strip("\n"))
+    request = request.with_body(_continuing(body, text)) if choice.tokens else request
+    call = chat_call(request, profile, link.spellings, may_cut=True)
+    return replace(call, chunks=replace(call.chunks, asked={}))
+
+
+def _closed_block(link: Link, format: Format, thought: str) -> str:
+    """Laid out as templates lay it out, since some take it apart and insist on finding it again."""
+    opener, closer = (link.profile.grammar.in_use(markers)[0] for markers in (format.start, format.end))
+    return f"{opener.rstrip()}\n{thought}\n{closer}\n\n"
+
+
+def _continuing(body: Json, text: str) -> Json:
+    messages = [*body["messages"], {"role": "assistant", "content": text}]
+    return {**body, "messages": messages, "continue_final_message": True, "add_generation_prompt": False}

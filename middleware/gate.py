@@ -1,0 +1,94 @@
+"""Stands before a choice, and keeps from it the steps that a cut might discard.
+
+Near a limit, a copy of the choice's reader scouts ahead. If the thinking ends in time, the held steps go on
+and nothing was lost. If not, the gate closes. So the choice itself is never rolled back.
+"""
+
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import StrEnum
+
+from middleware.choice import Choice
+from middleware.events import Channel, Step
+from middleware.readers import Reader
+
+_MARGIN = 4  # tokens, so that a cut can back up to the start of a character
+
+
+class Cause(StrEnum):
+    """Why a choice needs another leg."""
+
+    BUDGET = "budget"
+    SCHEMA = "schema"
+    NO_ANSWER = "no_answer"
+
+
+@dataclass(slots=True)
+class Rules:
+    limit: int | None = None  # on thinking tokens
+    wrap_up: int = 0  # of those, the number that the closing phrase needs
+    until_answer: bool = False  # a grammar is waiting for the answer
+    must_answer: bool = False
+    stop_tokens: Collection[int] = ()  # the caller's, which end the choice whatever state it is in
+
+
+class Gate:
+    def __init__(self, choice: Choice, rules: Rules) -> None:
+        self.rules = rules
+        self.ready: deque[Step] = deque()
+        self.held: list[Step] = []
+        self.cause: Cause | None = None
+        self._choice = choice
+        self._scout: Reader | None = None
+        self._answered = choice.answered
+
+    def admit(self, step: Step) -> None:
+        """The choice must have read all that was `ready`. If this raises `Unspelled`, nothing has changed."""
+        if self.cause:
+            return
+        if self._scout is None and not self._needs_scout(step):
+            self.ready.append(step)
+            return
+        scout = self._scout or self._choice.reader.copy()
+        spans = scout.read(step)
+        self._scout = scout
+        self._answered |= self._choice.answered or bool(step.tool_calls)
+        self._answered |= any(s.channel is not Channel.THINKING and (s.tool or s.text.strip()) for s in spans)
+        self.held.append(step)
+        self.cause = self._verdict(scout, step)
+        if not self.cause and (step.finish or not self._in_doubt(scout)):
+            self.ready += self.held
+            self.held.clear()
+            if not self._may_think():
+                self._scout = None
+
+    def _needs_scout(self, step: Step) -> bool:
+        rules = self.rules
+        if rules.until_answer or (rules.must_answer and step.finish):
+            return True
+        return self._may_think() and self._near_limit(self._choice.reader, step.tokens)
+
+    def _may_think(self) -> bool:
+        format = self._choice.start.grammar.format
+        return format is not None and (format.reopen or format.routed or not self._choice.answered)
+
+    def _near_limit(self, reader: Reader, more: int) -> bool:
+        rules, splitter = self.rules, reader.splitter
+        spent = splitter.thinking_tokens + splitter.textless + more
+        return rules.limit is not None and spent > rules.limit - rules.wrap_up - _MARGIN
+
+    def _in_doubt(self, scout: Reader) -> bool:
+        if self.rules.until_answer and not scout.thinking:
+            return True
+        return (scout.thinking or not self._answered) and self._near_limit(scout, 0)
+
+    def _verdict(self, scout: Reader, step: Step) -> Cause | None:
+        rules = self.rules
+        if rules.limit is not None and scout.splitter.thinking_tokens > rules.limit:
+            return Cause.BUDGET
+        ended = step.end_of_turn and step.stop_token not in rules.stop_tokens
+        if rules.until_answer and (self._answered or ended):
+            return Cause.SCHEMA
+        thought = scout.thinking or scout.splitter.thinking_tokens > 0
+        return Cause.NO_ANSWER if rules.must_answer and ended and thought and not self._answered else None

@@ -1,0 +1,93 @@
+"""What all readers share, which is all that text and counts need."""
+
+from collections.abc import Collection, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Self
+
+from middleware.events import Channel, Evidence, Span, Step
+from middleware.grammar import Atom
+from middleware.spelling import Spellings
+from middleware.splitter import Splitter
+
+
+@dataclass(slots=True)
+class Stream:
+    """What is known of an engine's stream before it begins."""
+
+    evidence: Evidence
+    spellings: Spellings
+    has_ids: bool = False
+    lagging: bool = False  # text may trail its ids
+    unwanted: Collection[str] = ()  # atoms whose text is there only because we asked for special tokens
+    printed: set[int] = field(default_factory=set)  # atoms seen to have text, in streams like this one
+
+
+class Reader:
+    """Reads `text` evidence, and `counts` evidence if the grammar has atoms.
+
+    An atom's text arrives whole in one step, so a tag that spans steps was spelled.
+    """
+
+    def __init__(self, splitter: Splitter, stream: Stream, said: bytearray) -> None:
+        self.splitter = splitter
+        self._stream = stream
+        self.said = said  # the raw output as marked text, from which it can be continued without ids
+        self._last_tokens = 0
+        for atom in splitter.grammar.by_id.values():
+            if atom.text in stream.unwanted:
+                self._show(atom, False)
+
+    @property
+    def thinking(self) -> bool:
+        return self.splitter.thinking
+
+    def copy(self) -> Self:
+        twin = copy(self)
+        twin.splitter, twin.said = self.splitter.copy(), self.said.copy()
+        return twin
+
+    def text(self, start: int = 0) -> str:
+        return self.said[start:].decode(errors="surrogatepass")
+
+    def detach(self, origin: Splitter, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
+        """The stream has ended early. Returns the splitter with which another can go on."""
+        return self.splitter, []
+
+    def read(self, step: Step) -> list[Span]:
+        """Either reads the whole step, or raises `Unspelled` and has read none of it."""
+        out: list[Span] = []
+        self._feed(step, out)
+        if step.tool_calls:
+            self.splitter.tool_call(out)
+        if step.finish:
+            self.splitter.finish(out, cut=step.finish == "length")
+            self._end_turn(step, out)
+        return out
+
+    def _feed(self, step: Step, out: list[Span]) -> None:
+        if step.tool_calls and not step.text:
+            self.splitter.tool_call(out)  # this step's tokens are the call's
+        self._push(self.splitter.grammar.mark(step.text), step.tokens - self._silent_end(step), out)
+        self._last_tokens = step.tokens or self._last_tokens
+
+    def _push(self, text: str, tokens: int, out: list[Span]) -> None:
+        self.said += text.encode(errors="surrogatepass")
+        self.splitter.push(text, tokens, out)
+
+    def _silent_end(self, step: Step) -> bool:
+        """Whether the step ends with a stop token that is no marker, and so belongs to neither side."""
+        if step.ids:
+            return step.end_of_turn and step.ids[-1] not in self.splitter.grammar.by_id
+        return step.end_of_turn and step.tokens > 0 and self._stream.evidence is Evidence.COUNTS
+
+    def _end_turn(self, step: Step, out: list[Span]) -> None:
+        if self._silent_end(step):
+            out.append(Span(Channel.MARKUP if self.thinking else Channel.ANSWER, tokens=1))
+        elif step.end_of_turn and self.thinking and not step.ids and (self._stream.has_ids or self._last_tokens > 1):
+            self.splitter.exact = False  # the stop token may have come in an earlier step, and been counted
+
+    def _show(self, atom: Atom, shown: bool) -> None:
+        text = atom.text if shown else ""
+        if self.splitter.shown[ord(atom.symbol)] != text:
+            self.splitter.shown = {**self.splitter.shown, ord(atom.symbol): text}

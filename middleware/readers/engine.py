@@ -1,0 +1,114 @@
+"""The reader for engines whose own reasoning parser is in charge."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from middleware.events import Channel, Span, Step
+from middleware.formats import Format
+from middleware.grammar import Grammar
+from middleware.readers.base import Reader, Stream
+from middleware.replay import follow
+from middleware.splitter import Splitter
+
+_FIELDS = Grammar(Format(name="fields", start=("<a>",), end=("<b>",), reopen=True), {"<a>": 0, "<b>": 1})
+_OPEN, _CLOSE = (atom.symbol for atom in _FIELDS.by_id.values())
+
+
+class EngineReader(Reader):
+    """The engine has split the text already. It is not parsed again, only trimmed and counted.
+
+    `splitter` follows the ids if they alone show the markers. Otherwise it stays behind, each token goes
+    with the next text, and the count waits for a replay.
+    """
+
+    def __init__(self, splitter: Splitter, stream: Stream, said: bytearray) -> None:
+        super().__init__(splitter, stream, said)
+        self._by_ids = stream.has_ids and splitter.grammar.atomic
+        self._has_thought = splitter.thinking or splitter.thinking_tokens > 0
+        self._fields = Splitter.new(_FIELDS, "thinking" if splitter.thinking else "answer")
+        self._fields.after_marker, self._fields.newlines = splitter.after_marker, splitter.newlines
+        self._fields.thinking_tokens = splitter.thinking_tokens
+
+    @property
+    def thinking(self) -> bool:
+        return self.splitter.thinking if self._by_ids else self._fields.thinking
+
+    def copy(self) -> Self:
+        twin = super().copy()
+        twin._fields = self._fields.copy()
+        return twin
+
+    def detach(self, origin: Splitter, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
+        splitter, fields = self.splitter.copy(), self._fields
+        if not self._by_ids:
+            splitter = origin.copy()
+            follow(splitter, ids, self._stream.spellings)
+        if splitter.thinking == fields.thinking:
+            splitter.after_marker, splitter.newlines = fields.after_marker, fields.newlines
+        else:
+            splitter.after_marker, splitter.newlines = True, 0
+        return splitter, [Span(fields.state.channel, tokens=fields.textless)]
+
+    def read(self, step: Step) -> list[Span]:
+        ids = (step.ids or ())[: -1 if self._silent_end(step) else None]
+        thinking, answer, tokens = step.thinking, step.text, 0
+        counted: list[Span] = []
+        if self._by_ids:
+            counted = self._count(step, ids)
+            if not self._has_thought and self.splitter.state.name != "start":
+                thinking, answer = "", thinking + answer  # a parser that took the answer for thinking
+        else:
+            tokens = step.tokens if step.ids is None else len(ids)
+            self.splitter.exact = False
+
+        out: list[Span] = []
+        fields = self._fields
+        if not (self._by_ids or thinking or answer or self.splitter.grammar.by_id.keys().isdisjoint(ids)):
+            out.append(Span(Channel.MARKUP, tokens=fields.textless + tokens))
+            fields.textless = tokens = 0
+        elif not self._by_ids and thinking and not fields.thinking:
+            header = max((at + 1 for at, token in enumerate(ids) if token in self.splitter.grammar.by_id), default=0)
+            if header and not answer:
+                out.append(Span(Channel.MARKUP, tokens=fields.textless + header))
+                fields.textless, tokens = 0, tokens - header
+        if thinking:
+            self._turn_to(True, out)
+            fields.push(thinking, tokens, out)
+            self.said += thinking.encode()
+            tokens = 0
+        if answer or step.tool_calls or (step.finish and self._by_ids and not self.splitter.thinking):
+            self._turn_to(False, out)
+        fields.push(answer, tokens, out)
+        self.said += answer.encode()
+        if step.tool_calls:
+            fields.tool_call(out)
+        if step.finish:
+            fields.finish(out)
+            self._end_turn(step, counted)
+        if not self._by_ids:
+            self.splitter.thinking_tokens = fields.thinking_tokens
+        return out + counted
+
+    def _count(self, step: Step, ids: Sequence[int]) -> list[Span]:
+        splitter = self.splitter.copy()
+        spans = follow(splitter, ids, self._stream.spellings, blank=not (step.thinking + step.text).strip())
+        if step.tool_calls:
+            splitter.tool_call([])
+        self.splitter = splitter
+        self._has_thought |= splitter.thinking or splitter.thinking_tokens > 0
+        return spans
+
+    def _turn_to(self, thinking: bool, out: list[Span]) -> None:
+        fields = self._fields
+        if fields.thinking != thinking:
+            textless, fields.textless = fields.textless, 0
+            fields.push(_OPEN if thinking else _CLOSE, 0, out)
+            fields.textless = textless
+            self.said += self._marker(thinking).encode(errors="surrogatepass")
+
+    def _marker(self, opener: bool) -> str:
+        """The marker that the engine's parser must have taken out."""
+        grammar = self.splitter.grammar
+        if grammar.format is None or grammar.format.routed:
+            return ""
+        return grammar.mark(grammar.in_use(grammar.format.start)[0]) if opener else self.splitter.handover()

@@ -1,0 +1,167 @@
+"""One choice on its way through the legs: passes its steps on, and makes its cuts."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from backends.link import Link
+from middleware import cuts
+from middleware.choice import Choice
+from middleware.errors import ApiError
+from middleware.events import Delta, Evidence, Step
+from middleware.gate import Cause, Gate, Rules
+from middleware.grammar import Grammar
+from middleware.readers import Stream
+from proxy.plan import Plan
+
+
+class Track:
+    def __init__(self, choice: Choice, rules: Rules, show: Callable[[Choice, list[Delta]], None]) -> None:
+        self.choice = choice
+        self.gate = Gate(choice, rules)
+        self.estimated = False
+        self.causes: list[Cause] = []
+        self._show = show
+        self._leg_ids: list[int] | None = None
+
+    @property
+    def interrupted(self) -> bool:
+        return self.gate.cause is not None or self.stopped
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.choice.stops and self.choice.stops.hit)
+
+    def drain(self) -> None:
+        """May raise `Unspelled`, and then goes on from there."""
+        ready = self.gate.ready
+        while ready and not self.stopped:
+            self._read(ready[0])
+            ready.popleft()
+
+    def leg_gave(self, ids: list[int]) -> None:
+        """The ids of a leg whose stream had none, which arrive at its end."""
+        self._leg_ids = ids
+
+    def end_leg(self) -> None:
+        if self._leg_ids is not None:
+            self.choice.learn_ids([*self.choice.ids, *self._leg_ids])
+            self._leg_ids = None
+
+    async def attach(self, link: Link, stream: Stream, grammar: Grammar, state: str | None = None) -> None:
+        self._show(self.choice, await link.resolve(lambda: self.choice.attach(stream, grammar, state)))
+        self.gate = Gate(self.choice, self.gate.rules)
+
+    async def stop(self, link: Link) -> None:
+        """Ends the choice at the stop string that it has met."""
+        choice = self.choice
+        assert choice.stops and choice.stops.hit
+        hit, discard = choice.stops.hit, 0
+        if self._leg_ids is not None:
+            choice.learn_ids([*choice.ids, *self._leg_ids][: choice.tokens])
+        if len(choice.ids) == choice.tokens:
+            with contextlib.suppress(ApiError):  # the reply is complete, so it is not failed for its count
+                discard = await link.resolve(lambda: cuts.past_stop(choice.ids, hit, link.spellings))
+        self._show(
+            choice, choice.end(Step(finish="stop", choice_fields={link.dialect.stop_field: hit.stop}), discard=discard)
+        )
+
+    async def close_thinking(self, link: Link, plan: Plan, room: Callable[[], int | None]) -> None:
+        """Keeps what the gate's rules allow, and hands over to the answer. That may also finish the choice."""
+        choice, gate, grammar = self.choice, self.gate, link.profile.grammar
+        assert gate.cause is not None
+        self.causes.append(gate.cause)
+        ids = await self._all_ids(link)
+        keep, over = await link.resolve(lambda: cuts.place(choice, ids, gate.rules, grammar, link.spellings))
+        await self._catch_up(link, ids[:keep])
+        if choice.reader.thinking and not (over or keep < len(ids) or gate.held[-1].finish):
+            return  # the ids show that the stream's coarser evidence was wrong, so the thinking goes on
+        self.gate.rules = replace(gate.rules, until_answer=False, must_answer=False)
+
+        splitter = choice.reader.splitter
+        if splitter.thinking:
+            request = plan.request
+            tools = request.has_tools and not request.constrained and len(self.causes) == 1
+            closing = [splitter.handover(tools=tools)]
+            spare = (gate.rules.limit or 0) - choice.thinking_tokens
+            if over and gate.rules.wrap_up and gate.rules.wrap_up <= spare:
+                closing.insert(0, plan.wrap_up)
+            await self._insert(link, plan, closing, room())
+        if not choice.finish and (left := room()) is not None and left <= 0:
+            await self.finish(link, "length")
+
+    async def finish(self, link: Link, reason: str, stop: str | int | None = None) -> None:
+        step = Step(finish=reason, choice_fields={link.dialect.stop_field: stop})
+        await link.resolve(lambda: self._read(step))
+
+    async def settle(self, link: Link, *, ids_complete: bool) -> None:
+        """Makes the count as exact as the evidence allows."""
+        choice, grammar = self.choice, link.profile.grammar
+        has_ids = ids_complete and len(choice.ids) == choice.tokens > 0
+        splitter = choice.reader.splitter
+        exact = splitter.exact and choice.stream.evidence is not Evidence.TEXT
+        if choice.stream.has_ids and exact and has_ids and not self.causes:
+            return
+        with contextlib.suppress(ApiError):  # the reply is complete, so it is not failed for its count
+            if has_ids and grammar.replayable and link.profile.tokenizes:
+                if grammar.atomic or splitter.thinking or not exact:
+                    await link.resolve(lambda: choice.recount(grammar))
+                return
+            if not choice.thought or (exact and not choice.stream.has_ids):
+                return
+            if not self.causes:  # a cut has counted already
+                splitter.thinking_tokens = len(await link.tokenizer.encode(choice.thought.decode()))
+        self.estimated = True
+
+    def _read(self, step: Step) -> None:
+        self._show(self.choice, self.choice.read(step))
+
+    async def _all_ids(self, link: Link) -> list[int]:
+        """Of what the choice has read and the gate has held, less any end-of-turn token."""
+        choice, held = self.choice, self.gate.held
+        ended = bool(held) and held[-1].end_of_turn
+        if choice.stream.has_ids:
+            ids = [*choice.ids, *(token for step in held for token in step.ids or ())]
+        elif self._leg_ids is not None:
+            ids, self._leg_ids = [*choice.ids, *self._leg_ids], None
+            if not ended:
+                del ids[choice.tokens + sum(step.tokens for step in held) :]
+        else:
+            return await self._ids_from_text(link)
+        ids = ids[:-1] if ended else ids
+        choice.learn_ids(ids[: choice.tokens])
+        return ids
+
+    async def _ids_from_text(self, link: Link) -> list[int]:
+        """These need not be the tokens that the model chose, so the counts become estimates."""
+        choice, grammar = self.choice, link.profile.grammar
+        self.estimated = True
+        said = choice.reader.text()
+        if choice.reader.splitter.grammar is not grammar:
+            said = grammar.mark(said.translate(choice.reader.splitter.grammar.names))
+        choice.learn_ids(await link.encode_marked(said, grammar))
+        held = "".join(grammar.mark(step.thinking + step.text) for step in self.gate.held)
+        return [*choice.ids, *await link.encode_marked(held, grammar)]
+
+    async def _catch_up(self, link: Link, ids: list[int]) -> None:
+        """From here to the next leg, the steps are ours: their ids are known, and every marker has its text."""
+        choice, held, grammar = self.choice, self.gate.held, link.profile.grammar
+        await self.attach(link, Stream(Evidence.IDS, link.spellings, has_ids=True, printed=set(grammar.by_id)), grammar)
+        step = await link.resolve(lambda: cuts.catch_up(choice, ids, held, grammar, link.spellings))
+        await link.resolve(lambda: self._read(step))
+        await link.resolve(lambda: choice.recount(grammar))
+
+    async def _insert(self, link: Link, plan: Plan, texts: list[str], room: int | None) -> None:
+        body, grammar = plan.request.body, link.profile.grammar
+        for marked in texts:
+            ids, text = await link.encode_own(marked, grammar), marked.translate(grammar.names)
+            stops = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop") or []
+            met = [*(stop for stop in stops if stop in text), *(t for t in ids if t in self.gate.rules.stop_tokens)]
+            if met or (room is not None and len(ids) > room):
+                await self.finish(link, "stop" if met else "length", met[0] if met else None)
+                return
+            await self._write_own(link, ids, text, logprobs=bool(body.get("logprobs")))
+            room = None if room is None else room - len(ids)
+
+    async def _write_own(self, link: Link, ids: list[int], text: str, *, logprobs: bool) -> None:
+        await link.resolve(lambda: self._read(cuts.inserted(ids, text, link.spellings, logprobs=logprobs)))

@@ -1,0 +1,389 @@
+"""Switches, budgets, reserves, schemas and stop strings, and the legs that they run on."""
+
+import itertools
+import json
+
+import pytest
+from aiohttp import web
+
+from tests.harness import (
+    CHINESE,
+    FOREVER,
+    JSON_SUM,
+    OFF,
+    OPENED,
+    SCHEMA,
+    SPELLED,
+    SUM,
+    SUM_ANSWER,
+    SUM_THOUGHT,
+    TOOLS,
+    WEATHER,
+    assistant,
+    scripted,
+    sent,
+    thinking_ids,
+    until,
+    user,
+)
+from tests.scripted import TINY_TEMPLATE, Model, Tokenizer, thinker
+from tests.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
+
+SPECIAL = {
+    "added": ("<tool_call>", "</tool_call>"),
+    "special": ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"),
+}
+ENGINES = {
+    "plain": {},
+    "batched": {"step": 5},
+    "parser": {"reasoning_parser": True},
+    "parser-batched": {"reasoning_parser": True, "step": 3},
+    "special": {},
+}
+NO_SWITCH = TINY_TEMPLATE.replace("enable_thinking is defined and", "false and")
+PARROT = "A parrot 🦜 says 你好, 鹦鹉🦜"
+IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, {"type": "text", "text": JSON_SUM}]
+
+
+@pytest.fixture(params=ENGINES)
+async def client(request, dialect):
+    model = Model(tokenizer=Tokenizer(**SPECIAL)) if request.param == "special" else None
+    async with scripted(dialect, model, tool_parser=True, **ENGINES[request.param]) as client:
+        await client.chat()
+        client.engine.generations.clear()
+        yield client
+
+
+def rule(**fields):
+    return {"models": [{"match": "tiny-*", **fields}]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "on", "count"),
+    [
+        ({}, False, 0),
+        ({"reasoning_effort": "high"}, True, 25),
+        ({"reasoning": {"enabled": True}}, True, 25),
+        ({"reasoning": {"effort": "low"}}, True, 25),
+        ({"reasoning": {"max_tokens": 4}}, True, 4),
+        ({"thinking": {"type": "enabled", "budget_tokens": 4}}, True, 4),
+        ({"enable_thinking": True, "thinking_budget": 4}, True, 4),
+        ({"enable_thinking": True, "thinking_token_budget": -1}, True, 25),
+        ({"thinking_token_budget": 4}, True, 4),
+        ({"reasoning_effort": "none"}, False, 0),
+        ({"thinking": {"type": "disabled"}}, False, 0),
+        ({"thinking_budget": 0}, False, 0),
+        ({"reasoning_effort": "high", "chat_template_kwargs": {"thinking": False}}, False, 0),
+        ({"enable_thinking": False, "chat_template_kwargs": {"thinking": True}}, True, 25),
+    ],
+)
+async def test_every_spelling_reaches_the_models_own_switch(dialect, fields, on, count):
+    template = TINY_TEMPLATE.replace("enable_thinking is defined and enable_thinking is false", "not thinking")
+    async with scripted(dialect, Model(template)) as client:
+        reply = await client.both(**fields)
+        assert (bool(reply.thinking), reply.reasoning_tokens, reply.content) == (on, count, SUM_ANSWER)
+        assert not sent(client.engine).keys() & {"reasoning", "thinking", "enable_thinking", "thinking_token_budget"}
+
+
+async def test_effort_goes_to_the_nearest_level_that_the_template_takes(dialect):
+    template = "{% if reasoning_effort in ['low', 'high'] %}{{ reasoning_effort }}"
+    template += "{% else %}{% set enable_thinking = false %}{% endif %}"
+    async with scripted(dialect, Model(template + TINY_TEMPLATE)) as client:
+        for asked, level in [("minimal", "low"), ("max", "high"), ("none", "<|im")]:
+            await client.chat(reasoning_effort=asked)
+            assert client.engine.generations[-1].prompt.startswith(level)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"reasoning_effort": "lots"}, "reasoning_effort"),
+        ({"thinking_budget": -2}, "thinking_budget"),
+        ({"thinking_budget": 1.5}, "thinking_budget"),
+        ({"thinking": True}, "thinking"),
+        ({"thinking": {"type": "on"}}, "thinking.type"),
+        ({"reasoning": {"max_tokens": "9"}}, "reasoning.max_tokens"),
+        ({"answer_reserve": -1}, "answer_reserve"),
+        ({"enable_thinking": True, "reasoning_effort": "none"}, "reasoning_effort"),
+        ({"enable_thinking": False, "thinking_budget": 9}, "thinking_budget"),
+        ({"thinking_budget": 8, "thinking_token_budget": 9}, "thinking_token_budget"),
+        ({"include_reasoning": True, "reasoning": {"exclude": True}}, "reasoning.exclude"),
+        ({"stop": [""]}, "stop"),
+    ],
+)
+async def test_bad_values_and_contradictions(fields, param):
+    async with scripted() as client:
+        reply = await client.chat(**fields)
+        assert (reply.status, reply.error["param"]) == (400, param)
+
+
+@pytest.mark.parametrize("options", [{}, OPENED], ids=["generated", "opened"])
+async def test_budget(client, options, log):
+    unbroken = await client.chat(**options)
+    thought = thinking_ids(client.engine.generations[0].tokens, opened=True)
+    decode = client.engine.model.tokenizer.decode
+    for budget in (1, 2, 9, len(thought) - 1):
+        reply = await client.both(thinking_budget=budget, logprobs=True, **options)
+        assert reply.split == (decode(thought[:budget]).strip("\n"), SUM_ANSWER)
+        assert (reply.reasoning_tokens, reply.estimated, reply.finish) == (budget, False, "stop")
+        last = client.engine.generations[-1]
+        assert reply.usage["prompt_tokens"] == unbroken.usage["prompt_tokens"]
+        assert reply.usage["total_tokens"] == len(last.prompt_ids) + len(last.tokens)
+        assert "".join(reply.logprobs).removesuffix("<|im_end|>") == decode(
+            (last.prompt_ids + last.tokens[:-1])[unbroken.usage["prompt_tokens"] :]
+        )
+        assert (log[-1]["legs"], log[-1]["leg_causes"]) == (2, "budget")
+
+
+async def test_a_request_under_its_budget_costs_one_generation(client):
+    exact = client.engine.step == 1 or client.engine.dialect == "vllm"  # counts cannot see inside a step
+    reply = await client.chat(thinking_budget=25 if exact else 30, stream=True)
+    assert (reply.split, len(client.engine.generations)) == ((SUM_THOUGHT, SUM_ANSWER), 1)
+
+
+async def test_a_cut_at_every_position_of_the_emoji_reply(client):
+    messages = [{"role": "system", "content": "SECRET"}, user(CHINESE)]
+    for budget in range(1, 27):
+        reply = await client.chat(messages=messages, thinking_budget=budget, stream=True)
+        assert PARROT.startswith(reply.thinking) and reply.content == "🦜 你好，世界! 🎉", budget
+        assert budget - 3 <= reply.reasoning_tokens <= budget or reply.thinking == PARROT
+        assert "SECRET" not in reply.raw and "\ufffd" not in client.engine.generations[-1].prompt
+
+
+async def test_a_cut_stops_the_engine(client):
+    client.engine.delay = 0.001
+    reply = await client.chat(FOREVER, thinking_budget=12)
+    assert (reply.reasoning_tokens, reply.content) == (12, "I have thought enough.")
+    await until(lambda: client.engine.generations[0].done)
+
+
+async def test_a_spelled_closer_stays_spelled_on_the_next_leg(dialect):
+    async with scripted(dialect) as client:
+        reply = await client.chat(SPELLED, thinking_budget=8)
+        assert reply.thinking == "The tag is </think> spelled"
+        assert client.engine.generations[-1].prompt_ids.count(4) == 1
+
+
+async def test_wrap_up_phrase_fits_inside_the_budget(dialect):
+    async with scripted(dialect, settings=rule(wrap_up=" Time is up.")) as client:
+        reply = await client.both(thinking_budget=9)
+        assert (reply.split, reply.reasoning_tokens) == (("Start at 2 Time is up.", SUM_ANSWER), 9)
+        assert (await client.both(thinking_budget=25)).thinking == SUM_THOUGHT
+        assert (await client.both(thinking_budget=3)).reasoning_tokens == 3
+
+
+async def test_the_operators_budgets(dialect):
+    async with scripted(dialect, settings=rule(budget=5, max_budget=9, effort_budgets={"low": 3})) as client:
+        asked = [
+            {},
+            {"reasoning_effort": "low"},
+            {"thinking_budget": 7},
+            {"thinking_budget": 99},
+            {"thinking_budget": -1},
+        ]
+        assert [(await client.chat(**fields)).reasoning_tokens for fields in asked] == [5, 3, 7, 9, 9]
+
+
+@pytest.mark.parametrize("fields", [{"thinking_budget": 0}, {"reasoning_effort": "none"}])
+@pytest.mark.parametrize("options", [{}, OPENED])
+async def test_no_thinking_without_a_switch(dialect, fields, options):
+    async with scripted(dialect, Model(NO_SWITCH)) as client:
+        reply = await client.both(**fields, **options)
+        assert (reply.split, reply.reasoning_tokens) == (("", SUM_ANSWER), 0)
+
+
+@pytest.mark.parametrize("limit", [6, 7, 8, 10])
+async def test_max_tokens_holds_in_total(client, limit):
+    reply = await client.both(thinking_budget=5, max_completion_tokens=limit, min_tokens=6)
+    assert (reply.usage["completion_tokens"], reply.finish) == (limit, "length")
+
+
+async def test_a_tool_call_is_never_cut(dialect):
+    call = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
+    async with scripted(dialect, Model(reply="<think>a b" + call), tool_parser=True) as client:
+        assert (await client.both(tools=TOOLS, thinking_budget=3)).calls == [["get_weather", '{"city": "Paris"}']]
+
+
+async def test_each_choice_has_its_own_budget(client):
+    replies = itertools.cycle([thinker("a", "b"), thinker("c d e f g h i", "j")])
+    chosen = {}
+    client.engine.model.reply = lambda prompt, body: chosen.setdefault(body["seed"], next(replies))(prompt, body)
+    reply = await client.chat(n=2, seed=7, thinking_budget=4, stream=True)
+    assert sorted((said.thinking, said.content) for said in reply.choices.values()) == [("a", "b"), ("c d e", "j")]
+    assert (reply.reasoning_tokens, sorted(chosen)) == (7, [7, 8])
+
+
+async def test_ids_add_up_across_legs(client):
+    reply = await client.chat(thinking_budget=5, return_token_ids=True)
+    last = client.engine.generations[-1]
+    assert reply.ids == (last.prompt_ids + last.tokens)[reply.usage["prompt_tokens"] :]
+
+
+async def test_hidden_thinking_with_a_budget(client):
+    reply = await client.both(reasoning={"max_tokens": 9, "exclude": True}, logprobs=True)
+    assert (reply.split, reply.reasoning_tokens) == (("", SUM_ANSWER), 9)
+    assert "".join(reply.logprobs).removesuffix("<|im_end|>").strip() == SUM_ANSWER
+
+
+async def test_reserve_keeps_room_for_the_answer(client):
+    reply = await client.both(FOREVER, max_tokens=30, answer_reserve=10)
+    assert (reply.content, reply.finish, reply.reasoning_tokens) == ("I have thought enough.", "stop", 18)
+
+
+async def test_reserve_without_max_tokens_uses_the_context(dialect):
+    async with scripted(dialect, context=60, settings={"answer_reserve": 10}) as client:
+        assert (await client.both(FOREVER)).content == "I have thought enough."
+
+
+async def test_reserve_continues_a_model_that_ends_its_turn_while_thinking(client, log):
+    client.engine.model.reply = lambda prompt, _: "c" if "</think>" in prompt else "<think>a b"
+    reply = await client.both(answer_reserve=10)
+    assert (reply.split, reply.reasoning_tokens, reply.usage["completion_tokens"]) == (("a b", "c"), 2, 6)
+    assert log[-1]["leg_causes"] == "no_answer"
+
+
+@pytest.mark.parametrize("options", [{}, OPENED], ids=["generated", "opened"])
+@pytest.mark.parametrize("budget", [None, 9])
+async def test_schema_after_the_thinking(client, options, budget):
+    reply = await client.both(JSON_SUM, response_format=SCHEMA, thinking_budget=budget, **options)
+    assert SUM_THOUGHT.startswith(reply.thinking) and json.loads(reply.content) == {"answer": 5}
+    assert reply.reasoning_tokens == (budget or 25 - bool(options))
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "get_weather"}}])
+@pytest.mark.parametrize("budget", [None, 9])
+async def test_forced_tool_after_the_thinking(client, choice, budget):
+    reply = await client.both(tools=TOOLS, tool_choice=choice, thinking_budget=budget)
+    assert reply.thinking and (reply.content, reply.calls[0][0]) == ("", "get_weather")
+
+
+async def test_a_model_that_skips_its_thinking_still_gets_the_schema(dialect):
+    async with scripted(dialect) as client:
+        await client.chat()
+        client.engine.model.reply = lambda _, body: '{"answer": 1}' if body.get("response_format") else "Free text."
+        reply = await client.both(response_format=SCHEMA)
+        assert (reply.split, reply.usage["completion_tokens"]) == (("", '{"answer": 1}'), 7)
+
+
+async def test_a_schema_is_left_to_the_engine_if_it_gates_or_thinking_is_off(client):
+    await client.chat(JSON_SUM, response_format=SCHEMA, **({} if client.engine.reasoning_parser else OFF))
+    assert len(client.engine.generations) == 1
+
+
+async def test_sglangs_gate_does_not_drop_the_schema():
+    said = assistant(f"<think>\n{SUM_THOUGHT}\n</think>\n\n")
+    for template in (TINY_TEMPLATE, NO_SWITCH):
+        async with scripted("sglang", Model(template), reasoning_parser=True) as client:
+            cut = await client.both(response_format=SCHEMA, thinking_budget=5)
+            continued = await client.both(
+                messages=[user(SUM), said], continue_final_message=True, response_format=SCHEMA
+            )
+            assert [json.loads(reply.content) for reply in (cut, continued)] == [{"answer": 5}] * 2
+
+
+async def test_a_bad_schema_costs_no_thinking_and_a_good_one_is_checked_once(dialect):
+    bad = {"type": "json_schema", "json_schema": {"name": "bad", "schema": {"type": "no-such-type"}}}
+    async with scripted(dialect) as client:
+        await client.chat()
+        generations = client.engine.generations
+        generations.clear()
+        assert (await client.chat(response_format=bad, stream=True)).status == 400
+        await client.both(response_format=SCHEMA)
+        assert [generation.body.get("max_tokens") for generation in generations] == [1, 1, *[None] * 4]
+
+
+@pytest.mark.parametrize(
+    ("stop", "content", "tokens"),
+    [
+        (["the sum"], SUM_ANSWER, 35),
+        (" is", "The answer", 31),
+        (["5.!", "swer i"], "The an", 31),
+        (["5."], "The answer is ", 34),
+    ],
+)
+async def test_stop_strings_match_the_answer_only(client, stop, content, tokens):
+    reply = await client.both(stop=stop, logprobs=True)
+    assert (reply.split, reply.finish, reply.usage["completion_tokens"]) == ((SUM_THOUGHT, content), "stop", tokens)
+    assert len([token for token in reply.logprobs if token != "<|im_end|>"]) == min(tokens, 34)
+
+
+async def test_a_stop_string_stops_the_engine(client):
+    client.engine.model.reply = lambda *_: itertools.chain(["<think>a</think>b STOP"], itertools.repeat(" more"))
+    assert (await client.both(stop="STOP", include_stop_str_in_output=True)).content == "b STOP"
+    await until(lambda: all(generation.done for generation in client.engine.generations))
+
+
+@pytest.mark.parametrize("budget", [None, 5])
+async def test_a_stop_string_with_a_marker_keeps_its_plain_meaning(dialect, budget):
+    async with scripted(dialect) as client:
+        reply = await client.both(stop=["</think>"], thinking_budget=budget)
+        assert (reply.content, reply.finish, reply.reasoning_tokens) == ("", "stop", budget or 25)
+
+
+async def test_an_engine_that_ignores_the_ids_is_noticed(dialect):
+    async with scripted(dialect, ids_on_chat=False, tool_parser=True) as client:
+        reply = await client.both(thinking_budget=5, logprobs=True, top_logprobs=1)
+        assert reply.split == ("Start at 2", SUM_ANSWER)
+        assert client.engine.generations[-1].body["max_tokens"] > 16
+        assert (await client.chat(WEATHER, tools=TOOLS, thinking_budget=2)).error["code"] == "cannot_continue"
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"ids": False}, {"ids": False, "counts": False}], ids=["admin-key", "counts", "text"]
+)
+async def test_without_ids_a_cut_goes_on_from_the_text(options):
+    async def locked(request, _):
+        return web.Response(status=401) if request.path == "/abort_request" else None
+
+    async with scripted("sglang", intercept=locked, delay=0.001, **options) as client:
+        reply = await client.both(FOREVER, thinking_budget=8)
+        assert reply.split == ("Wait, let me check again.", "I have thought enough.")
+        assert (reply.reasoning_tokens, reply.estimated) == (8, True)
+
+
+@pytest.mark.parametrize("fields", [{"thinking_budget": 5}, {"response_format": SCHEMA}])
+async def test_images_are_kept_on_every_leg(dialect, fields):
+    async with scripted(dialect) as client:
+        reply = await client.both(IMAGE, **fields)
+        assert reply.thinking and json.loads(reply.content) == {"answer": 5}
+        assert ["<image>" in generation.prompt for generation in client.engine.generations[-4:]] == [True] * 4
+
+
+async def test_what_cannot_be_honoured_is_refused_but_a_default_is_skipped(log):
+    template = TINY_TEMPLATE.replace("{{- m.content or '' }}", "{{- m.content.split('</think>')[-1] }}")
+    async with scripted("vllm", Model(template), settings=rule(budget=3)) as client:
+        refused = await client.chat(IMAGE, thinking_budget=5)
+        assert (refused.status, refused.error["param"]) == (400, "thinking_budget") and "images" in refused.raw
+        assert ((await client.chat(IMAGE)).thinking, log[-1]["skipped"]) == (SUM_THOUGHT, "budget")
+
+
+async def test_a_model_that_does_not_reason():
+    async with scripted("vllm", Model("{{ messages[0].content }}", reply="Hi")) as client:
+        for fields in ({"reasoning_effort": "high"}, {"thinking_budget": 5}, {"enable_thinking": False}):
+            assert (await client.chat(**fields)).content == "Hi"
+        assert (await client.chat(enable_thinking=True)).error["code"] == "unsupported_control"
+
+
+@pytest.mark.parametrize(("dialect", "parser"), [("vllm", "harmony"), ("vllm", False), ("sglang", False)])
+@pytest.mark.parametrize("step", [1, 4])
+async def test_harmony(dialect, parser, step):
+    async with scripted(dialect, harmony_model(), reasoning_parser=parser, tool_parser=True, step=step) as client:
+        for budget, thinking in [(0, ""), (4, "Start at 2")]:
+            reply = await client.both(thinking_budget=budget, top_p=0.5)
+            assert (reply.split, reply.reasoning_tokens) == ((thinking, SUM_ANSWER), budget)
+        last = client.engine.generations[-1].body
+        assert ("prompt" in last, last["top_p"]) == (bool(parser), 0.5)
+        reply = await client.both(response_format=SCHEMA, thinking_budget=4 if parser else None)
+        assert reply.thinking and json.loads(reply.content) == {"answer": 5}
+
+        client.engine.model.reply = lambda prompt, _: (
+            CALL if prompt.endswith("b" + NEXT) else f"{ANALYSIS}a b c d e f g h"
+        )
+        assert (await client.both(tools=TOOLS, thinking_budget=2)).calls == [["get_weather", '{"city": "Paris"}']]
+
+
+async def test_a_model_that_keeps_reopening_is_not_given_legs_for_ever(dialect):
+    async with scripted(dialect, Model(reply="<think>a b c</think>d"), settings=rule(format="think_reopen")) as client:
+        reply = await client.both(thinking_budget=2)
+        assert (reply.split, reply.finish) == (("a b", ""), "length")
+        assert sent(client.engine)["logit_bias"] == {"3": -100}
