@@ -55,6 +55,7 @@ services:
       - "${PUBLISH:-127.0.0.1:8080}:8080"
     environment:
       THINKPROXY_BACKEND: ${THINKPROXY_BACKEND:-http://engine:8000}
+      THINKPROXY_REDIS: redis://redis:6379
       THINKPROXY_API_KEY: ${THINKPROXY_API_KEY:-}
       THINKPROXY_BACKEND_KEY: ${THINKPROXY_BACKEND_KEY:-}
     depends_on:

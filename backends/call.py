@@ -82,6 +82,7 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings, *, m
             request.view.hide_thinking,
             has_counts,
             profile.other_special if unwanted else None,
+            has_ids,
         ),
         Stream(
             evidence,

@@ -38,6 +38,7 @@ class ChunkReader:
     hide_thinking: bool = False
     has_counts: bool = False
     unwanted: re.Pattern[str] | None = None  # special tokens that only we asked to see
+    has_ids: bool = False
     top_logprobs: int = 0
     _counts: dict[int, int] = field(default_factory=dict)
 
@@ -99,7 +100,7 @@ class ChunkReader:
             seen = self._counts.get(step.index, 0)
             step.tokens = max((usage and usage.get("completion_tokens")) or 0, seen) - seen
             self._counts[step.index] = seen + step.tokens
-        elif step.logprobs or step.text or step.thinking:
+        elif not self.has_ids and (step.logprobs or step.text or step.thinking):
             step.tokens = len(step.logprobs or ()) or 1  # a guess, which marks the count as an estimate
         for entry in (step.logprobs or ()) if completions else ():
             del entry["top_logprobs"][self.top_logprobs :]  # that route adds the chosen token to them

@@ -97,7 +97,7 @@ def _completions_call(link: Link, request: ChatRequest, ids: list[int], room: in
     return Call(
         "/v1/completions",
         body,
-        ChunkReader({}, request.view.hide_thinking, top_logprobs=top),
+        ChunkReader({}, request.view.hide_thinking, has_ids=has_ids, top_logprobs=top),
         Stream(Evidence.IDS if has_ids else Evidence.TEXT, link.spellings, has_ids, lagging),
         profile.grammar if has_ids else profile.text_grammar,
     )

@@ -38,6 +38,7 @@ class Choice:
         self.finish: str | None = None
         self.end_of_turn = False
         self.answered = False
+        self.called = False  # the engine has reported a tool call
         self.view = view
         self._min_tokens = min_tokens
 
@@ -45,9 +46,19 @@ class Choice:
     def thinking_tokens(self) -> int:
         return self.reader.splitter.thinking_tokens
 
+    @property
+    def phase(self) -> str:
+        if self.reader.thinking or not (self.answered or self.reader.splitter.state.name in ("answer", "plain")):
+            return "thinking"
+        return "tool_call" if self.called or self.presenter.calls else "answer"
+
+    def is_echo(self, step: Step) -> bool:
+        """Text that no tokens made: the client asked the engine to `echo` its message."""
+        return bool(step.text) and self.stream.has_ids and not (step.tokens or self.tokens or step.finish)
+
     def read(self, step: Step) -> list[Delta]:
-        if step.text and self.stream.has_ids and not (step.tokens or self.tokens or step.finish):
-            return [Delta(self.index, text=step.text)]  # no tokens made it: the client asked for an `echo`
+        if self.is_echo(step):
+            return [Delta(self.index, text=step.text)]
         if step.thinking and self.stream.evidence is not Evidence.ENGINE:
             spans = self._switch_to_engine(step)
         else:
@@ -107,7 +118,8 @@ class Choice:
             if self.stops.hit:
                 step = replace(step, finish=None, tool_calls=None, choice_fields={})
         deltas = self.presenter.present(spans, step, Channel.THINKING if self.reader.thinking else Channel.ANSWER)
-        self.answered |= bool(step.tool_calls)
+        if step.tool_calls:
+            self.answered = self.called = True
         if step.finish:
             self.finish, self.end_of_turn = deltas[-1].finish, step.end_of_turn
         return deltas

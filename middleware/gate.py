@@ -42,15 +42,23 @@ class Gate:
         self._choice = choice
         self._scout: Reader | None = None
         self._answered = choice.answered
+        self._spent_before = choice.thinking_tokens
 
     def admit(self, step: Step) -> None:
         """The choice must have read all that was `ready`. If this raises `Unspelled`, nothing has changed."""
         if self.cause:
             return
-        if self._scout is None and not self._needs_scout(step):
+        if self._choice.is_echo(step) and not self.held:
             self.ready.append(step)
             return
-        scout = self._scout or self._choice.reader.copy()
+        if self._scout is None and not self._needs_scout(step):
+            self.held.append(step)
+            self._release(step)
+            return
+        if (scout := self._scout) is None:
+            scout = self._choice.reader.copy()
+            for earlier in self.held:
+                scout.read(earlier)
         spans = scout.read(step)
         self._scout = scout
         self._answered |= self._choice.answered or bool(step.tool_calls)
@@ -58,24 +66,33 @@ class Gate:
         self.held.append(step)
         self.cause = self._verdict(scout, step)
         if not self.cause and (step.finish or not self._in_doubt(scout)):
-            self.ready += self.held
-            self.held.clear()
+            self._release(step)
             if not self._may_think():
                 self._scout = None
+
+    def _release(self, last: Step) -> None:
+        """Tokens without text wait for some. They may be part of a character or of a tool call."""
+        if last.text or last.thinking or last.tool_calls or last.finish or not self.held[0].tokens:
+            self.ready += self.held
+            self.held.clear()
 
     def _needs_scout(self, step: Step) -> bool:
         rules = self.rules
         if rules.until_answer or (rules.must_answer and step.finish):
             return True
-        return self._may_think() and self._near_limit(self._choice.reader, step.tokens)
+        return (
+            rules.limit is not None
+            and self._may_think()
+            and self._near_limit(self._choice.reader, step.tokens + sum(earlier.tokens for earlier in self.held))
+        )
 
     def _may_think(self) -> bool:
         format = self._choice.start.grammar.format
         return format is not None and (format.reopen or format.routed or not self._choice.answered)
 
     def _near_limit(self, reader: Reader, more: int) -> bool:
-        rules, splitter = self.rules, reader.splitter
-        spent = splitter.thinking_tokens + splitter.textless + more
+        rules = self.rules
+        spent = reader.splitter.thinking_tokens + reader.unplaced + more
         return rules.limit is not None and spent > rules.limit - rules.wrap_up - _MARGIN
 
     def _in_doubt(self, scout: Reader) -> bool:
@@ -85,7 +102,7 @@ class Gate:
 
     def _verdict(self, scout: Reader, step: Step) -> Cause | None:
         rules = self.rules
-        if rules.limit is not None and scout.splitter.thinking_tokens > rules.limit:
+        if rules.limit is not None and scout.splitter.thinking_tokens > max(rules.limit, self._spent_before):
             return Cause.BUDGET
         ended = step.end_of_turn and step.stop_token not in rules.stop_tokens
         if rules.until_answer and (self._answered or ended):

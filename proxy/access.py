@@ -1,39 +1,91 @@
-"""Who may call, and which of their headers an engine sees."""
+"""Who is calling, whether they may, and which of their headers an engine sees."""
 
+import hashlib
 import hmac
-from collections.abc import Mapping
+from dataclasses import dataclass
 
+import orjson
 from aiohttp import web
 
 from backends.backend import Backend
+from backends.errors import EngineError
 from middleware.errors import ApiError, invalid
+from proxy.logs import RECORD
+from proxy.service import Service
 from proxy.settings import Settings
 
 _CREDENTIALS = ("Authorization", "X-Api-Key")
 _FORWARDED = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+_MAX_NAME = 256
 
 
-def check_caller(http: web.Request, settings: Settings) -> None:
-    if not settings.api_key:
-        return
-    scheme, _, token = http.headers.get("Authorization", "").partition(" ")
-    offered = token.strip() if scheme.lower() == "bearer" else http.headers.get("X-Api-Key", "")
-    given = offered.encode(errors="surrogateescape")
-    if not sum(hmac.compare_digest(given, key.encode()) for key in settings.api_key):
+@dataclass(frozen=True, slots=True)
+class Caller:
+    scope: str  # all that is stored for this caller is stored under it
+    anonymous: bool
+    checked: bool  # by the proxy itself
+    session: str | None
+    credential: dict[str, str]
+    forwarded: dict[str, str]
+
+    @property
+    def session_name(self) -> str | None:
+        return session_name(self.session) if self.session else None
+
+    def headers_for(self, backend: Backend) -> dict[str, str]:
+        """The backend's key goes only with a caller whom we have checked, or we would unlock the engine for all."""
+        return {**self.forwarded, **(backend.credential if self.checked and backend.credential else self.credential)}
+
+
+def check_caller(request: web.Request, settings: Settings) -> None:
+    given = _key_of(request).encode(errors="surrogateescape")
+    if settings.api_key and not sum(hmac.compare_digest(given, key.encode()) for key in settings.api_key):
         raise ApiError(401, "invalid_api_key", "The API key is missing or wrong.", kind="authentication_error")
 
 
-def engine_headers(http: web.Request, settings: Settings, backend: Backend, request_id: str) -> dict[str, str]:
-    """The backend's key goes only with a caller whom we have checked, or we would unlock the engine for all."""
-    unlock = bool(settings.api_key and backend.credential)
-    headers = {"X-Request-Id": request_id}
-    for name in (*_FORWARDED, *settings.forward_header, *(() if unlock else _CREDENTIALS)):
-        if (value := http.headers.get(name)) is not None:
-            if not (value.isascii() and value.isprintable()):
-                raise invalid(name, "must be printable ASCII")
-            headers[name] = value
-    return {**headers, **backend.credential} if unlock else headers
+def caller_of(request: web.Request, settings: Settings) -> Caller:
+    """For a request that has passed `check_caller`."""
+    credential = _ascii_headers(request, _CREDENTIALS)
+    forwarded = _ascii_headers(request, (*_FORWARDED, *settings.forward_header))
+    forwarded["X-Request-Id"] = request[RECORD].request_id
+    key = _key_of(request) or credential.get("Authorization", "").removeprefix("Bearer")
+    tenant = _name(request, settings.tenant_header) if settings.tenant_header else None
+    scope = hashlib.sha256(orjson.dumps(["thinkproxy scope", key, tenant])).hexdigest()[:32]
+    return Caller(scope, not key, bool(settings.api_key), _name(request, "X-Session-Id"), credential, forwarded)
 
 
-def credential(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: headers[name] for name in _CREDENTIALS if name in headers}
+def session_name(session: str) -> str:
+    return hashlib.sha256(session.encode(errors="surrogateescape")).hexdigest()[:32]
+
+
+async def confirm_key(request: web.Request, service: Service) -> None:
+    """Stored state is read only with a key that would get a generation too."""
+    caller, backend = caller_of(request, service.settings), service.backend
+    if not (caller.checked and backend.credential):
+        try:
+            await backend.client.ask("/v1/models", None, caller.credential)
+        except ApiError as error:
+            if isinstance(error, EngineError) and error.status in (401, 403):
+                raise
+            raise ApiError(503, "not_ready", "No backend answers, so the key cannot be checked.") from None
+
+
+def _key_of(request: web.Request) -> str:
+    """`Authorization` comes first, as it does on the engines."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else request.headers.get("X-Api-Key", "")
+
+
+def _ascii_headers(request: web.Request, names: tuple[str, ...]) -> dict[str, str]:
+    headers = {name: request.headers[name] for name in names if name in request.headers}
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable()):
+            raise invalid(name, "must be printable ASCII")
+    return headers
+
+
+def _name(request: web.Request, header: str) -> str | None:
+    value = request.headers.get(header, "")
+    if len(value) > _MAX_NAME or not value.isprintable():
+        raise invalid(header, f"must be at most {_MAX_NAME} printable characters of UTF-8")
+    return value or None

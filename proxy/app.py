@@ -17,6 +17,7 @@ from proxy.relay import relay_to
 from proxy.reply import json_response
 from proxy.routes import RELAYED
 from proxy.service import SERVICE
+from proxy.sessions import delete_session, get_session
 from proxy.settings import Settings
 
 _OPEN = ("/health", "/ready")
@@ -35,6 +36,8 @@ def create_app(settings: Settings) -> web.Application:
     app.router.add_get("/health", _health)
     app.router.add_get("/ready", _ready)
     app.router.add_post("/v1/chat/completions", chat_completions)
+    app.router.add_get("/v1/sessions/{id:[^/]+}", get_session)
+    app.router.add_delete("/v1/sessions/{id:[^/]+}", delete_session)
     for name, routes in RELAYED.items():
         if name not in settings.disable_route:
             for method, path in routes:

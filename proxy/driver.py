@@ -202,7 +202,8 @@ class Driver:
             return request
         # The engine then stops by itself, and no token is wasted.
         closers = [grammar.by_text[closer].id for closer in grammar.in_use(grammar.format.end)]
-        return request.with_body({**request.body, "stop_token_ids": [*self._stop_tokens(), *closers]})
+        body = {name: value for name, value in request.body.items() if name != "min_tokens"}  # which would ban them
+        return request.with_body({**body, "stop_token_ids": [*self._stop_tokens(), *closers]})
 
     def _begin(self, start: Splitter) -> None:
         plan, request = self._plan, self._request

@@ -1,6 +1,8 @@
 """One chat request's choices, run to their end and summed up."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import replace
 
 from backends.link import Link
 from middleware.choice import Choice
@@ -14,7 +16,12 @@ from proxy.track import Track
 
 
 class Generation:
-    def __init__(self, plan: Plan, link: Link, reply: Reply, record: Record) -> None:
+    def __init__(
+        self, plan: Plan, link: Link, reply: Reply, record: Record, listener: Callable[[Delta], None] | None
+    ) -> None:
+        """A `listener` hears each delta. The finish reasons then wait for `finish`, so that it can act first."""
+        self._listener = listener
+        self._endings: list[Delta] = []
         self._request = plan.request
         self._reply = reply
         self._record = record
@@ -30,20 +37,32 @@ class Generation:
         finished = {track.choice.index for track in self.tracks if track.choice.finish}
         return next((index for index in range(self._request.n) if index not in finished), None)
 
+    @property
+    def accepted(self) -> bool:
+        return any(track.choice.tokens for track in self.tracks)
+
     async def run(self) -> None:
         try:
             await self._drive()
             await self._write_final_ids()
-            self._reply.writer.finish(self.usage())
         finally:
             self._write_record()
 
+    def finish(self) -> None:
+        for delta in self._endings:
+            self._reply.writer.write(delta)
+        self._reply.writer.finish(self.usage())
+
+    def counts(self) -> tuple[int, int, int]:
+        """Of prompt, completion and reasoning tokens."""
+        choices, drivers = [track.choice for track in self.tracks], self._drivers
+        completion = sum(choice.tokens for choice in choices) + sum(driver.uncounted for driver in drivers)
+        thinking = min(sum(choice.thinking_tokens for choice in choices), completion)
+        return max(driver.prompt_tokens for driver in drivers), completion, thinking
+
     def usage(self) -> Json:
-        tracks, first = self.tracks, self._drivers[0]
-        completion = sum(track.choice.tokens for track in tracks) + sum(driver.uncounted for driver in self._drivers)
-        thinking = min(sum(track.choice.thinking_tokens for track in tracks), completion)
-        estimated = any(track.estimated for track in tracks)
-        return usage_report(first.usage, first.prompt_tokens, completion, thinking, estimated=estimated)
+        estimated = any(track.estimated for track in self.tracks)
+        return usage_report(self._drivers[0].usage, *self.counts(), estimated=estimated)
 
     async def _drive(self) -> None:
         if len(self._drivers) == 1:
@@ -63,6 +82,11 @@ class Generation:
             prompt_tokens = max(driver.prompt_tokens for driver in self._drivers)
             running = usage_report(first.usage, prompt_tokens, choice.tokens, choice.thinking_tokens)
         for delta in deltas:
+            if self._listener:
+                self._listener(delta)
+                if delta.finish:
+                    self._endings.append(Delta(delta.index, finish=delta.finish, choice_fields=delta.choice_fields))
+                    delta = replace(delta, finish=None, choice_fields={})
             self._reply.writer.write(delta, running)
         self._record.mark(token=choice.tokens > 0, answer=choice.answered)
 

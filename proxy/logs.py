@@ -11,10 +11,11 @@ from aiohttp import web
 
 from middleware.errors import ApiError
 from middleware.events import Json
+from state.store import Unavailable
 
 log = structlog.get_logger()
 
-_MAX_TEXT = 200
+_MAX_TEXT = 256
 
 
 @dataclass(slots=True)
@@ -26,6 +27,7 @@ class Record:
     route: str | None
     status: int = 0
     error: str | None = None
+    session_id: str | None = None
     model: str | None = None
     backend: str | None = None
     stream: bool | None = None
@@ -34,6 +36,7 @@ class Record:
     legs: int | None = None
     leg_causes: str | None = None
     skipped: str | None = None
+    restore: dict[str, int] | None = None
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -74,7 +77,9 @@ RECORD = web.RequestKey("record", Record)
 
 
 def as_api_error(error: Exception, record: Record) -> ApiError:
-    if not isinstance(error, ApiError):
+    if isinstance(error, Unavailable):
+        error = ApiError(503, "store_unavailable", "Redis is not available, so stored state cannot be read.")
+    elif not isinstance(error, ApiError):
         log.error("internal_error", request_id=record.request_id, **_describe(error))
         error = ApiError(500, "internal_error", f"The proxy failed. Its log has request {record.request_id}.")
     record.error = error.code

@@ -42,7 +42,8 @@ async def make_plan(request: ChatRequest, link: Link, settings: Settings) -> Pla
     rule, switch = settings.rule_for(profile.model), profile.switch
     plan = Plan(request.with_body(switched(request.body, wishes, switch)))
     plan.wrap_up = _either(rule.wrap_up, settings.wrap_up)
-    plan.reserve = _either(wishes.reserve, _either(rule.answer_reserve, settings.answer_reserve))
+    reserve = _either(rule.answer_reserve, settings.answer_reserve)
+    plan.reserve = _either(wishes.reserve, min(reserve, request.max_tokens // 2) if request.max_tokens else reserve)
     plan.budget, asked_by = _budget(request, rule, link)
     if wishes.reserve:
         asked_by = asked_by or "answer_reserve"
@@ -68,6 +69,8 @@ async def make_plan(request: ChatRequest, link: Link, settings: Settings) -> Pla
     if plan.governed and (obstacle := await _obstacle(request, link)):
         if asked_by and (may_think or plan.start_from_ids):
             raise _refusal(asked_by, obstacle)
+        if may_think and rule.max_budget is not None and (request.max_tokens or rule.max_budget + 1) > rule.max_budget:
+            raise _refusal("max_tokens", f"it must be at most the cap on thinking, {rule.max_budget}, since {obstacle}")
         wanted = {"budget": plan.budget is not None, "reserve": plan.reserve, "schema": plan.defer_grammar}
         plan = Plan(request, skipped=[name for name, value in wanted.items() if value])
     if may_think:
@@ -146,9 +149,8 @@ def _take_stops(plan: Plan, link: Link) -> None:
         raise invalid("stop", "must be a string, or an array of strings that are not empty")
     if len(stops) > MAX_STOPS or max(map(len, stops)) > MAX_STOP_LENGTH:
         raise invalid("stop", f"may hold {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
-    if _unstreamable(request, link):
-        plan.skipped.append("stop")
-        return
+    if option := _unstreamable(request, link):
+        raise _refusal("stop", f"`{option}` needs the reply in one piece")
     theirs = [stop for stop in stops if any(tag in stop for tag in format.tags) or (request.has_tools and "<" in stop)]
     plan.stops = tuple(stop for stop in stops if stop not in theirs)
     body = {name: value for name, value in request.body.items() if name != "stop"}

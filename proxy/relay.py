@@ -28,7 +28,7 @@ def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]
             raw, body = await inbound.json_body(http, service.settings)
             record.model = body["model"] if isinstance(body.get("model"), str) else None
         record.backend = backend.url
-        headers = access.engine_headers(http, service.settings, backend, record.request_id)
+        headers = access.caller_of(http, service.settings).headers_for(backend)
         upstream = await backend.client.open(path, raw, headers)
         try:
             return await _pass_on(http, upstream, backend.client)

@@ -42,6 +42,9 @@ class Reply:
     async def drain(self) -> None:
         pass
 
+    async def keep_alive(self, interval: float, open_choice: Callable[[], int | None]) -> None:
+        pass
+
     async def close(self, *, may_think: bool) -> web.StreamResponse:
         shown = may_think and not self._view.hide_thinking and self._view.field != "inline"
         return json_response(self._fold.reply(always=self._view.field if shown else None))

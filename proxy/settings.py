@@ -6,12 +6,14 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from redis.exceptions import RedisError
 
 from backends.client import base_url
 from backends.dialects import is_guarded
 from middleware.formats import Marker
 from middleware.request import ReasoningField
 from proxy.routes import RELAYED
+from state.connection import SCHEMES, client_for
 
 _OWN_HEADERS = re.compile(
     r"authorization|x-api-key|x-request-id|host|connection|content-.*|transfer-encoding|te|upgrade|expect"
@@ -31,6 +33,16 @@ def _url(url: str) -> str:
     if parts.username or parts.password or parts.query or parts.fragment:
         raise ValueError("must have no password, query or fragment; a key goes in `backend_key`")
     return base_url(url.strip())
+
+
+def _redis(url: str) -> str:
+    if url.partition("://")[0] not in SCHEMES:
+        raise ValueError(f"must be a URL such as redis://127.0.0.1:6379, with one of the schemes {', '.join(SCHEMES)}")
+    try:
+        client_for(url).connection_pool.make_connection()
+    except (ValueError, TypeError, RedisError):  # whose messages may quote the password
+        raise ValueError("has a host, port, database or option that redis-py does not accept") from None
+    return url
 
 
 def _key(key: str) -> str:
@@ -55,13 +67,14 @@ def _guarded(name: str) -> str:
 
 def _header(name: str) -> str:
     if not re.fullmatch(r"[\w-]+", name, re.ASCII) or _OWN_HEADERS.fullmatch(name):
-        raise ValueError(f"`{name}` is not a header that can be forwarded")
+        raise ValueError(f"`{name}` is not a header that can be used for this")
     return name
 
 
 Url = Annotated[str, AfterValidator(_url)]
 Key = Annotated[str, AfterValidator(_key)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Mebibytes = Seconds
 Tokens = Annotated[int, Field(ge=0)]
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
@@ -124,6 +137,19 @@ class Settings(Table):
     wrap_up: str = Field("", description="A phrase that ends thinking which a budget has cut.")
     answer_reserve: Tokens = Field(0, description="Tokens of `max_tokens` to keep for the answer.")
     schema_after_thinking: bool = Field(True, description="Let the model think freely before a grammar binds.")
+
+    redis: Annotated[str, AfterValidator(_redis)] | None = Field(
+        None, repr=False, description="The URL of the Redis that replicas share. Without it, state is in the process."
+    )
+    redis_timeout: Seconds = Field(0.25, description="Seconds after which Redis counts as stalled.")
+    remember: bool = Field(True, description="Store thinking, and put it back when a client drops it.")
+    state_ttl: Seconds = Field(86_400, description="Seconds that thinking and sessions are kept after their last use.")
+    scope_mb: Mebibytes = Field(64, description="MiB that one caller may store of each kind of record.")
+    local_state_mb: Mebibytes = Field(256, description="MiB of state in the process, without Redis.")
+    tenant_header: Annotated[str, AfterValidator(_header)] | None = Field(
+        None, description="A header that divides one key's state among tenants."
+    )
+    anonymous_sessions: bool = Field(False, description="Open the session routes to callers with no key.")
 
     engine_timeout: Seconds = Field(1800, description="Seconds that an engine may stay silent on a request.")
     probe_max_age: Seconds = Field(600, description="Seconds before a model is probed again.")

@@ -4,6 +4,8 @@ import pytest
 import structlog
 from hypothesis import settings
 
+from tests.redis_servers import redis_cluster, redis_server
+
 pytest.register_assert_rewrite("tests.harness")
 
 collect_ignore = [] if os.environ.get("TEST_TEMPLATES") else ["test_templates.py"]
@@ -15,6 +17,35 @@ settings.load_profile("seeded")
 @pytest.fixture(params=["vllm", "sglang"])
 def dialect(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def shared_redis():
+    with redis_server() as server:
+        yield server
+
+
+@pytest.fixture
+def redis(shared_redis):
+    """A real server, empty."""
+    shared_redis.client.flushall()
+    return shared_redis
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with redis_cluster() as nodes:
+        yield nodes
+
+
+@pytest.fixture(params=["local", "redis", "cluster"])
+def store(request):
+    """The settings for each kind of store."""
+    if request.param == "cluster":
+        for node in (nodes := request.getfixturevalue("shared_cluster")):
+            node.client.flushall()
+        return {"redis": nodes[0].url, "redis_timeout": 5}
+    return {"redis": request.getfixturevalue("redis").url, "redis_timeout": 5} if request.param == "redis" else {}
 
 
 @pytest.fixture(autouse=True)

@@ -387,3 +387,27 @@ async def test_a_model_that_keeps_reopening_is_not_given_legs_for_ever(dialect):
         reply = await client.both(thinking_budget=2)
         assert (reply.split, reply.finish) == (("a b", ""), "length")
         assert sent(client.engine)["logit_bias"] == {"3": -100}
+
+
+async def test_a_budget_holds_while_text_lags():
+    async with scripted("vllm") as client:
+        reply = await client.both(thinking_budget=4, stop=["</think>" + "z" * 30])
+        assert (reply.split, reply.reasoning_tokens) == (("Start at ", SUM_ANSWER), 4)
+
+
+async def test_min_tokens_does_not_keep_the_thinking_from_ending(dialect):
+    async with scripted(dialect) as client:
+        await client.chat(response_format=SCHEMA, min_tokens=30)
+        assert [generation.body.get("min_tokens") for generation in client.engine.generations[-2:]] == [None, 3]
+
+
+async def test_a_reply_in_one_piece_escapes_neither_the_cap_nor_its_stop_strings():
+    async with scripted("vllm", settings=rule(max_budget=3)) as client:
+        assert (await client.chat(prompt_logprobs=0)).error["param"] == "max_tokens"
+        assert (await client.chat(prompt_logprobs=0, max_tokens=3)).reasoning_tokens == 2
+        assert (await client.chat(prompt_logprobs=0, max_tokens=3, stop="is")).error["param"] == "stop"
+
+
+async def test_the_operators_reserve_leaves_half_for_thinking():
+    async with scripted(settings={"answer_reserve": 1000}) as client:
+        assert (await client.chat(FOREVER, max_tokens=40)).reasoning_tokens == 18

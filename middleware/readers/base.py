@@ -42,6 +42,11 @@ class Reader:
     def thinking(self) -> bool:
         return self.splitter.thinking
 
+    @property
+    def unplaced(self) -> int:
+        """Tokens that have been read, and that no channel has yet."""
+        return self.splitter.textless
+
     def copy(self) -> Self:
         twin = copy(self)
         twin.splitter, twin.said = self.splitter.copy(), self.said.copy()

@@ -25,6 +25,10 @@ class IdReader(Reader):
         self._text = ""
         self._place: int | None = None  # of that atom, in `_text`
 
+    @property
+    def unplaced(self) -> int:
+        return self.splitter.textless + len(self._ids)
+
     def copy(self) -> Self:
         twin = super().copy()
         twin._run, twin._ids = self._run.copy(), self._ids.copy()

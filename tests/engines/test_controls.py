@@ -6,7 +6,20 @@ import json
 import pytest
 
 from tests.engines.truth import decode, generated_ids, truth
-from tests.harness import CHINESE, FOREVER, JSON_SUM, OPENED, SCHEMA, TOOLS, WEATHER, proxy_before, thinking_ids, user
+from tests.harness import (
+    CHINESE,
+    FOREVER,
+    JSON_SUM,
+    OPENED,
+    SCHEMA,
+    SUM,
+    TOOLS,
+    WEATHER,
+    assistant,
+    proxy_before,
+    thinking_ids,
+    user,
+)
 
 BUDGET, LIMIT, RESERVE = 12, 44, 22
 CONTROLS = {
@@ -102,3 +115,10 @@ async def test_harmony_budget_and_schema(harmony):
             assert reply.thinking and list(json.loads(reply.content)) == ["answer"]
         reply = await client.both(WEATHER, tools=TOOLS, thinking_budget=3, max_tokens=60)
         assert reply.reasoning_tokens == 3 and (reply.content or reply.calls)
+
+
+async def test_an_echo_is_not_output(client):
+    messages = [user(SUM), assistant("<think>\nStart at 2")]
+    options = {"continue_final_message": True, "add_generation_prompt": False, "echo": True}
+    reply = await client.both(messages=messages, thinking_budget=4, max_tokens=30, **options)
+    assert reply.thinking.startswith(" and count") and reply.reasoning_tokens == 4

@@ -1,0 +1,116 @@
+"""One request's dealings with the store: thinking put back, thinking kept, and its session's counts."""
+
+import secrets
+from collections import Counter, defaultdict
+
+from backends.link import Link
+from backends.rendering import rendering_for
+from middleware import turns
+from middleware.controls import switched
+from middleware.events import Delta, Json
+from middleware.history import with_thinking
+from middleware.request import ChatRequest
+from middleware.turns import Answer, Position, Rendering
+from proxy.access import Caller
+from proxy.generation import Generation
+from proxy.logs import Record
+from proxy.service import Service
+from state.store import COUNTS, Miss, Report, Unavailable
+
+_PHASES = ("thinking", "answer", "tool_call")
+
+
+class Memory:
+    def __init__(self, service: Service, caller: Caller, record: Record) -> None:
+        self.id = secrets.token_hex(16)
+        self.owner: str | None = None
+        self._service = service
+        self._caller = caller
+        self._record = record
+        self._rendering = Rendering()
+        self._model = ""
+        self._question = b""
+        self._answers: defaultdict[int, Answer] = defaultdict(Answer)
+        self._generation: Generation | None = None
+
+    @property
+    def writes(self) -> bool:
+        return bool(self._rendering.positions or self._caller.session)
+
+    async def restore(self, request: ChatRequest, link: Link) -> ChatRequest:
+        """Returns the same object if nothing was put back."""
+        if not self._service.settings.remember:
+            return request
+        as_sent = request.with_body(switched(request.body, request.wishes, link.profile.switch))
+        self._model, rendering = link.profile.model, await rendering_for(link, as_sent)
+        if not request.continued:  # or what is generated is only the end of a turn
+            self._rendering, self._question = rendering, turns.question_of(request.messages)
+        messages = list(request.messages)
+        wanted = list(turns.rendered_turns(self._model, messages[:-1] if request.continued else messages, rendering))
+        if not wanted:
+            return request
+        outcomes: Counter[str] = Counter()
+        try:
+            found = await self._service.store.recall(self._caller.scope, [name for _, name in wanted])
+        except Unavailable:
+            self._record.restore = {"unavailable": len(wanted)}
+            return request
+        for (at, _), thought in zip(wanted, found, strict=True):
+            if isinstance(thought, Miss):
+                outcomes["client" if messages[at].get("reasoning_content") else thought.value] += 1
+            elif turns.lacks(messages[at], thought):
+                messages[at] = with_thinking("reasoning_content", messages[at], rendering.fit(thought))
+                outcomes["restored"] += 1
+            else:
+                outcomes["client"] += 1
+        self._record.restore = dict(outcomes)
+        return request.with_body({**request.body, "messages": messages}) if outcomes["restored"] else request
+
+    def follow(self, generation: Generation) -> None:
+        self._generation = generation
+        self._answers.clear()
+        if self._caller.session:
+            self._service.reporter.watch(self._caller.scope, self._look)
+
+    def hear(self, delta: Delta) -> None:
+        if self._rendering.positions and not (delta.thinking and not delta.tool_calls):
+            self._answers[delta.index].add(delta)
+
+    def end(self) -> bool:
+        """Hands over the last report, once. Returns whether there was one."""
+        report = self._look()
+        if report:
+            report.ended, report.thoughts = True, self._thoughts()
+        worth_it = bool(report and (report.session or report.thoughts))
+        self._service.reporter.end(self._caller.scope, self._look, report if worth_it else None)
+        self._generation = None
+        return worth_it
+
+    def _look(self) -> Report | None:
+        """Nothing is stored for a request that no engine has accepted."""
+        generation = self._generation
+        if generation is None or not generation.accepted:
+            return None
+        choices = [track.choice for track in generation.tracks]
+        phases = [choice.phase for choice in choices if not choice.finish] or [choices[0].phase]
+        status: Json = {
+            "request_id": self._record.request_id,
+            "model": self._record.model,
+            "phase": min(phases, key=_PHASES.index),
+        }
+        status.update(zip(COUNTS, generation.counts(), strict=True))
+        return Report(self.id, self._caller.session_name, status, owner=self.owner)
+
+    def _thoughts(self) -> dict[str, str]:
+        assert self._generation is not None
+        thoughts: dict[str, str | None] = {}
+        for choice in (track.choice for track in self._generation.tracks):
+            if not (choice.finish and choice.index in self._answers and choice.thought.strip()):
+                continue
+            message, thought = self._answers[choice.index].message(), choice.thought.decode()
+            kinds = {Position.CURRENT_CALL, Position.EARLIER_CALL} if message["tool_calls"] else {Position.PLAIN}
+            if kinds & self._rendering.positions and (message["tool_calls"] or message["content"]):
+                name = turns.name_of(self._model, self._question, message)
+                thoughts[name] = thought if thoughts.get(name, thought) == thought else None
+        # An empty thought marks choices that gave one answer for different reasons.
+        return {name: thought or "" for name, thought in thoughts.items()}

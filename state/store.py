@@ -1,0 +1,76 @@
+"""The one interface to state, which Redis and the in-process default both implement.
+
+All state belongs to a *scope*, which stands for one caller. Scopes and names are hex digests.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Protocol
+
+FORMAT = 1
+COUNTS = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
+SESSION_BYTES, OWNED_BYTES, ENTRY_BYTES = 512, 64, 256  # what a session, a name in it, and any key are charged
+LIVE_SECONDS = 10  # a stream that has not been reported for this long has lost its proxy
+
+
+class Unavailable(Exception):
+    """The store is down or too slow."""
+
+
+class Miss(Enum):
+    ABSENT = "absent"
+    AMBIGUOUS = "ambiguous"  # the same turn was seen with different thinking
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    ttl: float = 86_400
+    scope_bytes: int = 256 << 20  # for each kind of record
+
+
+@dataclass(slots=True)
+class Report:
+    """What one request has to say: that it is live, or that it has ended."""
+
+    id: str
+    session: str | None
+    status: dict[str, Any]  # the three counts, and whatever else its session should show
+    ended: bool = False
+    thoughts: dict[str, str] = field(default_factory=dict)  # by the name of the turn; empty if ambiguous
+    number: int = 0  # rises with each of a writer's endings, so that one that is sent again counts once
+    owner: str | None = None  # of a resumable stream: the report is void once another has taken it over
+
+
+@dataclass(slots=True)
+class Session:
+    usage: dict[str, int]
+    streams: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, totals: dict[str, int], live: list[tuple[float, dict[str, Any]]]) -> "Session":
+        """`live` has each stream's age. Those whose proxy died count as ended, with what they had."""
+        usage = {name: totals.get(name, 0) for name in ("requests", *COUNTS)}
+        for status in (status for age, status in live if age > LIVE_SECONDS):
+            for name in usage:
+                usage[name] += status.get(name, 1)
+        return cls(usage, [status for age, status in live if age <= LIVE_SECONDS])
+
+
+class Store(Protocol):
+    """Any method may raise `Unavailable`."""
+
+    @property
+    def available(self) -> bool: ...
+
+    async def recall(self, scope: str, turns: Sequence[str]) -> list[str | Miss]:
+        """The thinking of each turn, whose life is renewed."""
+
+    async def write(self, scope: str, writer: str, reports: Sequence[Report]) -> None: ...
+
+    async def session(self, scope: str, name: str) -> Session | None: ...
+
+    async def erase(self, scope: str, name: str) -> bool:
+        """A session, and all that it stored."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,204 @@
+"""Thinking that a client drops is put back, and sessions add up. Each test runs on every kind of store."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+from tests.harness import (
+    CHAT,
+    SUM,
+    SUM_ANSWER,
+    SUM_THOUGHT,
+    TOOLS,
+    WEATHER,
+    assistant,
+    bearer,
+    chat_body,
+    proxy_before,
+    until,
+    user,
+)
+from tests.scripted import TINY_TEMPLATE, Engine, Model
+
+KEY = bearer("alice")
+PLAN = "I need the weather tool."
+IN_SESSION = {**KEY, "X-Session-Id": "s/1 é"}
+SESSION = "/v1/sessions/s%2F1%20%C3%A9"
+
+
+@contextlib.asynccontextmanager
+async def replicas(store, dialect="vllm", model=None, settings=(), **options):
+    """Two proxies that share Redis, or one proxy twice."""
+    settings = {**store, **dict(settings)}
+    async with (
+        Engine(dialect, model, tool_parser=True, **options) as engine,
+        proxy_before(engine, **settings) as one,
+        proxy_before(engine, **settings) as other,
+    ):
+        yield one, other if store else one
+
+
+def sent_back(reply, arguments=None, **fields):
+    (name, given), (call_id,) = reply.calls[0], reply.call_ids
+    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments or given}}
+    return [user(WEATHER), assistant(None, tool_calls=[call], **fields), {"role": "tool", "content": "Sun"}]
+
+
+async def prompt_for(client, messages, headers=KEY, **fields):
+    assert (await client.chat(messages=messages, tools=TOOLS, headers=headers, **fields)).status == 200
+    return client.engine.generations[-1].prompt
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_the_next_prompt_extends_what_was_generated(store, dialect, stream, log):
+    async with replicas(store, dialect) as (one, other):
+        await other.chat()
+        reply = await one.chat(WEATHER, tools=TOOLS, headers=KEY, stream=stream, include_reasoning=stream)
+        first = one.engine.generations[-1]
+        await prompt_for(other, sent_back(reply))
+        before = first.prompt_ids + first.tokens
+        assert one.engine.generations[-1].prompt_ids[: len(before)] == before
+        assert log[-1]["restore"] == {"restored": 1}
+
+
+async def test_a_match_survives_what_agents_change(store):
+    async with replicas(store) as (one, other):
+        reply = await one.chat(WEATHER, tools=TOOLS, headers=KEY)
+        messages = [{"role": "system", "content": "New"}, *sent_back(reply, '{ "city":"\\u0050aris" }')]
+        messages[1] = user([{"type": "text", "text": WEATHER}])
+        assert PLAN in await prompt_for(other, messages)
+
+
+async def test_anything_else_is_another_turn(store):
+    async with replicas(store, settings={"tenant_header": "X-Tenant"}) as (one, other):
+        reply = await one.chat(WEATHER, tools=TOOLS, headers=KEY)
+        messages = sent_back(reply)
+        for headers in (bearer("bob"), {}, {**KEY, "X-Tenant": "t"}, {**bearer("bob"), "X-Api-Key": "alice"}):
+            assert PLAN not in await prompt_for(other, messages, headers)
+        assert PLAN not in await prompt_for(other, sent_back(reply, '{"city": "Rome"}'))
+        assert PLAN not in await prompt_for(other, [user("And the weather?"), *messages[1:]])
+        reply.choices[0].call_ids = ["call_0"]
+        assert PLAN not in await prompt_for(other, sent_back(reply))
+
+
+@pytest.mark.parametrize(
+    ("given", "used"), [("My own.", "My own."), (" tool.", PLAN), ("", PLAN), ("I need", "I need")]
+)
+async def test_whole_thinking_wins_and_a_last_fragment_does_not(store, given, used):
+    async with replicas(store) as (one, other):
+        reply = await one.chat(WEATHER, tools=TOOLS, headers=KEY)
+        assert f"<think>\n{used}\n</think>" in await prompt_for(other, sent_back(reply, reasoning=given))
+
+
+async def test_plain_turns_and_ambiguity(store, log):
+    async with replicas(store) as (one, other):
+        later = [user(SUM), assistant(SUM_ANSWER + "\n"), user("Why?")]
+        for _ in range(2):
+            await one.chat(headers=KEY)
+            assert SUM_THOUGHT in await prompt_for(other, later)
+        await one.chat(headers=KEY, thinking_budget=3)
+        assert "Start" not in await prompt_for(other, later)
+        assert log[-1]["restore"] == {"ambiguous": 1}
+
+
+async def test_only_turns_that_the_template_renders_are_fetched(store, log):
+    template = TINY_TEMPLATE.replace("and m.reasoning_content", "and m.reasoning_content and (m.tool_calls or all)")
+    async with replicas(store, model=Model(template)) as (one, other):
+        later, every = [user(SUM), assistant(SUM_ANSWER), user("Why?")], {"chat_template_kwargs": {"all": True}}
+        await one.chat(headers=KEY, **every)
+        assert SUM_THOUGHT not in await prompt_for(other, later) and "restore" not in log[-1]
+        assert SUM_THOUGHT in await prompt_for(other, later, **every)
+
+
+async def test_it_can_be_turned_off(store):
+    async with replicas(store, settings={"remember": False}) as (one, other):
+        assert PLAN not in await prompt_for(other, sent_back(await one.chat(WEATHER, tools=TOOLS, headers=KEY)))
+
+
+async def test_restoring_that_overflows_the_context_is_undone(store, dialect, log):
+    async with replicas(store, dialect) as (one, other):
+        messages = sent_back(await one.chat(WEATHER, tools=TOOLS, headers=KEY))
+        await prompt_for(other, messages)
+        one.engine.context = len(one.engine.generations[-1].prompt_ids)
+        assert PLAN not in await prompt_for(other, messages, max_tokens=2, stream=True)
+        assert log[-1]["restore"] == {"overflow": 1}
+
+
+async def test_what_was_used_longest_ago_goes_first(store):
+    async with replicas(store, settings={"scope_mb": 700 / 2**20}) as (one, other):
+        turns = []
+        for _ in range(3):
+            turns.append(sent_back(await one.chat(WEATHER, tools=TOOLS, headers=KEY)))
+            await asyncio.sleep(0.005)
+            await prompt_for(other, turns[0], max_tokens=1)
+        assert [PLAN in await prompt_for(other, turn, max_tokens=1) for turn in turns] == [True, False, True]
+
+
+async def test_state_expires(store):
+    async with replicas(store, settings={"state_ttl": 0.05}) as (one, other):
+        messages = sent_back(await one.chat(WEATHER, tools=TOOLS, headers=IN_SESSION))
+        await asyncio.sleep(0.1)
+        assert PLAN not in await prompt_for(other, messages)
+        assert (await other.get(SESSION, KEY)).status == 404
+
+
+async def test_totals_are_exact_under_concurrency(store, log):
+    async with replicas(store) as pair:
+        replies = await asyncio.gather(*(pair[n % 2].chat(headers=IN_SESSION, stream=n % 3 == 0) for n in range(40)))
+        assert log[-1]["session_id"] == "s/1 é"
+        session = await (await pair[0].get(SESSION, KEY)).json()
+        usage = {"requests": 40, "prompt_tokens": 40 * replies[0].usage["prompt_tokens"]}
+        assert session["usage"] == {**usage, "completion_tokens": 40 * 35, "reasoning_tokens": 40 * 25}
+        assert (session["id"], session["streams"]) == ("s/1 é", [])
+
+
+@pytest.mark.parametrize(("tokens", "phase"), [(5, "thinking"), (11, "answer"), (30, "tool_call")])
+async def test_a_live_stream_shows_its_phase_and_counts_when_it_is_cut(store, dialect, tokens, phase):
+    async with replicas(store, dialect) as (one, other):
+        await one.chat()
+        one.engine.fail_after = (tokens, "hang")
+
+        async def session_when(condition):
+            async with asyncio.timeout(10):
+                while not condition(session := await (await other.get(SESSION, KEY)).json()):  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
+            return session
+
+        response = await one.post(CHAT, chat_body(WEATHER, tools=TOOLS, stream=True), IN_SESSION)
+        await until(lambda: len(one.engine.generations[-1].tokens) == tokens)
+        (live,) = (await session_when(lambda s: [each["phase"] for each in s.get("streams", ())] == [phase]))["streams"]
+        assert 0 < live["reasoning_tokens"] < live["completion_tokens"] <= tokens
+        response.close()
+        usage = (await session_when(lambda s: not s["streams"]))["usage"]
+        assert (usage["requests"], usage["reasoning_tokens"]) == (1, min(tokens - 1, 8))
+
+
+async def test_delete_erases_all_that_the_session_stored(store):
+    async with replicas(store) as (one, other):
+        messages = sent_back(await one.chat(WEATHER, tools=TOOLS, headers=IN_SESSION))
+        statuses = [
+            (await other.session.delete(other.url + SESSION, headers=key)).status for key in (bearer("bob"), KEY, KEY)
+        ]
+        assert statuses == [404, 200, 404]
+        assert PLAN not in await prompt_for(one, messages)
+
+
+async def test_who_may_read_a_session(store, dialect):
+    async with replicas(store, dialect) as (one, other):
+        await one.chat(headers=IN_SESSION)
+        await one.chat(headers={"X-Session-Id": "open"})
+        assert [(await other.get(SESSION, key)).status for key in (KEY, bearer("bob"), {})] == [200, 404, 404]
+        assert "anonymous_sessions" in await (await other.get("/v1/sessions/open")).text()
+        one.engine.api_key = "rotated"
+        assert (await other.get(SESSION, KEY)).status == 401
+        assert (await one.chat(headers={**KEY, "X-Session-Id": "refused"})).status == 401
+        one.engine.api_key = None
+        assert (await other.get("/v1/sessions/refused", KEY)).status == 404
+
+
+async def test_sessions_for_callers_with_no_key(store):
+    async with replicas(store, settings={"anonymous_sessions": True}) as (one, other):
+        await one.chat(headers={"X-Session-Id": "open"})
+        assert json.loads(await (await other.get("/v1/sessions/open")).text())["usage"]["requests"] == 1

@@ -1,0 +1,120 @@
+"""What is in Redis, the ways to reach it, and its faults."""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from state.local import LocalStore
+from state.store import Limits, Miss, Report
+from tests.harness import SUM, SUM_ANSWER, SUM_THOUGHT, assistant, bearer, scripted, until, user
+from tests.redis_servers import free_port, program, redis_server, wait_for
+
+KEY = bearer("SECRET-KEY")
+IN_SESSION = {**KEY, "X-Session-Id": "s"}
+LATER = [user(SUM), assistant(SUM_ANSWER), user("Why?")]
+STORED = Path(__file__).with_name("stored")
+
+
+def events(log):
+    return [line["event"] for line in log if line["event"].startswith("redis")]
+
+
+async def remembers(client):
+    await client.chat(headers=IN_SESSION)
+    await client.chat(messages=LATER, headers=KEY)
+    return SUM_THOUGHT in client.engine.generations[-1].prompt
+
+
+def load_stored(redis, name):
+    for key, value in json.loads((STORED / name).read_text()).items():
+        redis.client.hset(key, mapping=value) if isinstance(value, dict) else redis.client.set(key, value)
+
+
+async def test_every_key_expires_and_has_a_version_and_no_credential(redis):
+    async with scripted(settings={"redis": redis.url, "redis_timeout": 5}) as client:
+        assert await remembers(client)
+    redis.client.config_set("rdbcompression", "no")
+    for key in redis.client.keys("*"):
+        assert key.startswith(b"thinkproxy:v1:") and redis.client.ttl(key) > 0
+        assert b"SECRET" not in key + redis.client.dump(key)
+
+
+async def test_records_of_format_1_still_open(redis):
+    load_stored(redis, "sessions-v1.json")
+    async with scripted(settings={"redis": redis.url, "redis_timeout": 5}) as client:
+        await client.chat(messages=LATER, headers=KEY)
+        assert SUM_THOUGHT in client.engine.generations[-1].prompt
+        session = await (await client.get("/v1/sessions/s", KEY)).json()
+    # One request had ended. The other's proxy died, and it counts with what it had.
+    assert session["usage"] == {"requests": 2, "prompt_tokens": 32, "completion_tokens": 40, "reasoning_tokens": 29}
+
+
+@pytest.mark.parametrize("fault", ["stalled", "killed"])
+async def test_requests_go_on_without_redis(fault, log):
+    with redis_server() as redis:
+        async with scripted(settings={"redis": redis.url}) as client:
+            await client.chat()
+            with redis.stalled() if fault == "stalled" else contextlib.nullcontext(redis.kill()):
+                replies = await asyncio.gather(*(client.chat(messages=LATER, headers=IN_SESSION) for _ in range(5)))
+                assert [reply.status for reply in replies] == [200] * 5
+                assert (await client.get("/v1/sessions/s", KEY)).status == 503
+                assert events(log)[-1:] == ["redis_unavailable"] and len(events(log)) % 2 == 1
+            if fault == "killed":
+                redis.start()
+            await until(lambda: events(log)[-1] == "redis_recovered")
+            assert (await (await client.get("/v1/sessions/s", KEY)).json())["usage"]["requests"] == 5
+            assert await remembers(client)
+
+
+async def test_the_proxy_may_start_before_redis(log):
+    with redis_server() as redis:
+        redis.kill()
+        async with scripted(settings={"redis": redis.url, "redis_timeout": 5}) as client:
+            assert not await remembers(client)
+            redis.start()
+            await until(lambda: events(log) == ["redis_unavailable", "redis_recovered"])
+            assert await remembers(client)
+
+
+async def test_tls_and_a_password(tmp_path):
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    command = [program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
+    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+    lines = [f"tls-port {port}", f"tls-cert-file {certificate}", f"tls-key-file {key}", "tls-auth-clients no"]
+    with redis_server(*lines, password="p@ss"):
+        url = f"rediss://:p%40ss@127.0.0.1:{port}/2?ssl_ca_certs={certificate}"
+        async with scripted(settings={"redis": url, "redis_timeout": 5}) as client:
+            assert await remembers(client)
+
+
+async def test_sentinel_and_its_failover(log):
+    with (
+        redis_server("repl-diskless-sync-delay 0") as first,
+        redis_server(f"replicaof 127.0.0.1 {first.port}") as second,
+    ):
+        wait_for(lambda: second.client.info("replication")["master_link_status"] == "up")
+        watch = f"sentinel monitor main 127.0.0.1 {first.port} 1", "sentinel down-after-milliseconds main 300"
+        with redis_server(*watch, sentinel=True) as sentinel:
+            url = f"redis+sentinel://127.0.0.1:{sentinel.port}/main"
+            async with scripted(settings={"redis": url, "redis_timeout": 1}) as client:
+                assert await remembers(client)
+                wait_for(lambda: second.client.keys("*:turn:*") and sentinel.client.sentinel_slaves("main"))
+                first.kill()
+                await client.get("/v1/sessions/s", KEY)
+                await until(lambda: "redis_recovered" in events(log), 30)
+                await client.chat(messages=LATER, headers=KEY)
+                assert SUM_THOUGHT in client.engine.generations[-1].prompt
+
+
+async def test_the_local_store_is_bounded_over_all_scopes():
+    store = LocalStore(Limits(), total_bytes=3000)
+    for scope in map(str, range(10)):
+        await store.write(scope, "w", [Report("r", None, {}, ended=True, thoughts={"t": "x" * 700})])
+    assert [(await store.recall(str(scope), ["t"]))[0] is Miss.ABSENT for scope in range(10)] == [True] * 7 + [
+        False
+    ] * 3
