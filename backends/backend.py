@@ -30,22 +30,33 @@ class _Attempt:
 
 
 class Backend:
-    def __init__(self, client: EngineClient, key: str | None, probe: Probe, max_age: float) -> None:
+    def __init__(self, client: EngineClient, probe: Probe, max_age: float) -> None:
         self.client = client
         self.url = client.url
-        self.credential = {"Authorization": f"Bearer {key}"} if key else {}
+        self.credential: dict[str, str] = {}
+        self.healthy = True
+        self.load = 0  # requests in flight
         self._probe = probe
         self._max_age = max_age
-        self._models: dict[str, Listed] = {}
+        self.models: dict[str, Listed] = {}
         self._profiles: dict[str, Profile] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._losses = 0
+        self._stale = False  # the list of models, which routing still uses while the engine is away
+
+    def use_key(self, key: str | None) -> None:
+        self.credential = {"Authorization": f"Bearer {key}"} if key else {}
+
+    def set_health(self, healthy: bool) -> None:
+        if healthy != self.healthy:
+            self.healthy = healthy
+            (log.info if healthy else log.error)("backend_up" if healthy else "backend_down", backend=self.url)
 
     async def profile(self, model: str | None, caller: Headers) -> Profile:
         """`caller` holds the credential that probes use if the backend has none of its own."""
         if self._losses != self.client.losses:
             self._losses = self.client.losses
-            self._models, self._profiles = {}, {}
+            self._stale, self._profiles = True, {}
         headers = self.credential or caller
         try:
             name = await self._listed(model, headers)
@@ -67,21 +78,22 @@ class Backend:
         listed = (await self.client.ask("/v1/models", None, headers)).get("data")
         if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
             raise errors.malformed("a reply to /v1/models without a list of models")
-        self._models = {model.name: model for model in map(_listed, listed)}
-        return list(self._models)
+        self.models = {model.name: model for model in map(_listed, listed)}
+        self._stale = False
+        return list(self.models)
 
-    async def answers(self) -> bool:
-        """A locked engine that refuses us is up."""
-        dialect = next((model.dialect for model in self._models.values()), None)
+    async def check(self) -> bool:
+        """Generates nothing, as SGLang's /health would. A locked engine that refuses us is up."""
         try:
             async with asyncio.timeout(_READY_SECONDS):
-                response = await self.client.open(
-                    dialect.ready_path if dialect else "/v1/models", None, self.credential
-                )
-                await self.client.read(response, 16 << 20)
-        except (ApiError, TimeoutError):
-            return False
-        return response.status == 200 or (response.status in _REFUSED and not self.credential)
+                if any(model.dialect is VLLM for model in self.models.values()):
+                    # It goes on listing its models when its engine is dead.
+                    await self.client.read(await self.client.generate("/health", None, self.credential), 1 << 20)
+                await self.list_models(self.credential)
+            self.set_health(True)
+        except (ApiError, TimeoutError) as error:
+            self.set_health(isinstance(error, EngineError) and error.status in _REFUSED and not self.credential)
+        return self.healthy
 
     def close(self) -> None:
         for attempt in self._attempts.values():
@@ -89,22 +101,21 @@ class Backend:
 
     async def _listed(self, model: str | None, headers: Headers) -> str:
         """Profiles are kept under listed names alone, so clients cannot make the cache grow."""
-        if (name := self._match(model)) is None:
+        if self._stale or (name := self.match(model)) is None:
             try:
                 await self.list_models(headers)
             except ApiError as error:
                 log.warning("probe_failed", backend=self.url, status=error.status, error=error.code)
                 raise
-            name = self._match(model)
+            name = self.match(model)
         if name is None:
-            message = f"The model `{model}` is not served. GET /v1/models lists those that are."
-            raise ApiError(404, "model_not_found", message, param="model")
+            raise errors.no_such_model(model)
         return name
 
-    def _match(self, model: str | None) -> str | None:
-        if model in self._models:
+    def match(self, model: str | None) -> str | None:
+        if model in self.models:
             return model
-        for name, listed in self._models.items():
+        for name, listed in self.models.items():
             if not model or not (listed.dialect or VLLM).checks_model:
                 return name
         return None
@@ -128,11 +139,11 @@ class Backend:
 
     async def _run_probe(self, name: str, headers: Headers) -> Profile:
         try:
-            profile = await self._probe(self.client, self._models.get(name) or Listed(name, None, None), headers)
+            profile = await self._probe(self.client, self.models.get(name) or Listed(name, None, None), headers)
         except ApiError as error:
             log.warning("probe_failed", backend=self.url, model=name, status=error.status, error=error.code)
             if error.status == 404:
-                self._models = {}  # the engine may have come back with another model
+                self._stale = True  # the engine may have come back with another model
             raise
         finally:
             del self._attempts[name]

@@ -91,6 +91,7 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings, *, m
             lagging,
             unwanted=(profile.special or ()) if unwanted else (),
             printed=profile.printed[body.get("skip_special_tokens") is False or bool(body.get("tools"))],
+            vocabulary=profile.fingerprint,
         ),
         profile.text_grammar if evidence is Evidence.TEXT else profile.grammar,
         may_echo,

@@ -71,7 +71,7 @@ class EngineClient:
             except aiohttp.ClientError:
                 raise errors.malformed("something that is not HTTP") from None
 
-    async def generate(self, path: str, body: bytes, headers: Headers) -> aiohttp.ClientResponse:
+    async def generate(self, path: str, body: bytes | None, headers: Headers) -> aiohttp.ClientResponse:
         """Like `open`, but a refusal is raised."""
         response = await self.open(path, body, headers)
         if response.status != 200:

@@ -10,7 +10,6 @@ from middleware.events import Json
 @dataclass(frozen=True, slots=True)
 class Dialect:
     name: str
-    ready_path: str  # cheap, and generates nothing
     version_path: str
     checks_model: bool  # refuses a model that it does not list
     batch_detokenize: bool
@@ -35,7 +34,6 @@ class Dialect:
 
 VLLM = Dialect(
     name="vllm",
-    ready_path="/health",
     version_path="/version",
     checks_model=True,
     batch_detokenize=False,
@@ -56,7 +54,6 @@ VLLM = Dialect(
 
 SGLANG = Dialect(
     name="sglang",
-    ready_path="/v1/models",  # its /health generates a token, and older releases have no /ready
     version_path="/server_info",
     checks_model=False,
     batch_detokenize=True,

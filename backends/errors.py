@@ -81,3 +81,8 @@ async def unless_refused(ask: Callable[[], Awaitable[T]]) -> T | None:
             if error.status != 500:
                 raise
     return None
+
+
+def no_such_model(model: str | None) -> ApiError:
+    message = f"The model `{model}` is not served. GET /v1/models lists those that are."
+    return ApiError(404, "model_not_found", message, param="model")

@@ -39,7 +39,7 @@ class Link:
         self.tokenizer = Tokenizer(backend.client, profile.model, headers, self.dialect.batch_detokenize, profile.lead)
 
     async def resolve(self, call: Callable[[], T]) -> T:
-        return await self.tokenizer.resolve(self.spellings, call)
+        return await self.tokenizer.resolve(call)
 
     def start_from(self, ids: list[int], request: ChatRequest, grammar: Grammar, *, continued: bool) -> Splitter:
         """May raise `Unspelled`."""

@@ -41,10 +41,11 @@ async def probe(
         profile.tokenizes, profile.lead = True, lead
     if pin and pin.format is None:
         profile.grounds, profile.unsplit = "the config", True
-        return profile
-    await _Probe(profile, replace(tokenizer, lead=profile.lead), catalogue, pin).run(first)
+    else:
+        await _Probe(profile, replace(tokenizer, lead=profile.lead), catalogue, pin).run(first)
     if profile.tokenizes:
         await _confirm_refusals(tokenizer)
+        profile.fingerprint = await vocabulary.fingerprint(tokenizer, profile.token_ids)
     return profile
 
 
@@ -167,7 +168,7 @@ class _Probe:
         profile = self._profile
         spellings = Spellings(profile.spellings)
         start = await self._tokenizer.resolve(
-            spellings, lambda: starting_state(profile.grammar, prompt.ids, profile.cue, spellings)
+            lambda: starting_state(profile.grammar, prompt.ids, profile.cue, spellings)
         )
         return start.state.name
 

@@ -71,6 +71,7 @@ class Profile:
     off_by_default: bool = False
     history_field: HistoryField | None = None
     cue: tuple[int, ...] = ()
+    fingerprint: str = ""  # of the tokenizer: ids move only between backends that share it
     cues_after_tool: bool = False
     lead: tuple[tuple[int, ...], str] = ((), "")
 

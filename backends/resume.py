@@ -32,6 +32,32 @@ def cannot_continue(reason: str) -> ApiError:
     return ApiError(502, "cannot_continue", f"The generation cannot be continued: {reason}.")
 
 
+def check_portable(link: Link, request: ChatRequest, choice: Choice) -> None:
+    """Raises unless a choice that another backend began can go on at this one."""
+    profile, stream, format = link.profile, choice.stream, choice.start.grammar.format
+    has_ids = stream.has_ids and stream.vocabulary == profile.fingerprint
+    if choice.called:
+        raise cannot_continue("the client has seen part of a tool call (`hold_tool_calls` prevents that)")
+    if choice.answered and request.constrained:
+        raise cannot_continue("the client has seen part of an answer whose grammar cannot be resumed")
+    if request.has_structural_tag:
+        raise cannot_continue("a structural tag cannot be resumed")
+    if not profile.tokenizes or format != profile.format:
+        raise cannot_continue("no other backend has the same format and a tokenizer")
+    if request.has_media and not (link.dialect.appends_continuation and not needs_completions(link, request)):
+        raise cannot_continue("ids cannot carry its images")
+    if not has_ids and stream.evidence is Evidence.ENGINE and choice.thought and (format is None or format.routed):
+        raise cannot_continue("the engine's parser kept the raw text to itself")
+
+
+def without_reopening(link: Link, request: ChatRequest) -> ChatRequest:
+    grammar = link.profile.grammar
+    if not (grammar.format and grammar.format.reopen):
+        return request
+    openers = {str(atom.id): -100 for text, atom in grammar.by_text.items() if text in grammar.format.start}
+    return request.with_body({**request.body, "logit_bias": {**(request.body.get("logit_bias") or {}), **openers}})
+
+
 def needs_completions(link: Link, request: ChatRequest) -> bool:
     """Whether a leg that starts past the thinking would go wrong on the chat route."""
     profile, wire = link.profile, link.profile.wire
@@ -74,6 +100,8 @@ async def from_ids(link: Link, request: ChatRequest, ids: list[int], room: int |
             request = request.with_body({name: value for name, value in body.items() if name != "reasoning_effort"})
         call = chat_call(request, profile, link.spellings, may_cut=True)
         call.body.update(link.dialect.prompt_ids(ids))
+        if not link.profile.wire.has_ids:
+            call.body.pop("return_token_ids", None)  # asked of a vLLM that failed; this engine would refuse it
     return replace(call, may_echo=False, prompt_length=len(ids), chunks=replace(call.chunks, asked={}))
 
 
@@ -98,7 +126,9 @@ def _completions_call(link: Link, request: ChatRequest, ids: list[int], room: in
         "/v1/completions",
         body,
         ChunkReader({}, request.view.hide_thinking, has_ids=has_ids, top_logprobs=top),
-        Stream(Evidence.IDS if has_ids else Evidence.TEXT, link.spellings, has_ids, lagging),
+        Stream(
+            Evidence.IDS if has_ids else Evidence.TEXT, link.spellings, has_ids, lagging, vocabulary=profile.fingerprint
+        ),
         profile.grammar if has_ids else profile.text_grammar,
     )
 
@@ -127,14 +157,14 @@ async def continues_by_message(link: Link, request: ChatRequest) -> bool:
 
 
 def by_message(link: Link, request: ChatRequest, choice: Choice) -> Call:
-    """For a choice whose thinking has just been closed."""
+    """On vLLM, only for a choice whose thinking has just been closed."""
     profile, body = link.profile, request.body
-    assert profile.format is not None
     if link.dialect.appends_continuation:
         text = choice.reader.text().translate(profile.grammar.names)
         if request.continued:
             text, body = text_of(request.messages[-1]) + text, {**body, "messages": request.messages[:-1]}
     else:
+        assert profile.format is not None
         text = _closed_block(link, profile.format, choice.thought.decode().strip("\n"))
     request = request.with_body(_continuing(body, text)) if choice.tokens else request
     call = chat_call(request, profile, link.spellings, may_cut=True)

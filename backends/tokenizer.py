@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from backends import errors
 from backends.client import EngineClient, Headers
 from middleware.events import Json
-from middleware.spelling import Spellings, Unspelled
+from middleware.spelling import Unspelled
 
 T = TypeVar("T")
 
@@ -47,17 +47,17 @@ class Tokenizer:
             raise errors.malformed("a reply to /detokenize without the text")
         return [text.removeprefix(lead_text) for text in texts]
 
-    async def spell(self, need: Unspelled, spellings: Spellings) -> None:
+    async def spell(self, need: Unspelled) -> None:
         for run, text in zip(need.runs, await self.decode_each(need.runs), strict=True):
-            spellings.record(run, text)
+            need.spellings.record(run, text)
 
-    async def resolve(self, spellings: Spellings, call: Callable[[], T]) -> T:
+    async def resolve(self, call: Callable[[], T]) -> T:
         """Calls into the core, answering its questions until it has none."""
         while True:
             try:
                 return call()
             except Unspelled as need:
-                await self.spell(need, spellings)
+                await self.spell(need)
 
     async def _tokenize(self, fields: Json) -> list[int]:
         tokens = (await self.client.ask("/tokenize", {**fields, "model": self.model}, self.headers)).get("tokens")

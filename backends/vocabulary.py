@@ -1,13 +1,15 @@
 """Questions about a model's vocabulary, asked through /tokenize and /detokenize."""
 
 import asyncio
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Mapping
 
 from backends.errors import EngineError, unless_refused
 from backends.tokenizer import Tokenizer
 from middleware.formats import Format
 
 _NEIGHBOURS = 256
+_SAMPLE = "The quick brown fox; 12345.678\n\n\tdef f(x): return x**2  # naïve 你好, мир 🦜"
 _CONTROL_IDS = 128
 
 
@@ -70,3 +72,8 @@ async def _special_among(tokenizer: Tokenizer, ids: set[int]) -> dict[int, str]:
     return {
         run[0]: text.strip() for run, text, rest in zip(runs, kept, skipped, strict=True) if text.strip() and not rest
     }
+
+
+async def fingerprint(tokenizer: Tokenizer, tags: Mapping[str, int]) -> str:
+    ids = await tokenizer.encode(_SAMPLE)
+    return hashlib.sha256(repr((ids, sorted(tags.items()))).encode()).hexdigest()[:16]

@@ -70,10 +70,11 @@ class Choice:
     def attach(self, stream: Stream, grammar: Grammar, state: str | None = None) -> list[Delta]:
         """Goes on with another stream, in `state` if one is given."""
         splitter, spans = self.reader.detach(self.start.on(grammar), self.ids)
+        said = self.reader.said_in(grammar).encode(errors="surrogatepass")
         splitter = splitter.on(grammar)
         if state:
             splitter.state, splitter.header = grammar.states[state], ""
-        self.reader, self.stream = reader_for(splitter, stream, self.reader.said), stream
+        self.reader, self.stream = reader_for(splitter, stream, said), stream
         return self._present(spans, Step())
 
     def learn_ids(self, ids: Sequence[int]) -> None:
@@ -81,16 +82,14 @@ class Choice:
         self.ids = array("I", ids)
         self.tokens = len(ids)
 
-    def end(self, step: Step, *, discard: int = 0) -> list[Delta]:
-        """Finishes without the engine. The last `discard` tokens, of which nothing was shown, count nowhere."""
-        if self.stops and self.stops.hit:
-            del self.ids[max(len(self.ids) - discard, 0) :]
-            self.tokens -= discard
-            for _ in range(min(discard, len(self.presenter.unplaced))):
-                self.presenter.unplaced.pop()
-            self.stops = None
-            return self._present([], step)
-        return self.read(step)
+    def end_at_stop(self, step: Step, discard: int) -> list[Delta]:
+        """The last `discard` tokens, of which nothing was shown, came after the stop string and count nowhere."""
+        del self.ids[max(len(self.ids) - discard, 0) :]
+        self.tokens -= discard
+        for _ in range(min(discard, len(self.presenter.unplaced))):
+            self.presenter.unplaced.pop()
+        self.stops = None
+        return self._present([], step)
 
     def recount(self, grammar: Grammar) -> list[Span]:
         """Settles the count from `ids`."""
@@ -110,7 +109,7 @@ class Choice:
         for span in spans:
             if span.channel is Channel.THINKING:
                 self.thought += span.text.encode()
-            elif span.tool or (span.text and not span.padding):
+            elif span.tool or span.text.strip():
                 self.answered = True
         if self.stops:
             final = bool(step.finish or step.tool_calls)

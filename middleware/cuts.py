@@ -78,3 +78,13 @@ def past_stop(ids: Sequence[int], hit: Hit, spellings: Spellings) -> int:
     earlier, *texts = spellings.of(*(ids[start : len(ids) - dropped] for dropped in range(hit.tokens, -1, -1)))
     more = [text.count(hit.stop) > earlier.count(hit.stop) for text in texts]
     return hit.tokens - 1 - more.index(True) if True in more else 0
+
+
+def before_unseen_call(choice: Choice, grammar: Grammar) -> int:
+    """How many ids to keep if the last step ran on into a call, of which the engine's parser has shown nothing."""
+    openers = "".join(grammar.format.tool_start) if grammar.format else ""
+    for at in range(max(len(choice.ids) - _OVERLAP, 0), len(choice.ids)):
+        atom = grammar.by_id.get(choice.ids[at])
+        if atom and atom.text in openers and atom.text not in choice.reader.text().translate(grammar.names):
+            return at
+    return len(choice.ids)

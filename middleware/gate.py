@@ -22,6 +22,7 @@ class Cause(StrEnum):
     BUDGET = "budget"
     SCHEMA = "schema"
     NO_ANSWER = "no_answer"
+    FAILOVER = "failover"
 
 
 @dataclass(slots=True)
@@ -31,6 +32,9 @@ class Rules:
     until_answer: bool = False  # a grammar is waiting for the answer
     must_answer: bool = False
     stop_tokens: Collection[int] = ()  # the caller's, which end the choice whatever state it is in
+    # Kept back until the end, so that they can start again if the engine is lost.
+    hold_calls: bool = False
+    hold_answer: bool = False
 
 
 class Gate:
@@ -42,6 +46,7 @@ class Gate:
         self._choice = choice
         self._scout: Reader | None = None
         self._answered = choice.answered
+        self._calling = False
         self._spent_before = choice.thinking_tokens
 
     def admit(self, step: Step) -> None:
@@ -63,22 +68,28 @@ class Gate:
         self._scout = scout
         self._answered |= self._choice.answered or bool(step.tool_calls)
         self._answered |= any(s.channel is not Channel.THINKING and (s.tool or s.text.strip()) for s in spans)
+        self._calling |= any(span.tool for span in spans)
         self.held.append(step)
         self.cause = self._verdict(scout, step)
         if not self.cause and (step.finish or not self._in_doubt(scout)):
             self._release(step)
-            if not self._may_think():
+            if not (self._may_think() or self.held):
                 self._scout = None
 
     def _release(self, last: Step) -> None:
         """Tokens without text wait for some. They may be part of a character or of a tool call."""
+        self._calling |= bool(last.tool_calls)
+        if self._calling and self.rules.hold_calls and not last.finish:
+            return
         if last.text or last.thinking or last.tool_calls or last.finish or not self.held[0].tokens:
             self.ready += self.held
             self.held.clear()
 
     def _needs_scout(self, step: Step) -> bool:
         rules = self.rules
-        if rules.until_answer or (rules.must_answer and step.finish):
+        if rules.until_answer or rules.hold_answer or (rules.must_answer and step.finish):
+            return True
+        if rules.hold_calls and (format := self._choice.start.grammar.format) and format.routed:
             return True
         return (
             rules.limit is not None
@@ -96,7 +107,7 @@ class Gate:
         return rules.limit is not None and spent > rules.limit - rules.wrap_up - _MARGIN
 
     def _in_doubt(self, scout: Reader) -> bool:
-        if self.rules.until_answer and not scout.thinking:
+        if (self.rules.until_answer and not scout.thinking) or (self.rules.hold_answer and self._answered):
             return True
         return (scout.thinking or not self._answered) and self._near_limit(scout, 0)
 

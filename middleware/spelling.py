@@ -13,8 +13,9 @@ _MAX_SHARED = 20_000
 
 
 class Unspelled(Exception):
-    def __init__(self, runs: list[Run]) -> None:
+    def __init__(self, runs: list[Run], spellings: "Spellings") -> None:
         self.runs = runs
+        self.spellings = spellings
 
 
 class Spellings:
@@ -28,7 +29,7 @@ class Spellings:
         keys = [tuple(run) for run in runs]
         found = [self._own.get(key, self._shared.get(key)) if key else "" for key in keys]
         if None in found:
-            raise Unspelled(list({key for key, text in zip(keys, found, strict=True) if text is None}))
+            raise Unspelled(list({key for key, text in zip(keys, found, strict=True) if text is None}), self)
         return [text or "" for text in found]
 
     def record(self, run: Run, text: str) -> None:

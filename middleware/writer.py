@@ -77,6 +77,12 @@ class Writer:
         elif _any_set({**self._fields, "system_fingerprint": None}):
             self._chunk([])
 
+    def checkpoint(self) -> Json:
+        return {"identity": self._identity, "begun": sorted(self._begun)}
+
+    def restore(self, checkpoint: Json) -> None:
+        self._identity, self._begun = checkpoint["identity"], set(checkpoint["begun"])
+
     def _begin(self, index: int) -> None:
         self._begun.add(index)
         role = {"role": "assistant", "content": ""}

@@ -2,13 +2,12 @@
 
 import hashlib
 import hmac
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import orjson
 from aiohttp import web
 
 from backends.backend import Backend
-from backends.errors import EngineError
 from middleware.errors import ApiError, invalid
 from proxy.logs import RECORD
 from proxy.service import Service
@@ -31,6 +30,9 @@ class Caller:
     @property
     def session_name(self) -> str | None:
         return session_name(self.session) if self.session else None
+
+    def in_session(self, session: str | None) -> "Caller":
+        return replace(self, session=session)
 
     def headers_for(self, backend: Backend) -> dict[str, str]:
         """The backend's key goes only with a caller whom we have checked, or we would unlock the engine for all."""
@@ -60,14 +62,17 @@ def session_name(session: str) -> str:
 
 async def confirm_key(request: web.Request, service: Service) -> None:
     """Stored state is read only with a key that would get a generation too."""
-    caller, backend = caller_of(request, service.settings), service.backend
-    if not (caller.checked and backend.credential):
+    caller, backends = caller_of(request, service.settings), service.pool.backends
+    if caller.checked and any(backend.credential for backend in backends):
+        return
+    failure = ApiError(503, "not_ready", "No backend answers, so the key cannot be checked.")
+    for backend in sorted(backends, key=lambda backend: not backend.healthy):
         try:
             await backend.client.ask("/v1/models", None, caller.credential)
+            return
         except ApiError as error:
-            if isinstance(error, EngineError) and error.status in (401, 403):
-                raise
-            raise ApiError(503, "not_ready", "No backend answers, so the key cannot be checked.") from None
+            failure = error if error.status in (401, 403) else failure
+    raise failure
 
 
 def _key_of(request: web.Request) -> str:

@@ -19,6 +19,7 @@ from proxy.routes import RELAYED
 from proxy.service import SERVICE
 from proxy.sessions import delete_session, get_session
 from proxy.settings import Settings
+from proxy.streams import delete_stream, get_stream
 
 _OPEN = ("/health", "/ready")
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
@@ -38,6 +39,8 @@ def create_app(settings: Settings) -> web.Application:
     app.router.add_post("/v1/chat/completions", chat_completions)
     app.router.add_get("/v1/sessions/{id:[^/]+}", get_session)
     app.router.add_delete("/v1/sessions/{id:[^/]+}", delete_session)
+    app.router.add_get("/v1/streams/{id}", get_stream, allow_head=False)
+    app.router.add_delete("/v1/streams/{id}", delete_stream)
     for name, routes in RELAYED.items():
         if name not in settings.disable_route:
             for method, path in routes:
@@ -62,7 +65,7 @@ async def _every_request(request: web.Request, handler: Handler) -> web.StreamRe
         response = await handler(request)
         record.status = response.status
     except (asyncio.CancelledError, ConnectionError) as error:
-        record.status, record.error = _CLIENT_LEFT, "client_left"
+        record.status, record.error = _CLIENT_LEFT, None if record.deferred else "client_left"
         if isinstance(error, asyncio.CancelledError):
             raise
         response = web.Response(status=_CLIENT_LEFT)
@@ -70,7 +73,8 @@ async def _every_request(request: web.Request, handler: Handler) -> web.StreamRe
         failure = as_api_error(error, record)
         response, record.status = json_response(failure.body(), failure.status), failure.status
     finally:
-        record.write(_level(record))
+        if not record.deferred:
+            record.write(_level(record))
     return response
 
 
@@ -97,6 +101,6 @@ async def _health(_: web.Request) -> web.Response:
 
 
 async def _ready(request: web.Request) -> web.Response:
-    if await request.app[SERVICE].backend.answers():
+    if await request.app[SERVICE].pool.check():
         return json_response({"status": "ready"})
     raise ApiError(503, "not_ready", "No backend answers.")

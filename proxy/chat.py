@@ -6,11 +6,12 @@ from aiohttp import web
 
 from middleware import request as chat_request
 from middleware.errors import invalid
-from middleware.request import ReasoningField
-from proxy import access, inbound
+from middleware.request import ChatRequest, ReasoningField
+from proxy import access, inbound, resumable
 from proxy.exchange import Exchange
 from proxy.logs import RECORD
-from proxy.reply import Reply, StreamedReply
+from proxy.pump import Spout
+from proxy.reply import Reply, StreamedReply, json_response
 from proxy.service import SERVICE
 
 
@@ -19,15 +20,30 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     settings = service.settings
     caller = access.caller_of(http, settings)
     record.session_id = caller.session
+    _, body = await inbound.json_body(http, settings)
     request = chat_request.parse(
-        (await inbound.json_body(http, settings))[1],
+        body,
         field=_reasoning_field(http) or settings.reasoning_field,
         exact_text=settings.exact_text,
         always_usage=settings.always_usage,
     )
     record.model, record.stream = request.model, request.stream
-    reply = StreamedReply(request, record.request_id, http, {}) if request.stream else Reply(request, record.request_id)
-    return await Exchange(service, caller, request, reply, record).serve()
+    if _resumable(http, request):
+        return await resumable.start(http, service, caller, body, request, record)
+    spout = Spout(http) if request.stream else None
+    reply = StreamedReply(request, record.request_id, spout) if spout else Reply(request, record.request_id)
+    if error := await Exchange(service, caller, request, reply, record).serve():
+        raise error
+    return spout.response if spout else json_response(reply.body(may_think=record.format != "none"))
+
+
+def _resumable(http: web.Request, request: ChatRequest) -> bool:
+    value = http.headers.get("X-Resumable", "false").strip().lower()
+    if value not in ("true", "false"):
+        raise invalid("X-Resumable", "must be true or false")
+    if value == "true" and not request.stream:
+        raise invalid("X-Resumable", 'needs `"stream": true`')
+    return value == "true"
 
 
 def _reasoning_field(http: web.Request) -> ReasoningField | None:

@@ -28,7 +28,7 @@ async def _backend(settings: Settings, address: BackendAddress) -> Json:
     plain = {"backends": (address,), "api_key": (), "redis": None, "reasoning_field": "reasoning_content"}
     app = create_app(settings.model_copy(update=plain))
     async with server.listening(app, "127.0.0.1", 0) as url:
-        backend = app[SERVICE].backend
+        backend = app[SERVICE].pool.backends[0]
         report: Json = {"url": address.url, "problems": [], "models": []}
         try:
             names = await backend.list_models(backend.credential)

@@ -69,7 +69,7 @@ def serve(path: str | None, **flags: Any) -> None:
     """Run the proxy. Each flag is also a THINKPROXY_* variable and a key in the file."""
     settings = _settings(flags, path)
     logs.configure(settings.log_level, settings.log_format)
-    server.run(server.serve(settings))
+    server.run(server.serve(settings, lambda: _settings(flags, path)))
 
 
 @main.command()

@@ -75,8 +75,6 @@ def _suggestion(name: str, cutoff: float) -> str:
 def _backends(settings: Settings) -> tuple[BackendAddress, ...]:
     keys = {backend.url: backend.key for backend in settings.backends}
     urls = dict.fromkeys(settings.backend or keys)
-    if len(urls) > 1:
-        raise SettingsError("--backend: give one URL")
     return tuple(BackendAddress(url=url, key=keys.get(url) or settings.backend_key) for url in urls)
 
 

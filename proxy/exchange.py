@@ -2,10 +2,10 @@
 
 import asyncio
 
-from aiohttp import web
-
 from backends.errors import EngineError
 from backends.link import Link
+from middleware.errors import ApiError
+from middleware.events import Json
 from middleware.request import ChatRequest
 from proxy.access import Caller
 from proxy.generation import Generation
@@ -13,64 +13,94 @@ from proxy.logs import Record, as_api_error
 from proxy.memory import Memory
 from proxy.plan import make_plan
 from proxy.reply import Reply
+from proxy.routing import Routing
 from proxy.service import Service
 
 
 class Exchange:
-    def __init__(self, service: Service, caller: Caller, request: ChatRequest, reply: Reply, record: Record) -> None:
-        self._service = service
-        self._caller = caller
+    def __init__(
+        self,
+        service: Service,
+        caller: Caller,
+        request: ChatRequest,
+        reply: Reply,
+        record: Record,
+        earlier: tuple[Json, list[Json]] | None = None,
+    ) -> None:
+        self.memory = Memory(service, caller, record)
+        self._settings = service.settings
+        self._routing = Routing(service, caller, request, record)
         self._request = request
         self._reply = reply
         self._record = record
-        self._memory = Memory(service, caller, record)
+        self._earlier = earlier
+        self._flush = service.reporter.flush
         self._generation: Generation | None = None
 
-    async def serve(self) -> web.StreamResponse:
+    async def serve(self) -> ApiError | None:
+        """Returns the error, if there was one before anything was sent."""
         reply = self._reply
-        heartbeat = asyncio.create_task(reply.keep_alive(self._service.settings.heartbeat, self._open_choice))
+        heartbeat = asyncio.create_task(reply.keep_alive(self._settings.heartbeat, self._open_choice))
         try:
             try:
                 generation = await self._generate()
                 # The next request may reach another replica the moment that the client sees the end.
-                if self._memory.end():
-                    await self._service.reporter.flush()
+                if self.memory.end():
+                    await self._flush()
             finally:
                 heartbeat.cancel()
-                self._memory.end()
+                self.memory.end()
+                self._routing.close()
             generation.finish()
         except ConnectionError:
             raise
         except Exception as error:
+            if self._generation:
+                self._generation.write_endings()  # of the choices that did finish
             return await reply.fail(as_api_error(error, self._record))
-        return await reply.close(may_think=self._record.format != "none")
+        await reply.close()
+        return None
+
+    def checkpoint(self) -> Json:
+        return {
+            **(self._generation.checkpoint() if self._generation else {}),
+            "writer": self._reply.writer.checkpoint(),
+        }
+
+    @property
+    def _accepted(self) -> bool:
+        return self._generation is not None and self._generation.accepted
 
     async def _generate(self) -> Generation:
-        request, record, backend = self._request, self._record, self._service.backend
-        record.backend = backend.url
-        headers = self._caller.headers_for(backend)
-        link = Link(backend, await backend.profile(request.model, self._caller.credential), headers)
-        record.format = link.profile.format_name
+        link = await self._routing.link()
+        while True:
+            try:
+                return await self._with_memory(link)
+            except ApiError as error:
+                if self._accepted:
+                    raise
+                link = await self._routing.instead_of(link, error)
 
-        restored = await self._memory.restore(request, link)
-        if restored is not request:
+    async def _with_memory(self, link: Link) -> Generation:
+        restored = await self.memory.restore(self._request, link)
+        if restored is not self._request:
             try:
                 return await self._run(restored, link)
             except EngineError as error:
                 # Engines word a full context in many ways, so any refusal earns a try without.
-                if error.status not in (400, 413) or (self._generation and self._generation.accepted):
+                if error.status not in (400, 413) or self._accepted:
                     raise
-                outcomes = record.restore or {}
+                outcomes = self._record.restore or {}
                 outcomes["overflow"] = outcomes.pop("restored", 0)
-        return await self._run(request, link)
+        return await self._run(self._request, link)
 
     async def _run(self, request: ChatRequest, link: Link) -> Generation:
-        plan = await make_plan(request, link, self._service.settings)
+        plan = await make_plan(request, link, self._settings)
         self._record.skipped = ",".join(plan.skipped) or None
-        listener = self._memory.hear if self._memory.writes else None
-        self._generation = Generation(plan, link, self._reply, self._record, listener)
-        self._memory.follow(self._generation)
-        await self._generation.run()
+        listener = self.memory.hear if self.memory.writes or self._reply.journal else None
+        self._generation = Generation(plan, self._routing, self._reply, self._record, listener)
+        self.memory.follow(self._generation)
+        await self._generation.run(link, self._earlier)
         return self._generation
 
     def _open_choice(self) -> int | None:

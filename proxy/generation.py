@@ -1,117 +1,150 @@
 """One chat request's choices, run to their end and summed up."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
 from backends.link import Link
 from middleware.choice import Choice
 from middleware.events import Delta, Json
+from middleware.journal import Replay
+from middleware.splitter import Splitter
 from middleware.writer import usage_report
-from proxy.driver import Driver
+from proxy.driver import Driver, together
+from proxy.job import Job
 from proxy.logs import Record
 from proxy.plan import Plan
 from proxy.reply import Reply
-from proxy.track import Track
+from proxy.routing import Routing
 
 
 class Generation:
     def __init__(
-        self, plan: Plan, link: Link, reply: Reply, record: Record, listener: Callable[[Delta], None] | None
+        self, plan: Plan, routing: Routing, reply: Reply, record: Record, listener: Callable[[Delta], None] | None
     ) -> None:
         """A `listener` hears each delta. The finish reasons then wait for `finish`, so that it can act first."""
+        self._job = Job(plan, reply, routing, self._show, reply.journal)
+        self._request = plan.request
+        self._writer = reply.writer
+        self._record = record
         self._listener = listener
         self._endings: list[Delta] = []
-        self._request = plan.request
-        self._reply = reply
-        self._record = record
-        n = self._request.n
-        shares = [range(index, index + 1) for index in range(n)] if plan.governed else [range(n)]
-        self._drivers = [Driver(plan, link, indexes, reply, self._show) for indexes in shares]
 
     @property
-    def tracks(self) -> list[Track]:
-        return [track for driver in self._drivers for track in driver.tracks]
-
-    def open_choice(self) -> int | None:
-        finished = {track.choice.index for track in self.tracks if track.choice.finish}
-        return next((index for index in range(self._request.n) if index not in finished), None)
+    def choices(self) -> list[Choice]:
+        return [track.choice for _, track in sorted(self._job.tracks.items())]
 
     @property
     def accepted(self) -> bool:
-        return any(track.choice.tokens for track in self.tracks)
+        return self._job.accepted
 
-    async def run(self) -> None:
+    def open_choice(self) -> int | None:
+        finished = {choice.index for choice in self.choices if choice.finish and not self._listener}
+        return next((index for index in range(self._request.n) if index not in finished), None)
+
+    async def run(self, link: Link, earlier: tuple[Json, list[Json]] | None = None) -> None:
+        """`earlier` is the checkpoint and the journal of a proxy that could not finish."""
+        job, n = self._job, self._request.n
         try:
-            await self._drive()
-            await self._write_final_ids()
+            if job.plan.budget is not None or job.plan.reserve:
+                await self._measure_insertions(link)
+            if earlier:
+                await self._replay(link, *earlier)
+            resuming = job.accepted
+            if not resuming:
+                job.tracks.clear()
+            if n > 1 and (job.plan.governed or resuming):
+                await together(Driver(job, link, [index]).run(resuming=resuming) for index in range(n))
+            else:
+                await Driver(job, link, range(n)).run(resuming=resuming)
+            await self._write_final_ids(link)
         finally:
             self._write_record()
 
+    def write_endings(self) -> None:
+        while self._endings:
+            self._writer.write(self._endings.pop(0))
+
     def finish(self) -> None:
-        for delta in self._endings:
-            self._reply.writer.write(delta)
-        self._reply.writer.finish(self.usage())
+        self.write_endings()
+        self._writer.finish(self.usage())
 
     def counts(self) -> tuple[int, int, int]:
         """Of prompt, completion and reasoning tokens."""
-        choices, drivers = [track.choice for track in self.tracks], self._drivers
-        completion = sum(choice.tokens for choice in choices) + sum(driver.uncounted for driver in drivers)
-        thinking = min(sum(choice.thinking_tokens for choice in choices), completion)
-        return max(driver.prompt_tokens for driver in drivers), completion, thinking
+        choices = self.choices
+        completion = sum(choice.tokens for choice in choices) + self._job.uncounted
+        return self._job.prompt_tokens, completion, min(sum(choice.thinking_tokens for choice in choices), completion)
 
     def usage(self) -> Json:
-        estimated = any(track.estimated for track in self.tracks)
-        return usage_report(self._drivers[0].usage, *self.counts(), estimated=estimated)
+        return usage_report(self._job.usage, *self.counts(), estimated=self._estimated())
 
-    async def _drive(self) -> None:
-        if len(self._drivers) == 1:
-            await self._drivers[0].run()
-            return
-        try:
-            async with asyncio.TaskGroup() as group:
-                for driver in self._drivers:
-                    group.create_task(driver.run())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+    def checkpoint(self) -> Json:
+        """What the journal of the choices does not hold."""
+        job = self._job
+        return {"usage": job.usage, "prompt_tokens": job.prompt_tokens, "estimated": self._estimated()}
+
+    async def _replay(self, link: Link, checkpoint: Json, entries: list[Json]) -> None:
+        job = self._job
+        job.usage, job.prompt_tokens = checkpoint.get("usage", {}), checkpoint.get("prompt_tokens", 0)
+        job.apply_reserve(link.profile.context)
+        replay = Replay(
+            entries, link.profile.format, link.spellings, lambda *start: job.begin(*start).choice, self._show
+        )
+        await link.resolve(replay.run)
+        self._writer.restore(checkpoint["writer"])
+        job.reply.caught_up()
+        for track in job.tracks.values():
+            track.estimated = checkpoint["estimated"]
+
+    async def _measure_insertions(self, link: Link) -> None:
+        job, grammar = self._job, link.profile.grammar
+        assert grammar.format is not None
+        closer = await link.encode_own(Splitter.new(grammar).handover(), grammar)
+        openers = grammar.in_use(grammar.format.start)
+        opener = await link.encode_own(grammar.mark(openers[0]), grammar) if openers else closer
+        job.markers = len(opener) + len(closer)
+        job.wrap_up = len(await link.encode_own(job.plan.wrap_up, grammar))
+        job.apply_reserve(link.profile.context)
 
     def _show(self, choice: Choice, deltas: list[Delta]) -> None:
-        running = None
+        job, running = self._job, None
         if self._request.view.running_usage:
-            first = self._drivers[0]
-            prompt_tokens = max(driver.prompt_tokens for driver in self._drivers)
-            running = usage_report(first.usage, prompt_tokens, choice.tokens, choice.thinking_tokens)
+            running = usage_report(job.usage, job.prompt_tokens, choice.tokens, choice.thinking_tokens)
         for delta in deltas:
             if self._listener:
                 self._listener(delta)
                 if delta.finish:
                     self._endings.append(Delta(delta.index, finish=delta.finish, choice_fields=delta.choice_fields))
                     delta = replace(delta, finish=None, choice_fields={})
-            self._reply.writer.write(delta, running)
+            self._writer.write(delta, running)
         self._record.mark(token=choice.tokens > 0, answer=choice.answered)
 
-    async def _write_final_ids(self) -> None:
+    async def _write_final_ids(self, link: Link) -> None:
         """Ids that the client asked for in SGLang's ways, which come only at the end."""
-        body, writer, link = self._request.body, self._reply.writer, self._drivers[0].link
+        body, choices = self._request.body, self.choices
         in_choices = self._request.view.ids and link.dialect.ids_field != "token_ids"
         if not (in_choices or body.get("return_output_ids_in_sglext") or body.get("return_prompt_token_ids")):
             return
-        tracks = self.tracks
-        visible = await link.resolve(lambda: [track.choice.visible_ids(link.profile.grammar) for track in tracks])
+        visible = await link.resolve(lambda: [choice.visible_ids(link.profile.grammar) for choice in choices])
         if body.get("return_output_ids_in_sglext"):
-            writer.adopt({"sglext": {"output_ids": visible}})
-        for track, ids in zip(tracks, visible, strict=True):
+            self._writer.adopt({"sglext": {"output_ids": visible}})
+        for choice, ids in zip(choices, visible, strict=True):
             fields = {link.dialect.ids_field: ids} if in_choices else {}
-            if (prompt := self._drivers[0].prompt) and not self._request.stream:
-                fields["prompt_token_ids"] = prompt
-            unsent = ids if in_choices and not track.choice.view.ids else []
-            writer.write(Delta(track.choice.index, ids=unsent, choice_fields=fields))
+            prompt = self._job.prompts.get(link.profile.fingerprint)
+            if prompt and self._job.plan.governed and not self._request.stream:
+                fields["prompt_token_ids"] = list(prompt)
+            unsent = ids if in_choices and not choice.view.ids else []
+            self._writer.write(Delta(choice.index, ids=unsent, choice_fields=fields))
+
+    def _estimated(self) -> bool:
+        return any(track.estimated for track in self._job.tracks.values())
 
     def _write_record(self) -> None:
-        record, tracks = self._record, self.tracks
-        record.evidence = self._drivers[0].evidence.value
-        record.legs = sum(driver.legs for driver in self._drivers)
-        record.leg_causes = ",".join(sorted({cause for track in tracks for cause in track.causes})) or None
-        record.finish_reason = ",".join(sorted({t.choice.finish for t in tracks if t.choice.finish})) or None
-        record.estimated = any(track.estimated for track in tracks)
+        record, job, choices = self._record, self._job, self.choices
+        causes = {cause for track in job.tracks.values() for cause in track.causes}
+        record.evidence = job.evidence
+        record.legs = job.legs
+        record.leg_causes = ",".join(sorted(causes)) or None
+        record.finish_reason = ",".join(sorted({choice.finish for choice in choices if choice.finish})) or None
+        record.unanswered = sum(bool(choice.finish) and not choice.answered for choice in choices) or None
+        record.estimated = self._estimated()
         record.count(self.usage())

@@ -96,6 +96,6 @@ class Leg:
         await self._reply.drain()
         while question := self._question:
             self._question = None
-            await self._link.tokenizer.spell(question, self._call.stream.spellings)
+            await self._link.tokenizer.spell(question)
             self._advance()
             await self._reply.drain()

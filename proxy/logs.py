@@ -36,8 +36,11 @@ class Record:
     legs: int | None = None
     leg_causes: str | None = None
     skipped: str | None = None
+    failovers: int | None = None
+    taken_over: bool | None = None
     restore: dict[str, int] | None = None
     finish_reason: str | None = None
+    unanswered: int | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     completion_tokens: int | None = None
@@ -46,6 +49,7 @@ class Record:
     first_token_ms: float | None = None
     first_answer_ms: float | None = None
     duration_ms: float | None = None
+    deferred: bool = False  # someone else will write it
     _began: float = field(default_factory=time.perf_counter)
 
     def mark(self, *, token: bool, answer: bool) -> None:
@@ -72,7 +76,7 @@ class Record:
         return round((time.perf_counter() - self._began) * 1000, 1)
 
 
-LOGGED = tuple(each.name for each in fields(Record) if not each.name.startswith("_"))
+LOGGED = tuple(each.name for each in fields(Record) if each.name not in ("deferred", "_began"))
 RECORD = web.RequestKey("record", Record)
 
 

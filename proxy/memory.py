@@ -24,6 +24,7 @@ class Memory:
     def __init__(self, service: Service, caller: Caller, record: Record) -> None:
         self.id = secrets.token_hex(16)
         self.owner: str | None = None
+        self.handed_over = False  # another proxy will finish the request, and report it
         self._service = service
         self._caller = caller
         self._record = record
@@ -78,7 +79,7 @@ class Memory:
 
     def end(self) -> bool:
         """Hands over the last report, once. Returns whether there was one."""
-        report = self._look()
+        report = None if self.handed_over else self._look()
         if report:
             report.ended, report.thoughts = True, self._thoughts()
         worth_it = bool(report and (report.session or report.thoughts))
@@ -91,7 +92,7 @@ class Memory:
         generation = self._generation
         if generation is None or not generation.accepted:
             return None
-        choices = [track.choice for track in generation.tracks]
+        choices = generation.choices
         phases = [choice.phase for choice in choices if not choice.finish] or [choices[0].phase]
         status: Json = {
             "request_id": self._record.request_id,
@@ -104,7 +105,7 @@ class Memory:
     def _thoughts(self) -> dict[str, str]:
         assert self._generation is not None
         thoughts: dict[str, str | None] = {}
-        for choice in (track.choice for track in self._generation.tracks):
+        for choice in self._generation.choices:
             if not (choice.finish and choice.index in self._answers and choice.thought.strip()):
                 continue
             message, thought = self._answers[choice.index].message(), choice.thought.decode()

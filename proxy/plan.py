@@ -26,6 +26,7 @@ class Plan:
     wrap_up: str = ""
     defer_grammar: bool = False
     start_from_ids: bool = False
+    hold_calls: bool = False
     stops: tuple[str, ...] = ()
     skipped: list[str] = field(default_factory=list)  # defaults that cannot apply
 
@@ -36,9 +37,14 @@ class Plan:
 
 
 async def make_plan(request: ChatRequest, link: Link, settings: Settings) -> Plan:
+    plan = await _with_format(request, link, settings) if link.profile.format else _without_format(request, link)
+    plan.hold_calls = settings.hold_tool_calls
+    return plan
+
+
+async def _with_format(request: ChatRequest, link: Link, settings: Settings) -> Plan:
     profile, wishes = link.profile, request.wishes
-    if profile.format is None:
-        return _without_format(request, link)
+    assert profile.format is not None
     rule, switch = settings.rule_for(profile.model), profile.switch
     plan = Plan(request.with_body(switched(request.body, wishes, switch)))
     plan.wrap_up = _either(rule.wrap_up, settings.wrap_up)

@@ -4,7 +4,7 @@ This is the only file that reaches below aiohttp's request and response objects.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Self
 
 import aiohttp
@@ -106,8 +106,8 @@ class Tap(asyncio.Protocol):
 class Spout:
     """A client's event stream. Its headers wait for the first bytes, so that an early error has a status."""
 
-    def __init__(self, request: web.Request, headers: Mapping[str, str]) -> None:
-        self.response = web.StreamResponse(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **headers})
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
         self.response.content_type = "text/event-stream"
         self.writes = 0
         self._request = request
@@ -126,12 +126,25 @@ class Spout:
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
         return self._request.protocol.writing_paused
 
-    async def drain(self) -> None:
+    @property
+    def congested(self) -> bool:
+        return self._request.protocol.writing_paused
+
+    async def open(self) -> None:
         async with self._lock:
-            if self._early:
+            if self._transport is None:
                 await self.response.prepare(self._request)
-                while self._early:
-                    early, self._early = self._early, []
-                    await self.response.write(b"".join(early))
-                self._transport = self._request.transport
-            await self._request.writer.drain()
+                self._transport, early, self._early = self._request.transport, b"".join(self._early), []
+                if self._transport is None:
+                    raise ConnectionResetError
+                if early:
+                    self.send(early)
+
+    async def drain(self) -> None:
+        if self._early:
+            await self.open()
+        await self._request.writer.drain()
+
+    def abort(self) -> None:
+        if self._transport:
+            self._transport.abort()

@@ -1,17 +1,20 @@
 """The routes that are passed through as they are."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 
 import aiohttp
 from aiohttp import web
 
 from backends import errors
+from backends.backend import Backend
 from backends.client import EngineClient
 from middleware.errors import ApiError
 from middleware.writer import frame
 from proxy import access, inbound
 from proxy.logs import RECORD
+from proxy.reply import json_response
 from proxy.service import SERVICE
 
 _RETURNED = ("Content-Type", "Cache-Control", "Retry-After")
@@ -23,19 +26,43 @@ def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]
 
     async def relay(http: web.Request) -> web.StreamResponse:
         service, record = http.app[SERVICE], http[RECORD]
-        backend, raw = service.backend, None
+        caller, raw = access.caller_of(http, service.settings), None
         if http.method == "POST":
             raw, body = await inbound.json_body(http, service.settings)
             record.model = body["model"] if isinstance(body.get("model"), str) else None
-        record.backend = backend.url
-        headers = access.caller_of(http, service.settings).headers_for(backend)
-        upstream = await backend.client.open(path, raw, headers)
-        try:
-            return await _pass_on(http, upstream, backend.client)
-        finally:
-            upstream.close()
+        elif len(service.pool.backends) > 1:
+            return await _merged_models(service.pool.backends, caller)
+        affinity, unreachable = (caller.session or record.request_id).encode(), set[Backend]()
+        while True:
+            backend = await service.pool.choose(record.model, affinity, caller.credential, unreachable)
+            record.backend = backend.url
+            backend.load += 1
+            try:
+                with contextlib.closing(await backend.client.open(path, raw, caller.headers_for(backend))) as upstream:
+                    return await _pass_on(http, upstream, backend.client)
+            except ApiError as error:
+                if error.code != "engine_unreachable":
+                    raise
+                backend.set_health(False)
+                unreachable.add(backend)
+            finally:
+                backend.load -= 1
 
     return relay
+
+
+async def _merged_models(backends: list[Backend], caller: access.Caller) -> web.Response:
+    backends = [backend for backend in backends if backend.healthy] or backends
+    asked = (backend.client.ask("/v1/models", None, caller.headers_for(backend)) for backend in backends)
+    replies = await asyncio.gather(*asked, return_exceptions=True)
+    lists = [reply.get("data") or [] for reply in replies if isinstance(reply, dict)]
+    if not lists:
+        failures = (reply for reply in replies if isinstance(reply, BaseException))
+        raise min(failures, key=lambda failure: getattr(failure, "status", 500))
+    models: dict[str, object] = {}
+    for model in (model for listed in lists for model in listed):
+        models.setdefault(model.get("id"), model)
+    return json_response({"object": "list", "data": list(models.values())})
 
 
 async def _pass_on(http: web.Request, upstream: aiohttp.ClientResponse, client: EngineClient) -> web.StreamResponse:

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import Protocol
 
 import orjson
 from aiohttp import web
@@ -10,9 +11,9 @@ from aiohttp import web
 from middleware.errors import ApiError
 from middleware.events import Json
 from middleware.fold import Fold
+from middleware.journal import Journal
 from middleware.request import ChatRequest
 from middleware.writer import DONE, Writer, frame
-from proxy.pump import Spout
 
 _CHECKS = 3  # looks at a stream in each heartbeat interval
 
@@ -21,8 +22,19 @@ def json_response(body: Json, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
 
+class Outlet(Protocol):
+    writes: int
+
+    def send(self, data: bytes) -> bool:
+        """Takes whole events. Returns true if the sender should await `drain` before it produces more."""
+
+    async def drain(self) -> None: ...
+
+
 class Reply:
     """A whole reply."""
+
+    journal: Journal | None = None
 
     def __init__(self, request: ChatRequest, request_id: str) -> None:
         identity = {
@@ -35,9 +47,16 @@ class Reply:
         self._view = request.view
         self._fold = Fold()
 
+    def body(self, *, may_think: bool) -> Json:
+        shown = may_think and not self._view.hide_thinking and self._view.field != "inline"
+        return self._fold.reply(always=self._view.field if shown else None)
+
     def flush(self) -> bool:
         """Sends what was written. Returns true if the caller should await `drain`."""
         return False
+
+    def caught_up(self) -> None:
+        """A replay is over. All that was written until now had been sent by another proxy."""
 
     async def drain(self) -> None:
         pass
@@ -45,59 +64,75 @@ class Reply:
     async def keep_alive(self, interval: float, open_choice: Callable[[], int | None]) -> None:
         pass
 
-    async def close(self, *, may_think: bool) -> web.StreamResponse:
-        shown = may_think and not self._view.hide_thinking and self._view.field != "inline"
-        return json_response(self._fold.reply(always=self._view.field if shown else None))
+    async def close(self) -> None:
+        pass
 
-    async def fail(self, error: ApiError) -> web.StreamResponse:
-        return json_response(error.body(), error.status)
+    async def fail(self, error: ApiError) -> ApiError | None:
+        """Returns the error if it is not too late for an HTTP status."""
+        return error
 
     def _add(self, chunk: Json) -> None:
         self._fold.add(chunk)
 
 
 class StreamedReply(Reply):
-    def __init__(self, request: ChatRequest, request_id: str, http: web.Request, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        request: ChatRequest,
+        request_id: str,
+        outlet: Outlet,
+        journal: Journal | None = None,
+        *,
+        replaying: bool = False,
+    ) -> None:
         super().__init__(request, request_id)
-        self._spout = Spout(http, headers)
+        self.journal = journal
+        self._outlet = outlet
         self._frames: list[bytes] = []
+        self._replaying = self._inherited = replaying
 
     def flush(self) -> bool:
         if not self._frames:
             return False
         data = b"".join(self._frames)
         self._frames.clear()
-        return self._spout.send(data)
+        return self._outlet.send(data)
+
+    def caught_up(self) -> None:
+        self._replaying = False
+        if self.journal:
+            self.journal.entries.clear()
 
     async def drain(self) -> None:
         self.flush()
-        await self._spout.drain()
+        await self._outlet.drain()
 
     async def keep_alive(self, interval: float, open_choice: Callable[[], int | None]) -> None:
         """Load balancers and clients give up on a quiet stream, and comments crash some of them."""
-        quiet, writes = 0, self._spout.writes
+        quiet, writes = 0, self._outlet.writes
         while True:
             await asyncio.sleep(interval / _CHECKS)
-            quiet = quiet + 1 if writes == self._spout.writes else 0
-            if quiet >= _CHECKS and (index := open_choice()) is not None:
+            quiet = quiet + 1 if writes == self._outlet.writes else 0
+            if quiet >= _CHECKS and not self._replaying and (index := open_choice()) is not None:
                 self.writer.heartbeat(index)
                 try:
                     await self.drain()
                 except ConnectionError:
                     return
                 quiet = 0
-            writes = self._spout.writes
+            writes = self._outlet.writes
 
-    async def close(self, *, may_think: bool = True) -> web.StreamResponse:
+    async def close(self) -> None:
         self._frames.append(DONE)
         await self.drain()
-        return self._spout.response
 
-    async def fail(self, error: ApiError) -> web.StreamResponse:
-        if not (self._frames or self._spout.writes):
-            return await super().fail(error)
-        self._add(error.body())
-        return await self.close()
+    async def fail(self, error: ApiError) -> ApiError | None:
+        if not (self._frames or self._outlet.writes or self._inherited):
+            return error
+        self._frames.append(frame(error.body()))
+        await self.close()
+        return None
 
     def _add(self, chunk: Json) -> None:
-        self._frames.append(frame(chunk))
+        if not self._replaying:
+            self._frames.append(frame(chunk))

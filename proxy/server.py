@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from aiohttp import web
 
 from proxy.app import create_app
 from proxy.logs import log
+from proxy.service import SERVICE
 from proxy.settings import Settings, SettingsError
 
 T = TypeVar("T")
@@ -38,8 +39,23 @@ async def listening(app: web.Application, host: str, port: int) -> AsyncIterator
         await runner.cleanup()
 
 
-async def serve(settings: Settings) -> None:
-    async with listening(create_app(settings), settings.host, settings.port) as url:
+async def serve(settings: Settings, load: Callable[[], Settings]) -> None:
+    app = create_app(settings)
+
+    def reload() -> None:
+        try:
+            new = load()
+            if app[SERVICE].settings.api_key and not new.api_key:
+                raise SettingsError("api_key: removing every key would open the proxy, which needs a restart")
+        except SettingsError as error:
+            log.error("reload_failed", problem=str(error))
+            return
+        app[SERVICE].reload(new)
+        log.info("reloaded", backends=[backend.url for backend in new.backends])
+
+    async with listening(app, settings.host, settings.port) as url:
+        if hasattr(signal, "SIGHUP"):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
         log.info("listening", url=url, backends=[backend.url for backend in settings.backends])
         await stop_signal()
 

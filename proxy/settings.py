@@ -151,6 +151,13 @@ class Settings(Table):
     )
     anonymous_sessions: bool = Field(False, description="Open the session routes to callers with no key.")
 
+    retries: int = Field(1, ge=0, description="Times that a request may move on from a backend that failed it.")
+    retry_budget: float = Field(0.75, ge=0, description="The share of the pool's recent requests that may be retried.")
+    hold_tool_calls: bool = Field(False, description="Send tool calls only when complete, so that they can fail over.")
+    health_interval: Seconds = Field(3, description="Seconds between health checks.")
+    resume_grace: Seconds = Field(60, description="Seconds that a resumable stream goes on with nobody reading it.")
+    stream_ttl: Seconds = Field(600, description="Seconds that a resumable stream is kept after its end.")
+
     engine_timeout: Seconds = Field(1800, description="Seconds that an engine may stay silent on a request.")
     probe_max_age: Seconds = Field(600, description="Seconds before a model is probed again.")
     max_body_mb: int = Field(64, ge=1, description="The largest request body, in MiB.")

@@ -32,6 +32,13 @@ class Track:
     def stopped(self) -> bool:
         return bool(self.choice.stops and self.choice.stops.hit)
 
+    @property
+    def past_thinking(self) -> bool:
+        reader = self.choice.reader
+        closed = reader.splitter.state.name not in ("start", "header")
+        cut_for_grammar = Cause.SCHEMA in self.causes and not self.gate.rules.until_answer
+        return not reader.thinking and (closed or cut_for_grammar)
+
     def drain(self) -> None:
         """May raise `Unspelled`, and then goes on from there."""
         ready = self.gate.ready
@@ -62,9 +69,22 @@ class Track:
         if len(choice.ids) == choice.tokens:
             with contextlib.suppress(ApiError):  # the reply is complete, so it is not failed for its count
                 discard = await link.resolve(lambda: cuts.past_stop(choice.ids, hit, link.spellings))
-        self._show(
-            choice, choice.end(Step(finish="stop", choice_fields={link.dialect.stop_field: hit.stop}), discard=discard)
-        )
+        ending = Step(finish="stop", choice_fields={link.dialect.stop_field: hit.stop})
+        self._show(choice, choice.end_at_stop(ending, discard))
+
+    async def recover(self, link: Link, *, has_tools: bool) -> None:
+        """Its engine is gone. What the choice has not read is dropped, and the rest becomes ids for `link`."""
+        choice, grammar = self.choice, link.profile.grammar
+        self.causes.append(Cause.FAILOVER)
+        self.gate, self._leg_ids = Gate(choice, self.gate.rules), None
+        if choice.stream.vocabulary == link.profile.fingerprint and len(choice.ids) == choice.tokens:
+            keep = cuts.before_unseen_call(choice, grammar) if has_tools else choice.tokens
+            keep = await link.resolve(lambda: cuts.whole_characters(choice.ids, keep, link.spellings))
+            if keep < choice.tokens:
+                choice.learn_ids(choice.ids[:keep])
+        else:
+            await self._ids_from_text(link)
+        await self._catch_up(link, list(choice.ids))
 
     async def close_thinking(self, link: Link, plan: Plan, room: Callable[[], int | None]) -> None:
         """Keeps what the gate's rules allow, and hands over to the answer. That may also finish the choice."""
@@ -81,7 +101,7 @@ class Track:
         splitter = choice.reader.splitter
         if splitter.thinking:
             request = plan.request
-            tools = request.has_tools and not request.constrained and len(self.causes) == 1
+            tools = request.has_tools and not request.constrained and self.causes.count(Cause.BUDGET) <= 1
             closing = [splitter.handover(tools=tools)]
             spare = (gate.rules.limit or 0) - choice.thinking_tokens
             if over and gate.rules.wrap_up and gate.rules.wrap_up <= spare:
@@ -136,17 +156,17 @@ class Track:
         """These need not be the tokens that the model chose, so the counts become estimates."""
         choice, grammar = self.choice, link.profile.grammar
         self.estimated = True
-        said = choice.reader.text()
-        if choice.reader.splitter.grammar is not grammar:
-            said = grammar.mark(said.translate(choice.reader.splitter.grammar.names))
-        choice.learn_ids(await link.encode_marked(said, grammar))
+        choice.learn_ids(await link.encode_marked(choice.reader.said_in(grammar), grammar))
         held = "".join(grammar.mark(step.thinking + step.text) for step in self.gate.held)
         return [*choice.ids, *await link.encode_marked(held, grammar)]
 
     async def _catch_up(self, link: Link, ids: list[int]) -> None:
         """From here to the next leg, the steps are ours: their ids are known, and every marker has its text."""
         choice, held, grammar = self.choice, self.gate.held, link.profile.grammar
-        await self.attach(link, Stream(Evidence.IDS, link.spellings, has_ids=True, printed=set(grammar.by_id)), grammar)
+        ours = Stream(
+            Evidence.IDS, link.spellings, True, printed=set(grammar.by_id), vocabulary=link.profile.fingerprint
+        )
+        await self.attach(link, ours, grammar)
         step = await link.resolve(lambda: cuts.catch_up(choice, ids, held, grammar, link.spellings))
         await link.resolve(lambda: self._read(step))
         await link.resolve(lambda: choice.recount(grammar))

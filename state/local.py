@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from state.local_streams import LocalStreams
 from state.shelf import Key, Shelf
 from state.store import COUNTS, ENTRY_BYTES, OWNED_BYTES, SESSION_BYTES, Limits, Miss, Report, Session
 
@@ -22,6 +23,7 @@ class LocalStore:
 
     def __init__(self, limits: Limits, total_bytes: int) -> None:
         self._shelf = Shelf(limits, total_bytes)
+        self.streams = LocalStreams(self._shelf, limits.stream_ttl, self._add_to_session)
 
     async def recall(self, scope: str, turns: Sequence[str]) -> list[str | Miss]:
         found = []
@@ -57,6 +59,14 @@ class LocalStore:
     async def close(self) -> None:
         pass
 
+    def _add_to_session(self, name: str, key: Key) -> None:
+        session = self._shelf.get((key[0], "session", name)) or _Session()
+        session.owned.add(key)
+        self._keep(key[0], name, session)
+
+    def _keep(self, scope: str, name: str, session: _Session) -> None:
+        self._shelf.put((scope, "session", name), session, SESSION_BYTES + OWNED_BYTES * len(session.owned))
+
     def _report(self, scope: str, name: str, report: Report) -> None:
         session = self._shelf.get((scope, "session", name)) or _Session()
         session.owned.update((scope, "turn", turn) for turn in report.thoughts)
@@ -65,4 +75,4 @@ class LocalStore:
             session.totals.update({count: report.status[count] for count in COUNTS}, requests=1)
         else:
             session.live[report.id] = time.monotonic(), report.status
-        self._shelf.put((scope, "session", name), session, SESSION_BYTES + OWNED_BYTES * len(session.owned))
+        self._keep(scope, name, session)

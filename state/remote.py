@@ -9,6 +9,7 @@ import orjson
 from redis.exceptions import NoScriptError
 
 from state.connection import Client, Connection
+from state.remote_streams import RedisStreams
 from state.store import COUNTS, ENTRY_BYTES, FORMAT, OWNED_BYTES, SESSION_BYTES, Limits, Miss, Report, Session
 
 _SCRIPT = resources.files("state").joinpath("scripts.lua").read_bytes()
@@ -18,6 +19,7 @@ _AMBIGUOUS = f'{{"v":{FORMAT},"ambiguous":true}}'
 
 class RedisStore:
     def __init__(self, connection: Connection, limits: Limits) -> None:
+        self.streams = RedisStreams(self.run, limits.stream_ttl)
         self._connection = connection
         self._common = {
             "format": FORMAT,

@@ -135,4 +135,79 @@ function operations.erase()
   return #fields
 end
 
+-- Resumable streams. ARGV[3] to ARGV[6] are a batch's events, journal, checkpoint and request.
+
+local function stream_fields(...)
+  return unpack(redis.call('HMGET', key('stream', args.name), ...))
+end
+
+function operations.append()
+  local stream, events, request = key('stream', args.name), ARGV[3], ARGV[6]
+  local status, owner, batches, read_at = stream_fields('status', 'owner', 'batches', 'read_at')
+  local size = tonumber(redis.call('HGET', key('sizes', 'stream'), args.name) or args.entry_bytes)
+  local unread = now - (read_at or 0)
+  if status == 'cancelled' then
+    return { 'cancelled', unread }
+  elseif not status and request == '' then
+    return { 'gone', unread }
+  elseif not status then
+    redis.call('HSET', stream, 'v', args.format, 'owner', args.owner, 'request', request)
+    batches, size = 0, size + #request
+    if args.session then
+      redis.call('HSET', key('session', args.session), 'owns:stream:' .. args.name, 1)
+      keep_session(args.session)
+    end
+  elseif owner ~= args.owner then
+    return { 'fenced', unread }
+  end
+  if events ~= '' and args.number == tonumber(batches) then
+    redis.call('HSET', stream, 'events:' .. batches, events, 'journal:' .. batches, ARGV[4], 'checkpoint', ARGV[5])
+    redis.call('HSET', stream, 'batches', batches + 1, 'last_event', args.last_event)
+    size = size + #events + #ARGV[4]
+  end
+  redis.call('HSET', stream, 'status', args.status, 'lease', now + args.lease)
+  keep('stream', args.name, size, args.stream_ttl)
+  return { redis.call('EXISTS', stream) == 1 and 'stored' or 'gone', unread }
+end
+
+local function batch_parts(part, first, last)
+  local parts = {}
+  for number = first, last do
+    parts[#parts + 1] = redis.call('HGET', key('stream', args.name), part .. ':' .. number)
+  end
+  return parts
+end
+
+function operations.read()
+  local status, batches, last_event, lease = stream_fields('status', 'batches', 'last_event', 'lease')
+  if not status then
+    return false
+  end
+  redis.call('HSET', key('stream', args.name), 'read_at', now)
+  batches = tonumber(batches or 0)
+  local events = batch_parts('events', args.first, math.min(batches, args.first + args.most) - 1)
+  return { events, batches, tonumber(last_event or 0), status, tonumber(lease or now) < now and 1 or 0 }
+end
+
+function operations.claim()
+  local status, owner, lease, batches = stream_fields('status', 'owner', 'lease', 'batches')
+  if status ~= 'open' or (tonumber(lease) >= now and owner ~= args.owner) then
+    return false
+  end
+  redis.call('HSET', key('stream', args.name), 'owner', args.owner, 'lease', now + args.lease)
+  local request, checkpoint, last_event = stream_fields('request', 'checkpoint', 'last_event')
+  return { request, checkpoint, batch_parts('journal', 0, batches - 1), tonumber(last_event) }
+end
+
+function operations.cancel()
+  local status, owner = stream_fields('status', 'owner')
+  if not status or status == 'cancelled' then
+    return 0
+  end
+  forget('stream', args.name)
+  redis.call('HSET', key('stream', args.name), 'v', args.format, 'status', 'cancelled', 'owner', owner)
+  keep('stream', args.name, args.entry_bytes, args.stream_ttl)
+  return 1
+end
+
 return operations[ARGV[1]]()

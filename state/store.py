@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Protocol
 
+from state.streams import Streams
+
 FORMAT = 1
 COUNTS = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
 SESSION_BYTES, OWNED_BYTES, ENTRY_BYTES = 512, 64, 256  # what a session, a name in it, and any key are charged
@@ -27,6 +29,7 @@ class Miss(Enum):
 class Limits:
     ttl: float = 86_400
     scope_bytes: int = 256 << 20  # for each kind of record
+    stream_ttl: float = 600
 
 
 @dataclass(slots=True)
@@ -62,6 +65,9 @@ class Store(Protocol):
 
     @property
     def available(self) -> bool: ...
+
+    @property
+    def streams(self) -> Streams: ...
 
     async def recall(self, scope: str, turns: Sequence[str]) -> list[str | Miss]:
         """The thinking of each turn, whose life is renewed."""

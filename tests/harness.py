@@ -192,7 +192,9 @@ async def connected(url, engine=None):
 @contextlib.asynccontextmanager
 async def proxy_before(*engines, **settings):
     """A proxy in this process. The engines are running already."""
-    app = create_app(config.load({"backend": [engine.url for engine in engines], **settings}, {}))
+    app = create_app(
+        config.load({"backend": [engine.url for engine in engines], "health_interval": 3600, **settings}, {})
+    )
     async with server.listening(app, "127.0.0.1", 0) as url, connected(url, engines[0]) as client:
         yield client
 

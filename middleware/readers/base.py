@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from middleware.events import Channel, Evidence, Span, Step
-from middleware.grammar import Atom
+from middleware.grammar import Atom, Grammar
 from middleware.spelling import Spellings
 from middleware.splitter import Splitter
 
@@ -21,6 +21,7 @@ class Stream:
     lagging: bool = False  # text may trail its ids
     unwanted: Collection[str] = ()  # atoms whose text is there only because we asked for special tokens
     printed: set[int] = field(default_factory=set)  # atoms seen to have text, in streams like this one
+    vocabulary: str = ""  # a fingerprint of the tokenizer that its ids belong to
 
 
 class Reader:
@@ -54,6 +55,11 @@ class Reader:
 
     def text(self, start: int = 0) -> str:
         return self.said[start:].decode(errors="surrogatepass")
+
+    def said_in(self, grammar: Grammar) -> str:
+        """The raw output, marked for a grammar that may have other atoms."""
+        names = self.splitter.grammar.names
+        return self.text() if names == grammar.names else grammar.mark(self.text().translate(names))
 
     def detach(self, origin: Splitter, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
         """The stream has ended early. Returns the splitter with which another can go on."""

@@ -1,0 +1,116 @@
+"""The backends together: which serve a model, which are well, and which should take a conversation."""
+
+import asyncio
+import hashlib
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+
+import structlog
+
+from backends import errors
+from backends.backend import Backend
+from backends.client import Headers
+from middleware.errors import ApiError
+
+log = structlog.get_logger()
+
+_LOAD_FACTOR = 1.25  # of the mean, past which a backend's conversations spill over
+_LOAD_FLOOR = 4
+_RETRY_WINDOW = 10
+_RETRY_FLOOR = 10
+
+
+class Pool:
+    def __init__(self, new_backend: Callable[[str], Backend], retry_budget: float) -> None:
+        self.backends: list[Backend] = []
+        self._new_backend = new_backend
+        self._retry_budget = retry_budget
+        self._ended: deque[float] = deque()
+        self._retried: deque[float] = deque()
+
+    def update(self, keys: Mapping[str, str | None]) -> None:
+        """By URL. A backend that is left out gets no new request, and keeps those that it has."""
+        known = {backend.url: backend for backend in self.backends}
+        self.backends = [known.get(url) or self._new_backend(url) for url in keys]
+        for backend in self.backends:
+            backend.use_key(keys[backend.url])
+
+    async def choose(
+        self, model: str | None, affinity: bytes, caller: Headers, avoid: Collection[Backend] = ()
+    ) -> Backend:
+        """Rendezvous hashing with a bound on load, so that replicas agree without talking."""
+        backends = self.backends
+        if len(backends) > 1:
+            backends = await self._serving(model, caller)
+        backends = [backend for backend in backends if backend not in avoid]
+        backends = [backend for backend in backends if backend.healthy] or backends
+        if not backends:
+            raise errors.unreachable()
+        bound = max(math.ceil(_LOAD_FACTOR * (sum(each.load for each in backends) + 1) / len(backends)), _LOAD_FLOOR)
+        roomy = (backend for backend in backends if backend.load < bound)
+        return max(roomy, key=lambda backend: hashlib.sha256(affinity + backend.url.encode()).digest())
+
+    def note_ended(self) -> None:
+        self._recent(self._ended).append(time.monotonic())
+
+    def may_retry(self) -> bool:
+        """One engine's loss fits the budget. The next wave, from a request that crashes engines, does not."""
+        requests = sum(backend.load for backend in self.backends) + len(self._recent(self._ended))
+        if len(self._recent(self._retried)) >= _RETRY_FLOOR + self._retry_budget * requests:
+            return False
+        self._retried.append(time.monotonic())
+        return True
+
+    async def check(self) -> bool:
+        """Whether any backend answers."""
+        return any(await asyncio.gather(*(backend.check() for backend in self.backends)))
+
+    async def watch(self, interval: float) -> None:
+        while True:
+            await asyncio.sleep(interval)
+            await self.check()
+
+    def close(self) -> None:
+        for backend in self.backends:
+            backend.close()
+
+    async def _serving(self, model: str | None, caller: Headers) -> list[Backend]:
+        unknown = [backend for backend in self.backends if backend.healthy and not backend.models]
+        failures = await self._list(unknown, caller)
+        if not (serving := self._listing(model)):
+            failures += await self._list([backend for backend in self.backends if backend not in unknown], caller)
+            serving = self._listing(model)
+        if serving:
+            return serving
+        # SGLang takes any name, which is unambiguous as long as the pool has one model.
+        if len({name for backend in self.backends for name in backend.models}) == 1 and not failures:
+            serving = [backend for backend in self.backends if backend.match(model)]
+        if not serving:
+            raise min(failures, key=lambda failure: failure.status) if failures else errors.no_such_model(model)
+        return serving
+
+    def _listing(self, model: str | None) -> list[Backend]:
+        name = model or next((name for backend in self.backends for name in backend.models), "")
+        exact = [backend for backend in self.backends if name in backend.models]
+        # SGLang picks an adapter by `base:adapter`.
+        return exact or [each for each in self.backends if name.partition(":")[0] in each.models and each.match(name)]
+
+    async def _list(self, backends: list[Backend], caller: Headers) -> list[ApiError]:
+        async def ask(backend: Backend) -> ApiError | None:
+            try:
+                await backend.list_models(backend.credential or caller)
+            except ApiError as error:
+                if error.status >= 500:
+                    backend.set_health(False)
+                return error
+            return None
+
+        return [error for error in await asyncio.gather(*map(ask, backends)) if error] if backends else []
+
+    @staticmethod
+    def _recent(times: deque[float]) -> deque[float]:
+        while times and times[0] < time.monotonic() - _RETRY_WINDOW:
+            times.popleft()
+        return times

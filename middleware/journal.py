@@ -1,0 +1,122 @@
+"""All that changes a choice, written down as JSON. Another proxy replays it to arrive at the same state.
+
+A journal grows by appending, where a snapshot would be rewritten whole. It is stored, so a later release must
+be able to replay what this one writes.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from middleware.choice import Choice
+from middleware.events import Delta, Evidence, Json, Step
+from middleware.formats import Format
+from middleware.grammar import Grammar
+from middleware.readers import Stream
+from middleware.spelling import Spellings
+from middleware.splitter import Splitter
+
+_STEP_FIELDS = [each.name for each in fields(Step) if each.name != "index"]
+
+
+@dataclass(slots=True)
+class Journal:
+    entries: list[Json] = field(default_factory=list)  # that have not been stored yet
+
+
+class JournaledChoice(Choice):
+    def __init__(self, journal: Journal, index: int, start: Splitter, stream: Stream, *options: Any) -> None:
+        super().__init__(index, start, stream, *options)
+        self._journal = journal
+        header = start.header.translate(start.grammar.names)
+        place = {
+            "state": start.state.name,
+            "after_marker": start.after_marker,
+            "opener": start.opener,
+            "header": header,
+        }
+        self._note("begin", {**_described(stream, start.grammar), **place})
+
+    def read(self, step: Step) -> list[Delta]:
+        deltas = super().read(step)
+        self._note("read", _plain(step))
+        return deltas
+
+    def attach(self, stream: Stream, grammar: Grammar, state: str | None = None) -> list[Delta]:
+        deltas = super().attach(stream, grammar, state)
+        self._note("attach", {**_described(stream, grammar), "state": state})
+        return deltas
+
+    def learn_ids(self, ids: Sequence[int]) -> None:
+        super().learn_ids(ids)
+        self._note("ids", list(ids))
+
+    def end_at_stop(self, step: Step, discard: int) -> list[Delta]:
+        self._note("stop", {"step": _plain(step), "discard": discard})
+        return super().end_at_stop(step, discard)
+
+    def _note(self, kind: str, value: object) -> None:
+        self._journal.entries.append({"choice": self.index, kind: value})
+
+
+class Replay:
+    def __init__(
+        self,
+        entries: list[Json],
+        format: Format | None,
+        spellings: Spellings,
+        begin: Callable[[int, Splitter, Stream], Choice],
+        show: Callable[[Choice, list[Delta]], None],
+    ) -> None:
+        self._entries = deque(entries)
+        self._format = format
+        self._spellings = spellings
+        self._begin = begin
+        self._show = show
+        self._choices: dict[int, Choice] = {}
+
+    def run(self) -> None:
+        """May raise `Unspelled`, and then goes on from there."""
+        while self._entries:
+            self._apply(self._entries[0]["choice"], self._entries[0])
+            self._entries.popleft()
+
+    def _apply(self, index: int, entry: Json) -> None:
+        if given := entry.get("begin"):
+            stream, grammar = self._opened(given)
+            start = Splitter.new(grammar, given["state"])
+            start.after_marker, start.opener = given["after_marker"], given["opener"]
+            start.header = grammar.mark(given["header"])
+            self._choices[index] = self._begin(index, start, stream)
+            return
+        choice = self._choices[index]
+        if "read" in entry:
+            self._show(choice, choice.read(Step(**entry["read"])))
+        elif given := entry.get("attach"):
+            self._show(choice, choice.attach(*self._opened(given), given["state"]))
+        elif given := entry.get("stop"):
+            self._show(choice, choice.end_at_stop(Step(**given["step"]), given["discard"]))
+        else:
+            choice.learn_ids(entry["ids"])
+
+    def _opened(self, given: Json) -> tuple[Stream, Grammar]:
+        known = {name: given[name] for name in ("has_ids", "lagging", "unwanted", "vocabulary")}
+        stream = Stream(Evidence(given["evidence"]), self._spellings, printed=set(given["printed"]), **known)
+        return stream, Grammar(self._format, given["atoms"])
+
+
+def _described(stream: Stream, grammar: Grammar) -> Json:
+    return {
+        "evidence": stream.evidence.value,
+        "has_ids": stream.has_ids,
+        "lagging": stream.lagging,
+        "unwanted": [text for text in grammar.by_text if text in stream.unwanted],
+        "printed": sorted(stream.printed),
+        "vocabulary": stream.vocabulary,
+        "atoms": {text: atom.id for text, atom in grammar.by_text.items()},
+    }
+
+
+def _plain(step: Step) -> Json:
+    return {name: value for name in _STEP_FIELDS if (value := getattr(step, name))}

@@ -1,0 +1,74 @@
+"""What all the choices and legs of one generation share."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from middleware.choice import Choice
+from middleware.events import Delta, Json
+from middleware.gate import Rules
+from middleware.journal import Journal, JournaledChoice
+from middleware.readers import Stream
+from middleware.splitter import Splitter
+from middleware.stops import StopMatcher
+from proxy.plan import Plan
+from proxy.reply import Reply
+from proxy.routing import Routing
+from proxy.track import Track
+
+
+@dataclass(slots=True)
+class Job:
+    plan: Plan
+    reply: Reply
+    routing: Routing
+    show: Callable[[Choice, list[Delta]], None]
+    journal: Journal | None
+
+    tracks: dict[int, Track] = field(default_factory=dict)
+    legs: int = 0
+    evidence: str | None = None  # this and the next two are the first leg's
+    usage: Json = field(default_factory=dict)
+    prompt_tokens: int = 0
+    prompts: "dict[str, array[int]]" = field(default_factory=dict)  # the prompt's ids, by vocabulary
+    uncounted: int = 0  # tokens in the engines' usage that their streams did not show
+    markers: int = 0  # tokens that opening and closing the thinking take
+    wrap_up: int = 0
+
+    @property
+    def accepted(self) -> bool:
+        return any(track.choice.tokens for track in self.tracks.values())
+
+    def begin(self, index: int, start: Splitter, stream: Stream) -> Track:
+        plan, body = self.plan, self.plan.request.body
+        keep = bool(body.get("include_stop_str_in_output") or body.get("no_stop_trim"))
+        view = replace(plan.request.view, ids=plan.request.view.ids and stream.has_ids)
+        stops = StopMatcher(plan.stops, keep=keep) if plan.stops else None
+        options = index, start, stream, view, stops, body.get("min_tokens") or 0
+        choice = Choice(*options) if self.journal is None else JournaledChoice(self.journal, *options)
+        # Nobody sees a whole reply before its end, so its calls and grammars can always start again.
+        unseen = not plan.request.stream and self.routing.has_spare
+        rules = Rules(
+            limit=plan.budget,
+            wrap_up=self.wrap_up,
+            until_answer=plan.defer_grammar,
+            must_answer=bool(plan.reserve),
+            stop_tokens=body.get("stop_token_ids") or (),
+            hold_calls=plan.hold_calls or unseen,
+            hold_answer=unseen and plan.request.constrained,
+        )
+        self.tracks[index] = Track(choice, rules, self.show)
+        return self.tracks[index]
+
+    def room(self, context: int | None, spent: int) -> int | None:
+        """Tokens left for a choice, under `max_tokens` or else the model's context."""
+        total = self.plan.request.max_tokens
+        if not total and context and self.prompt_tokens:
+            total = context - self.prompt_tokens - 1
+        return None if total is None else total - spent
+
+    def apply_reserve(self, context: int | None) -> None:
+        if self.plan.reserve and (room := self.room(context, self.plan.reserve + self.markers)) is not None:
+            self.plan.budget = max(room if self.plan.budget is None else min(room, self.plan.budget), 0)
+            for track in self.tracks.values():
+                track.gate.rules.limit = self.plan.budget

@@ -1,0 +1,96 @@
+"""Which backend serves one request, and which takes over when that one fails."""
+
+import asyncio
+
+from backends.backend import Backend
+from backends.link import Link
+from middleware.errors import ApiError
+from middleware.request import ChatRequest, text_of
+from proxy.access import Caller
+from proxy.logs import Record, log
+from proxy.service import Service
+
+# The request never reached a model, so trying it elsewhere risks nothing.
+_UNDELIVERED = ("engine_unreachable", "probe_failed", "backend_key_refused", "model_not_found")
+_DOWN = ("engine_unreachable", "engine_lost")
+_AFFINITY = 4096
+
+
+class Routing:
+    def __init__(self, service: Service, caller: Caller, request: ChatRequest, record: Record) -> None:
+        self._service = service
+        self._caller = caller
+        self._record = record
+        self._model = request.model
+        first = next((message for message in request.messages if message.get("role") == "user"), {})
+        self._affinity = (caller.session or text_of(first)[:_AFFINITY]).encode()
+        self._retries = service.settings.retries
+        self._failed: list[Backend] = []
+        self._backend: Backend | None = None
+        self._link: Link | None = None
+        self._lock = asyncio.Lock()
+
+    @property
+    def has_spare(self) -> bool:
+        return len(self._service.pool.backends) > 1
+
+    async def link(self) -> Link:
+        pool, failure = self._service.pool, None
+        while True:
+            try:
+                backend = await pool.choose(self._model, self._affinity, self._caller.credential, self._failed)
+            except ApiError as error:
+                raise (failure or error) from None
+            self._use(backend)
+            try:
+                profile = await backend.profile(self._model, self._caller.credential)
+            except ApiError as error:
+                if error.status < 500 and error.code not in _UNDELIVERED:
+                    raise
+                failure = error
+                self._give_up_on(backend, error)
+                continue
+            self._model = self._model or profile.model
+            self._record.format = profile.format_name
+            self._link = Link(backend, profile, self._caller.headers_for(backend))
+            return self._link
+
+    async def instead_of(self, link: Link, error: ApiError) -> Link:
+        """Raises `error` if no other backend may be tried. A request's choices all move together."""
+        async with self._lock:
+            if self._link is not None and self._link is not link:
+                return self._link
+            if (error.status < 500 and error.status != 429) or error.code == "cannot_continue":
+                raise error
+            if link.backend in self._failed:
+                raise error
+            self._give_up_on(link.backend, error)
+            if error.code not in _UNDELIVERED:
+                if not (self.has_spare and self._retries and self._service.pool.may_retry()):
+                    raise error
+                self._retries -= 1
+            try:
+                successor = await self.link()
+            except ApiError:
+                raise error from None
+            self._record.failovers = (self._record.failovers or 0) + 1
+            moved = {"backend": link.backend.url, "successor": successor.backend.url}
+            log.warning("failover", request_id=self._record.request_id, error=error.code, **moved)
+            return successor
+
+    def close(self) -> None:
+        if self._backend:
+            self._backend.load -= 1
+            self._backend = None
+            self._service.pool.note_ended()
+
+    def _use(self, backend: Backend) -> None:
+        if self._backend:
+            self._backend.load -= 1
+        backend.load += 1
+        self._backend, self._record.backend = backend, backend.url
+
+    def _give_up_on(self, backend: Backend, error: ApiError) -> None:
+        self._failed.append(backend)
+        if error.code in _DOWN:
+            backend.set_health(False)

@@ -1,0 +1,41 @@
+"""Resumable streams in Redis."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from state.streams import PAGE, Batch, Inheritance, Page, Receipt, Status, Verdict
+
+
+class RedisStreams:
+    def __init__(self, run: Callable[..., Awaitable[Any]], ttl: float) -> None:
+        self._run = run
+        self._ttl = int(ttl * 1000) or 1
+
+    async def append(self, scope: str, name: str, owner: str, batch: Batch) -> Receipt:
+        arguments = {
+            "name": name,
+            "owner": owner,
+            "number": batch.number,
+            "last_event": batch.last_event,
+            "session": batch.session or False,
+            "status": batch.status,
+            "lease": int(batch.lease * 1000),
+            "stream_ttl": self._ttl,
+        }
+        blobs = batch.events, batch.journal, batch.checkpoint, batch.request
+        verdict, unread = await self._run(scope, "append", arguments, *blobs)
+        return Receipt(Verdict(verdict.decode()), unread / 1000)
+
+    async def read(self, scope: str, name: str, first_batch: int) -> Page | None:
+        found = await self._run(scope, "read", {"name": name, "first": first_batch, "most": PAGE})
+        if not found:
+            return None
+        events, batches, last_event, status, orphaned = found
+        return Page(events, batches, last_event, Status(status.decode()), bool(orphaned))
+
+    async def claim(self, scope: str, name: str, owner: str) -> Inheritance | None:
+        found = await self._run(scope, "claim", {"name": name, "owner": owner, "lease": int(Batch(0).lease * 1000)})
+        return Inheritance(*found) if found else None
+
+    async def cancel(self, scope: str, name: str) -> bool:
+        return bool(await self._run(scope, "cancel", {"name": name, "stream_ttl": self._ttl}))
