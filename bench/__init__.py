@@ -1,0 +1,1 @@
+"""The benchmark and the soak. See `./scripts/bench --help`."""

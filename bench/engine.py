@@ -1,0 +1,144 @@
+"""The paced engine: `python -m bench.engine DIALECT FORMAT PORT`.
+
+It plays back rendered replies. Whatever has no plan, such as a probe or a health check, goes to the scripted engine.
+"""
+
+import asyncio
+import gc
+import itertools
+import sys
+import time
+from dataclasses import dataclass, field
+
+import aiohttp
+import orjson
+import uvloop
+
+from bench import render, wire
+from bench.plan import Json, Plan
+
+_STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\ntransfer-encoding: chunked\r\n\r\n"
+_WHOLE = b"HTTP/1.1 %d -\r\ncontent-type: %s\r\ncontent-length: %d\r\n\r\n%s"
+_serial = itertools.count()
+
+
+@dataclass
+class Engine:
+    dialect: str
+    format: str
+    scripted: aiohttp.ClientSession
+    notes: dict[str, Json] = field(default_factory=dict)
+    held: list["Playback"] = field(default_factory=list)
+    idle: set[asyncio.Transport] = field(default_factory=set)
+
+    def control(self, command: str) -> object:
+        match command:
+            case "notes":
+                notes, self.notes = self.notes, {}
+                return notes
+            case "held":
+                return len(self.held)
+            case "release":
+                for n, playback in enumerate(self.held):
+                    playback.start(delay=n / 5000)
+                self.held.clear()
+            case "close-idle":
+                for transport in self.idle:
+                    transport.close()
+        return None
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.congested = engine, False
+        self._request = wire.Message()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.engine.idle.discard(self.transport)
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+
+    def data_received(self, data: bytes) -> None:
+        self.engine.idle.discard(self.transport)
+        if not self._request.feed(data):
+            return
+        (method, path, _), raw = self._request.first_line(), self._request.body()
+        self._request = wire.Message()
+        if path.startswith("/bench/"):
+            self._reply(200, "application/json", orjson.dumps(self.engine.control(path.removeprefix("/bench/"))))
+        elif path == "/v1/chat/completions" and (plan := Plan.of(body := orjson.loads(raw))):
+            Playback(self, plan, body).start()
+        else:
+            self._task = asyncio.create_task(self._delegate(method, path, raw))
+
+    async def _delegate(self, method: str, path: str, body: bytes) -> None:
+        async with self.engine.scripted.request(method, path, data=body) as response:
+            self._reply(response.status, response.content_type, await response.read())
+
+    def _reply(self, status: int, kind: str, body: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(_WHOLE % (status, kind.encode(), len(body), body))
+            self.engine.idle.add(self.transport)
+
+
+class Playback:
+    def __init__(self, connection: Connection, plan: Plan, body: Json) -> None:
+        engine = connection.engine
+        self._connection, self._plan = connection, plan
+        self._reply = render.render(engine.dialect, engine.format, plan, body)
+        self._id = b"%016x" % next(_serial)
+        self._loop = asyncio.get_running_loop()
+        self._at = 0
+        self._sent: list[float] = []
+        if plan.tag:
+            turns = (message for message in body["messages"] if message["role"] == "assistant")
+            thoughts = [turn.get("reasoning_content") or turn.get("reasoning") for turn in turns]
+            engine.notes[plan.tag] = {"sent": self._sent, "thoughts": thoughts}
+        connection.transport.write(_STREAM + self._reply.greeting.replace(self._reply.id, self._id, 1))
+
+    def start(self, delay: float = 0) -> None:
+        self._due = time.monotonic() + delay
+        self._wait()
+
+    def _wait(self) -> None:
+        self._loop.call_later(max(self._due - time.monotonic(), 0), self._write)
+
+    def _write(self) -> None:
+        connection, plan, steps = self._connection, self._plan, self._reply.steps
+        if connection.transport.is_closing():
+            return
+        if connection.congested:
+            self.start(delay=0.005)
+            return
+        data = b"".join(steps[self._at : self._at + plan.burst]).replace(self._reply.id, self._id)
+        self._at += plan.burst
+        self._due += plan.burst / plan.rate
+        self._sent.append(time.monotonic())
+        connection.transport.write(data)
+        if self._at >= len(steps):
+            connection.engine.idle.add(connection.transport)
+        elif self._at == plan.cut:
+            connection.transport.close()
+        elif self._at == plan.hold:
+            connection.engine.held.append(self)
+        else:
+            self._wait()
+
+
+async def serve(dialect: str, format: str, port: str) -> None:
+    async with render.scripted(dialect, format) as scripted, aiohttp.ClientSession(scripted.url) as session:
+        engine = Engine(dialect, format, session)
+        gc.freeze()  # keeps collections too short to show as latency
+        await asyncio.get_running_loop().create_server(lambda: Connection(engine), "127.0.0.1", int(port), backlog=4096)
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(*sys.argv[1:]))

@@ -1,0 +1,187 @@
+"""The measurements. Each loads one gateway, checks every reply, and gives figures by name."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from dataclasses import replace
+
+from bench.client import Recording, chat, connect, control
+from bench.gateways import Target
+from bench.plan import Json, Plan
+from bench.process import Failed
+
+Figures = dict[str, float]
+_TEXTS = 8  # different replies and prompts among a run's streams
+_FEW = 20  # streams: about as many as LiteLLM can carry on one core
+
+
+async def paced(target: Target, streams: int, seconds: float, burst: int = 1, sessions: bool = False) -> Figures:
+    """CPU per chunk while all streams are open, and again with their starts and ends counted in."""
+    streams = min(streams, _FEW) if target.name == "litellm" else streams
+    ramp = 0.64  # whole periods, at either burst, so that the streams' phases end up evenly spread
+    plan = Plan(round((seconds + ramp + 0.4) * 50) + burst, rate=50, burst=burst)
+    before = _cpu(target)
+    run = asyncio.ensure_future(_staggered(target, plan, streams, ramp, sessions))
+    await asyncio.sleep(ramp + 0.3)
+    cpu, start = _cpu(target), time.monotonic()
+    await asyncio.sleep(seconds)
+    cpu, end = _cpu(target) - cpu, time.monotonic()
+    recordings = await run
+    whole = _cpu(target) - before
+
+    notes = await control(target.engine.port, "notes")
+    arrivals = {recording.plan.tag: target.verify(recording).arrivals for recording in recordings}
+    figures = _percentiles("token", _delays(arrivals, notes, burst, start, end))
+    if target.process:
+        # Those delivered, not those sent: a gateway that falls behind would look cheaper than it is.
+        chunks = sum(_delivered(stream, end) - _delivered(stream, start) for stream in arrivals.values())
+        if not chunks:
+            raise Failed("delivered nothing while it was timed")
+        figures |= {"cpu_us": cpu / chunks * 1e6, "whole_us": whole / (streams * plan.tokens) * 1e6}
+        figures["busy"] = cpu / (end - start) * 100
+    return {**figures, "streams": streams}
+
+
+async def long_stream(target: Target, tokens: int, rounds: int) -> Figures:
+    """Every reply has the same pace. The cost of a 32-token one is taken off each, to leave what length adds."""
+
+    async def cost(length: int, times: int) -> float:
+        before = _cpu(target)
+        recordings = await _in_turn(target, Plan(length, rate=16_000, burst=32), times)
+        spent = _cpu(target) - before
+        for recording in recordings:
+            target.verify(recording)
+        return spent / times
+
+    await cost(1000, 2)
+    fixed = await cost(32, 4 * rounds)
+    before, long, after = await cost(1000, rounds), await cost(tokens, 1), await cost(1000, rounds)
+    short_us, long_us = ((before + after) / 2 - fixed) / (1000 - 32) * 1e6, (long - fixed) / (tokens - 32) * 1e6
+    return {"short_us": short_us, "long_us": long_us, "ratio": long_us / short_us}
+
+
+async def first_token(target: Target, requests: int) -> Figures:
+    # The first write reaches the first word, so that dropping the markers costs a splitter no time.
+    recordings = await _in_turn(target, Plan(16, rate=4000, burst=8), requests + 10)
+    return _percentiles("first", [_first_token(target, recording) for recording in recordings][10:])
+
+
+async def short_replies(target: Target, seconds: float) -> Figures:
+    plan, recordings = Plan(16, burst=16), []
+    request = chat(plan.body())
+
+    async def work() -> None:
+        async with connect(target.port) as connection:
+            while time.monotonic() < start + seconds:
+                recordings.append(await connection.send(request, plan))
+
+    cpu, start = _cpu(target), time.monotonic()
+    await asyncio.gather(*(work() for _ in range(_FEW)))
+    cpu, spent = _cpu(target) - cpu, time.monotonic() - start
+    for recording in recordings:
+        target.verify(recording)
+    return {"per_second": len(recordings) / spent, "request_us": cpu / len(recordings) * 1e6, "busy": cpu / spent * 100}
+
+
+async def open_streams(target: Target, streams: int) -> Figures:
+    """The engine holds each stream in the middle of its thinking until all are open."""
+    plan, engine = Plan(32, rate=400, burst=8, hold=16), target.engine.port
+    request, before, replies = chat(plan.body()), target.process.rss(), []
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(control, engine, "release")
+        while len(replies) < streams:
+            for _ in range(min(100, streams - len(replies))):
+                replies.append((await stack.enter_async_context(connect(target.port))).send(request, plan))
+            # Arriving all at once would measure a queue of requests, not open streams.
+            while await control(engine, "held") < len(replies) - 100 * (len(replies) < streams):
+                for reply in filter(asyncio.Future.done, replies):
+                    target.verify(reply.result())  # it has ended early: this says why
+                await asyncio.sleep(0.01)
+        await asyncio.sleep(0.5)
+        rss = target.process.rss()
+        await control(engine, "release")
+        recordings = await asyncio.gather(*replies)
+    for recording in recordings:
+        target.verify(recording)
+    return {"stream_kib": (rss - before) / streams / 1024, "rss_mib": rss / 2**20, "streams": streams}
+
+
+async def agent_turn(target: Target, turns: int, requests: int) -> Figures:
+    """The gateway serves each earlier turn itself, and gets it back without its thinking."""
+    plan = Plan(256, burst=64, call=True)
+    messages = [{"role": "system", "content": "Read every page."}, {"role": "user", "content": plan.content()}]
+    thoughts = []
+    for turn in range(1, turns + 1):
+        reply = target.verify(await target.ask(plan, chat(plan.body(messages))))
+        thoughts.append("".join(plan.script(target.engine.format).thinking))
+        plan = replace(plan, seed=turn)
+        if turn == turns:
+            plan = replace(plan, prompt=1000 * (turns + 1), rate=32_000, tag="agent")
+        call = {"id": reply.call_id, "type": "function", "function": {"name": "read", "arguments": reply.arguments}}
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": reply.call_id, "content": plan.content(1000)})
+
+    recordings = await _in_turn(target, plan, requests + 1, messages)
+    seen = (await control(target.engine.port, "notes"))["agent"]["thoughts"]
+    restored = sum((got or "").strip() == thought.strip() for got, thought in zip(seen, thoughts, strict=True))
+    waits = [_first_token(target, recording) for recording in recordings][1:]
+    return {"first_p50": _percentiles("first", waits)["first_p50"], "restored": restored, "turns": turns}
+
+
+async def huge_prompt(target: Target, tokens: int) -> Figures:
+    """The longest that another stream's token is held up while the huge request is served."""
+    plan = Plan(16, burst=16, prompt=tokens)
+    request = chat(plan.body())
+    rehearsal = await target.ask(plan, request)  # the engine renders its reply now, not while it is timed
+    target.verify(rehearsal)
+    others = Plan(round(50 * (1.5 + min(rehearsal.times[-1] - rehearsal.began, 3))), rate=50)
+    run = asyncio.ensure_future(_staggered(target, others, _FEW, ramp=0.02))
+    await asyncio.sleep(0.7)
+    huge = await target.ask(plan, request)
+    recordings, notes = await run, await control(target.engine.port, "notes")
+    arrivals = {recording.plan.tag: target.verify(recording).arrivals for recording in recordings}
+    delays = _delays(arrivals, notes, others.burst, huge.began - 0.02, huge.times[-1] + 0.1)
+    return {"pause_ms": max(delays) * 1e3, "own_ms": _first_token(target, huge) * 1e3}
+
+
+async def _staggered(target: Target, plan: Plan, streams: int, ramp: float, sessions: bool = False) -> list[Recording]:
+    async def one(n: int, plan: Plan) -> Recording:
+        await asyncio.sleep(ramp * n / streams)
+        return await target.ask(plan, chat(plan.body(), session=secrets.token_hex(16) if sessions else ""))
+
+    return await asyncio.gather(*(one(n, replace(plan, seed=n % _TEXTS, tag=str(n))) for n in range(streams)))
+
+
+async def _in_turn(target: Target, plan: Plan, times: int, messages: list[Json] | None = None) -> list[Recording]:
+    request = chat(plan.body(messages))
+    async with connect(target.port) as connection:
+        return [await connection.send(request, plan) for _ in range(times)]
+
+
+def _cpu(target: Target) -> float:
+    return target.process.cpu() if target.process else 0
+
+
+def _first_token(target: Target, recording: Recording) -> float:
+    return min(target.verify(recording).arrivals.values()) - recording.began
+
+
+def _delivered(arrivals: dict[int, float], by: float) -> int:
+    return max((token + 1 for token, came in arrivals.items() if came < by), default=0)
+
+
+def _delays(arrivals: dict[str, dict[int, float]], notes: Json, burst: int, start: float, end: float) -> list[float]:
+    """From the engine's write to the client's read, for the tokens written in that time. Both use one clock."""
+    return [
+        came - sent
+        for tag, stream in arrivals.items()
+        for token, came in stream.items()
+        if start <= (sent := notes[tag]["sent"][token // burst]) < end
+    ]
+
+
+def _percentiles(name: str, seconds: list[float]) -> Figures:
+    """In milliseconds."""
+    ranked = sorted(seconds)
+    return {f"{name}_p{rank}": ranked[len(ranked) * rank // 100] * 1e3 for rank in (50, 99)}

@@ -1,0 +1,85 @@
+"""What is measured, at what size, and on which gateways."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from bench import measures
+from bench.gateways import COMMANDS, DIRECT, Target
+from bench.process import most_streams
+
+_DIALECTS = ("vllm", "sglang")
+_ALL = (DIRECT, *COMMANDS)
+_FAST = tuple(name for name in COMMANDS if name != "litellm")  # twenty streams already fill its core
+
+
+@dataclass(frozen=True)
+class Case:
+    """One table of the report: a measurement, by gateway and dialect."""
+
+    scenario: str
+    title: str
+    measure: Callable[[Target], Awaitable[measures.Figures]]
+    gateways: tuple[str, ...] = _ALL
+    dialects: tuple[str, ...] = _DIALECTS
+    format: str = "think"
+    redis: bool = False
+    fresh: bool = False  # needs a process that has carried no other load
+
+
+def cases(quick: bool) -> list[Case]:
+    streams, seconds = (20, 0.64) if quick else (200, 3.2)
+    long, rounds = (5000, 3) if quick else (100_000, 12)
+    crowds = (200,) if quick else (min(2000, most_streams()), min(10_000, most_streams()))
+    turns = 9 if quick else 99
+    huge = 50_000 if quick else 1_000_000
+    paced = partial(measures.paced, streams=streams, seconds=seconds)
+    return [
+        Case("paced", "Streams of 50 tokens/s", paced),
+        Case("burst", "The same, 32 events at a time", partial(paced, burst=32), tuple(COMMANDS)),
+        Case("redis", "Without Redis", paced, ("thinkproxy",), fresh=True),
+        Case("redis", "With Redis and a session id", partial(paced, sessions=True), ("thinkproxy",), redis=True),
+        *(
+            Case(
+                "long",
+                f"A {long:,}-token stream against 1,000-token ones, {format}",
+                partial(measures.long_stream, tokens=long, rounds=rounds),
+                ("thinkproxy",),
+                format=format,
+            )
+            for format in ("think", "harmony")
+        ),
+        Case(
+            "first", "First token, one request at a time", partial(measures.first_token, requests=20 if quick else 200)
+        ),
+        Case(
+            "short",
+            "Replies of 16 tokens, 20 at a time",
+            partial(measures.short_replies, seconds=0.3 if quick else 2),
+            tuple(COMMANDS),
+            dialects=("vllm",),
+        ),
+        *(
+            Case(
+                "memory",
+                f"{crowd:,} open streams",
+                partial(measures.open_streams, streams=crowd),
+                _FAST,
+                dialects=("vllm",),
+                fresh=True,
+            )
+            for crowd in dict.fromkeys(crowds)
+        ),
+        Case(
+            "agent",
+            f"An agent's turn of {1000 * (turns + 1):,} tokens in {2 * turns + 2} messages",
+            partial(measures.agent_turn, turns=turns, requests=3 if quick else 20),
+            (DIRECT, *_FAST),
+        ),
+        Case(
+            "huge",
+            f"Other streams while a prompt of {huge:,} tokens arrives",
+            partial(measures.huge_prompt, tokens=huge),
+            (DIRECT, *_FAST),
+        ),
+    ]
