@@ -51,6 +51,7 @@ x-if-running: &if-running
 services:
   proxy:
     build: .
+    stop_grace_period: 30s # longer than the proxy's own shutdown_grace
     ports:
       - "${PUBLISH:-127.0.0.1:8080}:8080"
     environment:

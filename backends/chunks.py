@@ -1,15 +1,21 @@
 """Reads either engine's chat chunks, and whole replies, as steps."""
 
 import re
+from array import array
 from collections import deque
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import orjson
 
 from backends import errors
+from backends.ids import without_prompt
 from middleware.events import Json, Step, logprob_entry
+from middleware.grammar import any_of
 
+_LONG = 2048
+_PROMPT_FLAGS = ("return_token_ids", "return_prompt_token_ids", "return_input_ids_in_sglext")
 _THINKING = ("reasoning_content", "reasoning")
 # Fields that spell out the whole output, and so would give hidden thinking away.
 _REVEALING = ("meta_info", "internal_content")
@@ -22,12 +28,18 @@ class Update:
     envelope: Json
     steps: deque[Step] = field(default_factory=deque)
     usage: Json | None = None  # of one choice if there are steps, else of all
-    prompt_ids: list[int] | None = None
+    prompt_ids: Sequence[int] | None = None
     output_ids: list[list[int]] | None = None  # SGLang's, after the last step
 
     @property
     def prompt_length(self) -> int:
         return len(self.prompt_ids) if self.prompt_ids else (self.usage or {}).get("prompt_tokens") or 0
+
+
+class Strings:
+    def __init__(self, strings: Collection[str]) -> None:
+        self.pattern = re.compile(any_of(strings))
+        self.firsts = frozenset(string[0] for string in strings)
 
 
 @dataclass(slots=True)
@@ -37,31 +49,42 @@ class ChunkReader:
     asked: Json
     hide_thinking: bool = False
     has_counts: bool = False
-    unwanted: re.Pattern[str] | None = None  # special tokens that only we asked to see
+    unwanted: Strings | None = None  # special tokens that only we asked to see
     has_ids: bool = False
     top_logprobs: int = 0
     _counts: dict[int, int] = field(default_factory=dict)
 
     def read(self, data: bytes) -> Update:
         try:
+            wanted = len(data) < _LONG or any(self.asked.get(flag) for flag in _PROMPT_FLAGS)
+            data, prompt = (data, None) if wanted else without_prompt(data)
             chunk = orjson.loads(data)
             if chunk.get("error") or chunk.get("object") == "error":
                 raise errors.from_event(chunk)
-            return self._update(chunk)
-        except (ValueError, TypeError, AttributeError, KeyError):
+            update = self._update(chunk)
+            update.prompt_ids = prompt or _ids(update.prompt_ids or [])
+            return update
+        except (ValueError, TypeError, AttributeError, KeyError, OverflowError):
             raise errors.malformed("something that is not a chat completion") from None
+
+    def advance(self, index: int, count: int) -> int:
+        """Takes a choice's running count, and returns by how much it rose."""
+        seen = self._counts.get(index, 0)
+        self._counts[index] = max(count, seen)
+        return self._counts[index] - seen
 
     def _update(self, chunk: Json) -> Update:
         choices = chunk.pop("choices", None) or ()
         update = Update(chunk, usage=chunk.pop("usage", None))
         if update.usage:
             for name in ("prompt_tokens", "completion_tokens"):
-                _check(update.usage.get(name) or 0, int)
+                _ids([update.usage.get(name) or 0])
+                _check(update.usage.get(f"{name}_details") or {}, dict)
         if "prompt_token_ids" in chunk:
             update.prompt_ids = self._take(chunk, "prompt_token_ids", "return_token_ids")
         if extension := chunk.pop("sglext", None):
             update.prompt_ids = self._take(extension, "input_ids", "return_input_ids_in_sglext")
-            update.output_ids = extension.pop("output_ids", None)
+            update.output_ids = [_ids(ids) for ids in extension.pop("output_ids", None) or ()]
             if extension:
                 chunk["sglext"] = extension
         for choice in choices:
@@ -87,25 +110,23 @@ class ChunkReader:
             index=_check(choice.pop("index", 0), int),
             text=_check(delta.pop("content", None) or "", str),
             thinking=_check(thinking[0] or thinking[1] or "", str),
-            ids=ids and _check(ids, list),
-            tool_calls=delta.pop("tool_calls", None),
+            ids=ids and _ids(ids),
+            tool_calls=[_call(call) for call in delta.pop("tool_calls", None) or ()] or None,
             logprobs=_logprobs(choice.pop("logprobs", None) or {}),
-            finish=choice.pop("finish_reason", None),
+            finish=_check(choice.pop("finish_reason", None) or "", str) or None,
             choice_fields=choice,
             delta_fields=delta,
         )
         if ids:
             step.tokens = len(ids)
         elif self.has_counts and not whole:
-            seen = self._counts.get(step.index, 0)
-            step.tokens = max((usage and usage.get("completion_tokens")) or 0, seen) - seen
-            self._counts[step.index] = seen + step.tokens
+            step.tokens = self.advance(step.index, (usage and usage.get("completion_tokens")) or 0)
         elif not self.has_ids and (step.logprobs or step.text or step.thinking):
             step.tokens = len(step.logprobs or ()) or 1  # a guess, which marks the count as an estimate
         for entry in (step.logprobs or ()) if completions else ():
             del entry["top_logprobs"][self.top_logprobs :]  # that route adds the chosen token to them
         if self.unwanted:
-            step.text = self.unwanted.sub("", step.text)
+            step.text = self.unwanted.pattern.sub("", step.text)
         if step.finish:
             stop = choice.get("stop_reason", choice.get("matched_stop"))
             step.end_of_turn = step.finish in ("stop", "tool_calls") and not isinstance(stop, str)
@@ -135,6 +156,19 @@ def _by_token(step: Step) -> list[Step]:
         return [step]
     steps = [Step(step.index, text, 1, logprobs=[entry]) for text, entry in zip(texts, entries, strict=True)]
     return [*steps[:-1], replace(step, text=texts[-1], tokens=1, logprobs=entries[-1:])]
+
+
+def _call(call: Json) -> Json:
+    function = call.get("function") or {}
+    for part in (call.get("id"), function.get("name"), function.get("arguments")):
+        _check(part if part is not None else "", str)
+    _check(call.get("index", 0), int)
+    return call
+
+
+def _ids(ids: Any) -> list[int]:
+    array("I", _check(ids, list))
+    return list(ids)
 
 
 def _check(value: Any, kind: type) -> Any:

@@ -1,6 +1,6 @@
 """One request's use of one model on one backend: the questions that it may ask on the side."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import TypeVar
 
@@ -41,7 +41,7 @@ class Link:
     async def resolve(self, call: Callable[[], T]) -> T:
         return await self.tokenizer.resolve(call)
 
-    def start_from(self, ids: list[int], request: ChatRequest, grammar: Grammar, *, continued: bool) -> Splitter:
+    def start_from(self, ids: Sequence[int], request: ChatRequest, grammar: Grammar, *, continued: bool) -> Splitter:
         """May raise `Unspelled`."""
         if not (ids and self.profile.tokenizes):
             return Splitter.new(grammar, self.profile.default_state)

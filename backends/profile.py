@@ -1,7 +1,6 @@
 """What probing has learned about one model on one backend."""
 
 import hashlib
-import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -10,10 +9,11 @@ from typing import Any, TypeVar
 
 import orjson
 
+from backends.chunks import Strings
 from backends.dialects import Dialect
 from middleware.events import Evidence
 from middleware.formats import Format
-from middleware.grammar import Grammar, any_of
+from middleware.grammar import Grammar
 from middleware.history import HistoryField
 from middleware.spelling import Run
 from middleware.switches import Switch
@@ -125,6 +125,6 @@ class Profile:
         return self.special is None or not self.special.isdisjoint(self.format.tags)
 
     @cached_property
-    def other_special(self) -> re.Pattern[str] | None:
+    def other_special(self) -> Strings | None:
         others = (self.special or frozenset()) - set(self.format.tags if self.format else ())
-        return re.compile(any_of(others)) if others else None
+        return Strings(others) if others else None

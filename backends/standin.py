@@ -68,5 +68,13 @@ def _stub(role: str, sources: list[Json]) -> Json:
 
 
 def _switches_in(message: Json) -> list[str]:
+    """The last few. The pattern is run only around the word, since a message may be megabytes long."""
+    found: list[str] = []
     text = text_of(message)
-    return _IN_MESSAGE.findall(text)[-4:] if "think" in text else []
+    end = len(text)
+    while len(found) < 4 and (at := text.rfind("think", 0, end)) >= 0:
+        start, end = max(at - 16, 0), at
+        found += [
+            each.group() for each in _IN_MESSAGE.finditer(text, start, at + 24) if each.start() <= at < each.end()
+        ]
+    return found[::-1]

@@ -49,6 +49,10 @@ class Gate:
         self._calling = False
         self._spent_before = choice.thinking_tokens
 
+    @property
+    def scouting(self) -> bool:
+        return self._scout is not None
+
     def admit(self, step: Step) -> None:
         """The choice must have read all that was `ready`. If this raises `Unspelled`, nothing has changed."""
         if self.cause:

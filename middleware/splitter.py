@@ -42,6 +42,12 @@ class Splitter:
         """Neither thinking nor an answer is under way."""
         return self.state.name in ("start", "closed", "header")
 
+    @property
+    def at_rest(self) -> bool:
+        """In the middle of thinking or an answer, with nothing held back."""
+        waiting = self.held or self.textless or self.newlines or self.after_marker or self.state.otherwise
+        return not waiting and self.state.channel in (Channel.THINKING, Channel.ANSWER)
+
     def copy(self) -> "Splitter":
         return replace(self)
 

@@ -31,6 +31,7 @@ class Writer:
     """Gives all chunks one identity: the engine's, or `identity` if a heartbeat has to go first."""
 
     def __init__(self, view: View, identity: Json, emit: Callable[[Json], None]) -> None:
+        self.muted = False  # while it is told of what has been sent another way
         self._view = view
         self._identity = identity
         self._emit = emit
@@ -49,6 +50,8 @@ class Writer:
                 self._identity[name] = value
 
     def write(self, delta: Delta, usage: Json | None = None) -> None:
+        if self.muted:
+            return
         if delta.index not in self._begun:
             self._begin(delta.index)
         view, message = self._view, dict(delta.delta_fields)
@@ -63,6 +66,15 @@ class Writer:
             choice["token_ids"] = delta.ids
         if text or delta.finish or logprobs or delta.ids or _any_set(message) or _any_set(delta.choice_fields):
             self._chunk([choice], usage)
+
+    def preview(self, envelope: Json, delta: Delta) -> Json:
+        """The chunk that such a delta would make in the middle of a stream."""
+        chunks: list[Json] = []
+        twin = Writer(self._view, self._identity, chunks.append)
+        twin._begun, twin._in_tag = {delta.index}, {delta.index} & self._in_tag
+        twin.adopt(envelope)
+        twin.write(delta)
+        return chunks[0]
 
     def heartbeat(self, index: int) -> None:
         if index not in self._begun:

@@ -20,7 +20,7 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     settings = service.settings
     caller = access.caller_of(http, settings)
     record.session_id = caller.session
-    _, body = await inbound.json_body(http, settings)
+    body = (await inbound.json_body(http, settings))[1]
     request = chat_request.parse(
         body,
         field=_reasoning_field(http) or settings.reasoning_field,
@@ -43,6 +43,8 @@ def _resumable(http: web.Request, request: ChatRequest) -> bool:
         raise invalid("X-Resumable", "must be true or false")
     if value == "true" and not request.stream:
         raise invalid("X-Resumable", 'needs `"stream": true`')
+    if value == "true" and http.app[SERVICE].settings.stateless:
+        raise invalid("X-Resumable", "needs `--redis` on a proxy with several workers")
     return value == "true"
 
 

@@ -1,5 +1,6 @@
 """The `thinkproxy` command."""
 
+import functools
 import json
 import os
 import sys
@@ -8,7 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
-from proxy import config, logs, server
+from proxy import config, logs, server, workers
 from proxy.catalogue import Catalogue
 from proxy.check import describe, examine
 from proxy.demo.show import show
@@ -68,8 +69,8 @@ def main() -> None:
 def serve(path: str | None, **flags: Any) -> None:
     """Run the proxy. Each flag is also a THINKPROXY_* variable and a key in the file."""
     settings = _settings(flags, path)
-    logs.configure(settings.log_level, settings.log_format)
-    server.run(server.serve(settings, lambda: _settings(flags, path)))
+    Catalogue(settings)  # a wrong format stops start-up here, not each worker
+    workers.run(settings, functools.partial(_settings, flags, path))
 
 
 @main.command()

@@ -40,7 +40,9 @@ def load(flags: Mapping[str, Any], environ: Mapping[str, str], path: str | None 
         origins["api_key"] = f"{settings.api_key_file}: key"
         values["api_key"] = [*settings.api_key, *_read_keys(settings.api_key_file)]
         settings = _validate(values, origins)
-    return settings.model_copy(update={"backends": _backends(settings)})
+    return settings.model_copy(
+        update={"backends": _backends(settings), "remember": settings.remember and not settings.stateless}
+    )
 
 
 def _validate(values: dict[str, Any], origins: dict[str, str]) -> Settings:

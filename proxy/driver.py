@@ -110,7 +110,7 @@ class Driver:
             headers["X-Request-Id"] += f"-{job.legs}"
         job.legs += 1
 
-        def begin(prompt: list[int]) -> None:
+        def begin(prompt: Sequence[int]) -> None:
             self._begin(link.start_from(prompt, self._request, call.grammar, continued=self._request.continued), call)
 
         first = not before and not any(track.causes for track in tracks)

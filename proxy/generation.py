@@ -6,6 +6,7 @@ from dataclasses import replace
 from backends.link import Link
 from middleware.choice import Choice
 from middleware.events import Delta, Json
+from middleware.gate import Cause
 from middleware.journal import Replay
 from middleware.splitter import Splitter
 from middleware.writer import usage_report
@@ -44,6 +45,7 @@ class Generation:
     async def run(self, link: Link, earlier: tuple[Json, list[Json]] | None = None) -> None:
         """`earlier` is the checkpoint and the journal of a proxy that could not finish."""
         job, n = self._job, self._request.n
+        self._record.served_model = link.profile.model
         try:
             if job.plan.budget is not None or job.plan.reserve:
                 await self._measure_insertions(link)
@@ -70,9 +72,15 @@ class Generation:
 
     def counts(self) -> tuple[int, int, int]:
         """Of prompt, completion and reasoning tokens."""
-        choices = self.choices
-        completion = sum(choice.tokens for choice in choices) + self._job.uncounted
-        return self._job.prompt_tokens, completion, min(sum(choice.thinking_tokens for choice in choices), completion)
+        job = self._job
+        completion, thinking = job.uncounted, 0
+        for track in job.tracks.values():
+            completion += track.choice.tokens
+            thinking += track.choice.thinking_tokens
+        for lane in job.lanes:  # nearly always a token an event, and settled before the end
+            completion += lane.unsettled
+            thinking += lane.unsettled * lane.track.choice.reader.thinking
+        return job.prompt_tokens, completion, min(thinking, completion)
 
     def usage(self) -> Json:
         return usage_report(self._job.usage, *self.counts(), estimated=self._estimated())
@@ -140,10 +148,12 @@ class Generation:
 
     def _write_record(self) -> None:
         record, job, choices = self._record, self._job, self.choices
-        causes = {cause for track in job.tracks.values() for cause in track.causes}
+        causes = [cause for track in job.tracks.values() for cause in track.causes]
         record.evidence = job.evidence
         record.legs = job.legs
-        record.leg_causes = ",".join(sorted(causes)) or None
+        record.leg_causes = ",".join(sorted(set(causes))) or None
+        record.budget_cuts = causes.count(Cause.BUDGET)
+        record.finished = sum(bool(choice.finish) for choice in choices)
         record.finish_reason = ",".join(sorted({choice.finish for choice in choices if choice.finish})) or None
         record.unanswered = sum(bool(choice.finish) and not choice.answered for choice in choices) or None
         record.estimated = self._estimated()

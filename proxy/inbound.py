@@ -1,4 +1,6 @@
-"""Reads and vets a client's request body."""
+"""Reads and vets a client's request body, within the limits."""
+
+import asyncio
 
 import orjson
 from aiohttp import web
@@ -6,34 +8,62 @@ from aiohttp import web
 from backends.dialects import is_guarded
 from middleware.errors import ApiError
 from middleware.events import Json
+from proxy.service import SERVICE, Service
 from proxy.settings import Settings
 
 MAX_DEPTH = 128
+MAX_VALUES = 2_000_000  # parsed, a value takes up to thirty times its two bytes of JSON
+UPLOADS = 4  # bodies of the largest size that may be arriving at once
 _ORJSON_DEPTH = 254
 
 
 async def json_body(http: web.Request, settings: Settings) -> tuple[bytes, Json]:
     """The body as it came and as parsed. Nothing that we cannot vet reaches an engine."""
-    try:
-        raw = await http.read()
-    except web.HTTPRequestEntityTooLarge:
-        message = f"The request body is over {settings.max_body_mb} MiB (`max_body_mb`)."
-        raise ApiError(413, "body_too_large", message) from None
-    except web.RequestPayloadError:
-        raise ApiError(400, "invalid_body", "The request body does not match its encoding.") from None
+    raw = await _receive(http, http.app[SERVICE])
+    containers = raw.count(b"[") + raw.count(b"{")
+    if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
+        raise ApiError(413, "body_too_complex", f"The request body has more than {MAX_VALUES:,} commas and brackets.")
     try:
         body = orjson.loads(raw)
     except orjson.JSONDecodeError as error:
         raise ApiError(400, "invalid_json", f"The request body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
-    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH and _too_deep(body):
+    if containers > MAX_DEPTH and _too_deep(body):
         raise ApiError(400, "body_too_deep", f"The request body is nested more than {MAX_DEPTH} levels deep.")
     for name, value in body.items():
         if value is not None and is_guarded(name) and name not in settings.allow_field:
             message = f"`{name}` is refused here. The proxy's operator can allow it with `--allow-field`."
             raise ApiError(400, "field_not_allowed", message, param=name)
     return raw, body
+
+
+async def _receive(http: web.Request, service: Service) -> bytes:
+    settings, parts, size = service.settings, [], 0
+    limit = settings.max_body_mb << 20
+    too_large = ApiError(413, "body_too_large", f"The request body is over {settings.max_body_mb} MiB (`max_body_mb`).")
+    if (http.content_length or 0) > limit:
+        raise too_large
+    try:
+        async with asyncio.timeout(settings.upload_timeout):
+            while part := await http.content.readany():
+                parts.append(part)
+                size += len(part)
+                service.arriving += len(part)
+                if size > limit:
+                    raise too_large
+                # Small requests still get through while large ones fill the allowance.
+                if service.arriving > UPLOADS * limit and size > limit >> 8:
+                    message = f"Bodies of more than {UPLOADS} times `max_body_mb` are arriving at once. Try again."
+                    raise ApiError(503, "too_many_uploads", message)
+    except TimeoutError:
+        message = f"The request body took more than {settings.upload_timeout:g} s to arrive (`upload_timeout`)."
+        raise ApiError(408, "upload_timeout", message) from None
+    except web.RequestPayloadError:
+        raise ApiError(400, "invalid_body", "The request body does not match its encoding.") from None
+    finally:
+        service.arriving -= size
+    return b"".join(parts)
 
 
 def _too_deep(body: Json) -> bool:

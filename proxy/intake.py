@@ -1,15 +1,15 @@
 """Takes one leg's updates in: checks its prompt, and hands each step to its choice."""
 
-from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from backends import echo, errors
 from backends.call import Call
 from backends.chunks import Update
 from backends.link import Link
 from middleware.errors import ApiError
-from middleware.events import Json
+from middleware.events import Json, Step
 from proxy.job import Job
+from proxy.lane import Lane
 from proxy.track import Track
 
 
@@ -19,7 +19,14 @@ class IdsIgnored(Exception):
 
 class Intake:
     def __init__(
-        self, job: Job, link: Link, call: Call, tracks: list[Track], begin: Callable[[list[int]], None], *, first: bool
+        self,
+        job: Job,
+        link: Link,
+        call: Call,
+        tracks: list[Track],
+        begin: Callable[[Sequence[int]], None],
+        *,
+        first: bool,
     ) -> None:
         """If `tracks` is empty, `begin` fills it from the prompt's ids."""
         self.usage: Json = {}  # the leg's final one
@@ -31,6 +38,8 @@ class Intake:
         self._first = first
         self._finished = False
         self._last: Track | None = None
+        self._sample: tuple[Json, Step] | None = None  # the last update, if it was a single step
+        self.may_open_lane = call.streamed and call.body.get("n") in (None, 1) and not call.body.get("logprobs")
 
     @property
     def interrupted(self) -> bool:
@@ -46,8 +55,9 @@ class Intake:
         if update.usage or update.prompt_ids:
             self._note_prompt(update)
         if not self._tracks and update.steps:
-            self._begin(update.prompt_ids or [])
+            self._begin(update.prompt_ids or ())
         self._job.reply.writer.adopt(update.envelope)
+        self._sample = (update.envelope, update.steps[0]) if len(update.steps) == 1 else None
         if self._last:
             self._last.drain()
         while update.steps:
@@ -65,6 +75,18 @@ class Intake:
         for track, ids in zip(self._tracks, update.output_ids or (), strict=False):
             track.leg_gave(ids)
 
+    def open_lane(self, event: bytes) -> Lane | None:
+        """`event` is the one that was applied last."""
+        if self._sample is None or self._last is None or self._last.interrupted or self._call.prompt_length:
+            return None
+        if lane := Lane.open(event, *self._sample, self._last, self._call, self._job.reply):
+            self._job.lanes.add(lane)
+        return lane
+
+    def close_lane(self, lane: Lane) -> None:
+        self._job.lanes.remove(lane)
+        lane.settle()
+
     def _note_prompt(self, update: Update) -> None:
         job, call, usage, length = self._job, self._call, update.usage, update.prompt_length
         final = not (update.steps and call.streamed)
@@ -81,7 +103,7 @@ class Intake:
         if usage and (final or not job.usage):
             job.usage = usage
         if update.prompt_ids and (job.plan.governed or job.routing.has_spare):
-            job.prompts[call.stream.vocabulary] = array("I", update.prompt_ids)
+            job.prompts[call.stream.vocabulary] = update.prompt_ids
         if length and not job.prompt_tokens:
             job.prompt_tokens = length
             job.apply_reserve(self._link.profile.context)

@@ -1,7 +1,6 @@
 """What all the choices and legs of one generation share."""
 
-from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from middleware.choice import Choice
@@ -11,6 +10,7 @@ from middleware.journal import Journal, JournaledChoice
 from middleware.readers import Stream
 from middleware.splitter import Splitter
 from middleware.stops import StopMatcher
+from proxy.lane import Lane
 from proxy.plan import Plan
 from proxy.reply import Reply
 from proxy.routing import Routing
@@ -26,11 +26,12 @@ class Job:
     journal: Journal | None
 
     tracks: dict[int, Track] = field(default_factory=dict)
+    lanes: set[Lane] = field(default_factory=set)
     legs: int = 0
     evidence: str | None = None  # this and the next two are the first leg's
     usage: Json = field(default_factory=dict)
     prompt_tokens: int = 0
-    prompts: "dict[str, array[int]]" = field(default_factory=dict)  # the prompt's ids, by vocabulary
+    prompts: dict[str, Sequence[int]] = field(default_factory=dict)  # the prompt's ids, by vocabulary
     uncounted: int = 0  # tokens in the engines' usage that their streams did not show
     markers: int = 0  # tokens that opening and closing the thinking take
     wrap_up: int = 0

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections import deque
-from typing import Protocol
 
 import orjson
 
@@ -15,37 +14,30 @@ from backends.link import Link
 from backends.sse import EventReader
 from middleware.errors import ApiError
 from middleware.spelling import Unspelled
+from proxy.intake import Intake
+from proxy.lane import Lane
 from proxy.pump import Tap
 from proxy.reply import Reply
 
 _MAX_WHOLE = 1 << 30
 _WIND_DOWN = 3
 _LINGER = 0.5  # after [DONE], the end of the body is worth this wait: it saves the connection
-
-
-class Listener(Protocol):
-    @property
-    def interrupted(self) -> bool:
-        """It wants no more tokens."""
-
-    def apply(self, update: Update) -> None:
-        """If this raises `Unspelled`, it is called again once the engine has answered."""
-
-    async def wind_down(self) -> bool:
-        """Stops the engine gently, if it can. Otherwise the connection is closed."""
+_FRUITLESS_LANES = 16  # an engine whose events never repeat a layout is left to the general path
 
 
 class Leg:
-    def __init__(self, call: Call, listener: Listener, reply: Reply, link: Link) -> None:
+    def __init__(self, call: Call, intake: Intake, reply: Reply, link: Link) -> None:
         self._call = call
-        self._listener = listener
+        self._intake = intake
         self._reply = reply
         self._link = link
-        self._winding_down = False
         self._events = EventReader()
         self._unread: deque[bytes] = deque()
         self._update: Update | None = None
         self._question: Unspelled | None = None
+        self._lane: Lane | None = None
+        self._lanes_left = _FRUITLESS_LANES
+        self._winding_down = False
         self._done = False
 
     async def run(self, headers: Headers) -> None:
@@ -58,26 +50,61 @@ class Leg:
             return
         with Tap(response, self._feed) as tap:
             try:
-                while not (self._done or self._listener.interrupted) and await tap.run(client.silence):
+                while not (self._done or self._intake.interrupted) and await tap.run(client.silence):
                     await self._catch_up()
             except ApiError as error:
                 client.losses += error.code == errors.lost().code
                 raise
+            finally:
+                self._close_lane()
             self._winding_down = True
             with contextlib.suppress(ApiError, TimeoutError):
-                if not self._done and self._listener.interrupted:
-                    async with asyncio.timeout(_WIND_DOWN):
-                        reading = await self._listener.wind_down()
-                        while reading and not self._done and await tap.run(_WIND_DOWN):
-                            await self._catch_up()
-                if self._done:
-                    await tap.run(_LINGER)
+                await self._wind_down(tap)
+
+    async def _wind_down(self, tap: Tap) -> None:
+        if not self._done and self._intake.interrupted:
+            async with asyncio.timeout(_WIND_DOWN):
+                reading = await self._intake.wind_down()
+                while reading and not self._done and await tap.run(_WIND_DOWN):
+                    await self._catch_up()
+        if self._done:
+            await tap.run(_LINGER)
 
     def _feed(self, data: bytes) -> bool:
-        self._unread += self._events.feed(data)
-        self._advance()
-        interrupted = self._listener.interrupted and not self._winding_down
+        """The token path. Returns true if the request's task has something to do."""
+        if self._lane:
+            spliced, data = self._lane.carry(data)
+            if not data:
+                return self._reply.send(spliced) if spliced else False
+            self._reply.queue(spliced)
+            self._close_lane()
+        while data:
+            data = self._feed_one(data)
+            if self._lane and data:
+                spliced, data = self._lane.carry(data)
+                self._reply.queue(spliced)
+                if data:
+                    self._close_lane()
+        interrupted = self._intake.interrupted and not self._winding_down
         return self._reply.flush() or self._question is not None or self._done or interrupted
+
+    def _feed_one(self, data: bytes) -> bytes:
+        """Takes one event down the general path, and opens a lane behind it if it can. Returns the rest."""
+        hopeful = self._lanes_left and self._intake.may_open_lane and not self._question
+        end = data.find(b"\n\n") + 2 if hopeful else 0
+        data, rest = (data[:end], data[end:]) if end > 1 else (data, b"")
+        self._unread += (events := self._events.feed(data))
+        if not self._question:
+            self._advance()
+        if hopeful and events and end > 1 and not (self._question or self._done):
+            self._lane = self._intake.open_lane(events[-1])
+        return rest
+
+    def _close_lane(self) -> None:
+        if lane := self._lane:
+            self._lane = None
+            self._lanes_left = _FRUITLESS_LANES if lane.unsettled else self._lanes_left - 1
+            self._intake.close_lane(lane)
 
     def _advance(self) -> None:
         try:
@@ -87,7 +114,7 @@ class Leg:
                         self._done = True
                         return
                     self._update = self._call.chunks.read(data)
-                self._listener.apply(self._update)
+                self._intake.apply(self._update)
                 self._update = None
         except Unspelled as question:
             self._question = question

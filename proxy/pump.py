@@ -12,6 +12,8 @@ from aiohttp import web
 
 from backends import errors
 
+_CHECKS = 8  # looks at an engine in each period of silence, which spares each token a look at the clock
+
 
 class Tap(asyncio.Protocol):
     """Stands before aiohttp's protocol, and hands the body to `feed` in the call that received it.
@@ -27,8 +29,8 @@ class Tap(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._inner = asyncio.Protocol()
         self._waiter: asyncio.Future[bool] | None = None
-        self._heard = 0.0
-        self._loop = asyncio.get_running_loop()
+        self._heard = False
+        self._between_chunks = False
 
     def __enter__(self) -> Self:
         connection = self._response.connection
@@ -44,15 +46,16 @@ class Tap(asyncio.Protocol):
 
     async def run(self, silence: float) -> bool:
         """True if `feed` asked for a pause, false at the end of the body."""
-        waiter: asyncio.Future[bool] = self._loop.create_future()
-        self._waiter = waiter
-        self._heard = self._loop.time()
+        waiter: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._waiter, quiet = waiter, 0
         try:
             self._pull()
             while not waiter.done():
-                if (left := self._heard + silence - self._loop.time()) <= 0:
+                if quiet >= _CHECKS:
                     raise errors.silent(silence)
-                await asyncio.wait([waiter], timeout=left)
+                self._heard = False
+                await asyncio.wait([waiter], timeout=silence / _CHECKS)
+                quiet = 0 if self._heard else quiet + 1
             return waiter.result()
         finally:
             self._waiter = None
@@ -60,9 +63,21 @@ class Tap(asyncio.Protocol):
                 waiter.exception()  # seen, even if we were cancelled in the same instant
 
     def data_received(self, data: bytes) -> None:
-        self._heard = self._loop.time()
-        self._inner.data_received(data)
-        self._pull()
+        """Whole HTTP chunks leave aiohttp's parser as they found it, so they can skip it.
+
+        It is known to be between chunks once it has made of one read just what we made of it.
+        """
+        self._heard = True
+        payload, waiter = _whole_chunks(data), self._waiter
+        if payload and self._between_chunks and waiter and not waiter.done():
+            try:
+                if self._feed(payload):
+                    waiter.set_result(True)
+            except Exception as error:  # it belongs to the request's task, not to the event loop
+                waiter.set_exception(error)
+        else:
+            self._inner.data_received(data)
+            self._between_chunks = self._pull() == [payload]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
@@ -78,29 +93,43 @@ class Tap(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._inner.resume_writing()
 
-    def _pull(self) -> None:
-        waiter = self._waiter
+    def _pull(self) -> list[bytes]:
+        """Feeds what aiohttp has parsed. Returns that, if it was all that aiohttp held."""
+        waiter, pulled = self._waiter, []
         if waiter is None or waiter.done():
-            return
+            return []
         try:
             while data := self._body.read_nowait():
+                pulled.append(data)
                 if self._feed(data):
                     waiter.set_result(True)
-                    return
+                    return []
         except aiohttp.ClientError:
             waiter.set_exception(errors.lost())
-        except Exception as error:  # it belongs to the request's task, not to the event loop
+        except Exception as error:
             waiter.set_exception(error)
         else:
             if self._body.is_eof():
                 waiter.set_result(False)
             elif self._transport is None:
                 waiter.set_exception(errors.lost())
+        return pulled
 
     def _step_aside(self) -> None:
         if self._transport and not self._transport.is_closing():
             self._transport.set_protocol(self._inner)
         self._transport = None
+
+
+def _whole_chunks(data: bytes) -> bytes | None:
+    """What `data` carries, if it is nothing but whole HTTP chunks, none of them the last."""
+    parts = data.split(b"\r\n")
+    if len(parts) == 3:  # the usual case, spelled out because it runs for every token
+        size, payload, rest = parts
+        return payload if size == b"%x" % len(payload) and not rest else None
+    payloads = parts[1::2]
+    sizes = [b"%x" % len(payload) for payload in payloads if payload]
+    return b"".join(payloads) if len(parts) % 2 and parts[::2] == [*sizes, b""] and all(payloads) else None
 
 
 class Spout:
@@ -111,6 +140,7 @@ class Spout:
         self.response.content_type = "text/event-stream"
         self.writes = 0
         self._request = request
+        self._protocol = request.protocol
         self._chunked = request.version >= aiohttp.HttpVersion11
         self._transport: asyncio.Transport | None = None
         self._early: list[bytes] = []
@@ -124,11 +154,11 @@ class Spout:
             return True
         if not self._transport.is_closing():
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-        return self._request.protocol.writing_paused
+        return self._protocol.writing_paused
 
     @property
     def congested(self) -> bool:
-        return self._request.protocol.writing_paused
+        return self._protocol.writing_paused
 
     async def open(self) -> None:
         async with self._lock:

@@ -9,7 +9,7 @@ import orjson
 from aiohttp import web
 
 from middleware.errors import ApiError
-from middleware.events import Json
+from middleware.events import Delta, Json
 from middleware.fold import Fold
 from middleware.journal import Journal
 from middleware.request import ChatRequest
@@ -55,6 +55,16 @@ class Reply:
         """Sends what was written. Returns true if the caller should await `drain`."""
         return False
 
+    def preview(self, envelope: Json, delta: Delta) -> bytes:
+        """The bytes that such a delta would be sent as. A whole reply has none, so nothing is sent or queued."""
+        return b""
+
+    def send(self, events: bytes) -> bool:
+        return False
+
+    def queue(self, events: bytes) -> None:
+        pass
+
     def caught_up(self) -> None:
         """A replay is over. All that was written until now had been sent by another proxy."""
 
@@ -97,6 +107,16 @@ class StreamedReply(Reply):
         data = b"".join(self._frames)
         self._frames.clear()
         return self._outlet.send(data)
+
+    def preview(self, envelope: Json, delta: Delta) -> bytes:
+        return frame(self.writer.preview(envelope, delta))
+
+    def send(self, events: bytes) -> bool:
+        return self._outlet.send(events)
+
+    def queue(self, events: bytes) -> None:
+        if events:
+            self._frames.append(events)
 
     def caught_up(self) -> None:
         self._replaying = False

@@ -1,5 +1,8 @@
-"""The engine routes that are relayed, by the name under which an operator can turn each off."""
+"""The routes that need no key, and those that are relayed."""
 
+OPEN = ("/health", "/ready", "/metrics")
+
+# By the name under which an operator can turn each off.
 RELAYED: dict[str, tuple[tuple[str, str], ...]] = {
     "models": (("GET", "/v1/models"),),
     "completions": (("POST", "/v1/completions"),),
@@ -11,3 +14,4 @@ RELAYED: dict[str, tuple[tuple[str, str], ...]] = {
     "responses": (("POST", "/v1/responses"),),
     "messages": (("POST", "/v1/messages"), ("POST", "/v1/messages/count_tokens")),
 }
+RELAYED_PATHS = frozenset(path for routes in RELAYED.values() for _, path in routes)

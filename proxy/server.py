@@ -1,8 +1,12 @@
-"""Runs the application on a socket until it is told to stop."""
+"""Runs the application on its sockets until it is told to stop."""
 
 import asyncio
 import contextlib
+import gc
+import multiprocessing
+import os
 import signal
+import socket
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -10,10 +14,12 @@ from aiohttp import web
 
 from proxy.app import create_app
 from proxy.logs import log
-from proxy.service import SERVICE
+from proxy.service import SERVICE, Service
 from proxy.settings import Settings, SettingsError
 
 T = TypeVar("T")
+
+_BACKLOG = 4096
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -24,45 +30,90 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(main)
 
 
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        both = host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except OSError as error:
+        raise SettingsError(f"cannot listen on host {host}, port {port}: {error.strerror}") from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+@contextlib.asynccontextmanager
+async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[web.AppRunner]:
+    """A handler is cancelled when its client leaves, which aborts its engine request."""
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=620)
+    with listener:
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+            yield runner
+        finally:
+            await runner.cleanup()
+
+
 @contextlib.asynccontextmanager
 async def listening(app: web.Application, host: str, port: int) -> AsyncIterator[str]:
-    """Yields the server's URL. A handler is cancelled when its client leaves, which aborts its engine request."""
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=5)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, host, port, backlog=4096).start()
-        except OSError as error:
-            raise SettingsError(f"cannot listen on host {host}, port {port}: {error.strerror}") from None
-        yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()
+    """Yields the server's URL."""
+    async with serving(app, listener := bind(host, port)):
+        yield url_of(listener)
 
 
-async def serve(settings: Settings, load: Callable[[], Settings]) -> None:
-    app = create_app(settings)
-
-    def reload() -> None:
-        try:
-            new = load()
-            if app[SERVICE].settings.api_key and not new.api_key:
-                raise SettingsError("api_key: removing every key would open the proxy, which needs a restart")
-        except SettingsError as error:
-            log.error("reload_failed", problem=str(error))
-            return
-        app[SERVICE].reload(new)
-        log.info("reloaded", backends=[backend.url for backend in new.backends])
-
-    async with listening(app, settings.host, settings.port) as url:
+async def serve(settings: Settings, load: Callable[[], Settings], listener: socket.socket) -> None:
+    app, loop, stop = create_app(settings), asyncio.get_running_loop(), stop_signal()
+    async with serving(app, listener) as runner:
+        service = app[SERVICE]
         if hasattr(signal, "SIGHUP"):
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
-        log.info("listening", url=url, backends=[backend.url for backend in settings.backends])
-        await stop_signal()
+            loop.add_signal_handler(signal.SIGHUP, _reload, service, load)
+        if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
+            loop.add_reader(parent.sentinel, stop.set)
+        sweeper = asyncio.create_task(_close_mute_connections(runner, service))
+        # A full collection stalls every stream, so spare it what start-up made, and run it less often.
+        gc.freeze()
+        gc.set_threshold(10_000)
+        log.info(
+            "listening", url=url_of(listener), pid=os.getpid(), backends=[backend.url for backend in settings.backends]
+        )
+        await stop.wait()
+        if parent:
+            loop.remove_reader(parent.sentinel)
+        log.info("draining", open_requests=service.open_requests)
+        await service.drain()
+        sweeper.cancel()
 
 
-async def stop_signal() -> None:
+def stop_signal() -> asyncio.Event:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         with contextlib.suppress(NotImplementedError):  # Windows
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await stop.wait()
+    return stop
+
+
+def _reload(service: Service, load: Callable[[], Settings]) -> None:
+    try:
+        new = load()
+        if service.settings.api_key and not new.api_key:
+            raise SettingsError("api_key: removing every key would open the proxy, which needs a restart")
+    except SettingsError as error:
+        log.error("reload_failed", problem=str(error))
+        return
+    service.reload(new)
+    log.info("reloaded", backends=[backend.url for backend in new.backends])
+
+
+async def _close_mute_connections(runner: web.AppRunner, service: Service) -> None:
+    """aiohttp would wait for ever for the headers of a connection's first request."""
+    mute: set[web.RequestHandler] = set()
+    while runner.server:
+        await asyncio.sleep(service.settings.upload_timeout)
+        connections = set(runner.server.connections)
+        service.spoken &= connections
+        for connection in (mute & connections) - service.spoken:
+            connection.force_close()
+        mute = connections - service.spoken

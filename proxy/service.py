@@ -14,8 +14,10 @@ from backends.pool import Pool
 from backends.probe import probe
 from backends.profile import Listed, Profile
 from middleware.errors import ApiError
+from proxy import metrics
 from proxy.catalogue import Catalogue
 from proxy.settings import Settings
+from state.absent import AbsentStore
 from state.connection import Connection
 from state.local import LocalStore
 from state.remote import RedisStore
@@ -23,6 +25,8 @@ from state.reporter import Reporter
 from state.store import Limits, Store
 
 T = TypeVar("T")
+
+_LAST_WORDS = 0.5  # seconds
 
 
 @dataclass(slots=True)
@@ -34,6 +38,51 @@ class Service:
     draining: bool = False  # it has been told to stop
     leaving: asyncio.Event = field(default_factory=asyncio.Event)  # and its time is up
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+    arriving: int = 0  # bytes of request bodies
+    spoken: set[web.RequestHandler] = field(default_factory=set)  # connections that have made a request
+    _deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each request in flight
+    _gauges: metrics.Gauges = field(default_factory=metrics.Gauges)
+
+    @property
+    def open_requests(self) -> int:
+        """A resumable stream's generation may outlive its request."""
+        return max(len(self._deadlines), len(self.tasks))
+
+    @contextlib.asynccontextmanager
+    async def admitted(self) -> AsyncIterator[None]:
+        if self.draining:
+            raise shutting_down()
+        if self.open_requests >= self.settings.max_streams:
+            raise ApiError(503, "too_many_streams", f"{self.settings.max_streams} requests are open (`max_streams`).")
+        deadline = asyncio.timeout(None)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                yield
+        except TimeoutError:
+            if deadline.expired():
+                raise shutting_down() from None
+            raise
+        finally:
+            self._deadlines.discard(deadline)
+
+    async def drain(self) -> None:
+        """Lets open requests finish, and ends those that are left at the deadline with an error."""
+        self.draining, now = True, asyncio.get_running_loop().time
+        await self._idle(now() + self.settings.shutdown_grace)
+        self.leaving.set()  # resumable streams go first, to give up their leases
+        await self._idle(now() + _LAST_WORDS)
+        for deadline in self._deadlines:
+            deadline.reschedule(now())
+        await self._idle(now() + _LAST_WORDS)
+
+    def measure(self) -> None:
+        health = {backend.url: backend.healthy for backend in self.pool.backends}
+        self._gauges.set(self.open_requests, self.store.available, health)
+
+    async def _idle(self, deadline: float) -> None:
+        while self.open_requests and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """For work that outlives the connection that asked for it."""
@@ -70,22 +119,34 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
         store = await _open_store(settings)
         service = Service(settings, Pool(new_backend, settings.retry_budget), store, Reporter(store))
         service.reload(settings)
-        watcher = asyncio.create_task(service.pool.watch(settings.health_interval))
+        chores = [asyncio.create_task(service.pool.watch(settings.health_interval))]
+        if settings.workers > 1:
+            chores.append(asyncio.create_task(_keep_measuring(service)))
         try:
             yield service
         finally:
             service.leaving.set()
             await asyncio.gather(*service.tasks, return_exceptions=True)
-            watcher.cancel()
+            for chore in chores:
+                chore.cancel()
             service.pool.close()
             await service.reporter.close()
             await store.close()
 
 
+async def _keep_measuring(service: Service) -> None:
+    """A scrape reaches only one worker."""
+    while True:
+        service.measure()
+        await asyncio.sleep(2)
+
+
 async def _open_store(settings: Settings) -> Store:
+    if settings.stateless:
+        return AbsentStore()
     limits = Limits(settings.state_ttl, int(settings.scope_mb * 2**20), settings.stream_ttl)
     if not settings.redis:
         return LocalStore(limits, int(settings.local_state_mb * 2**20))
-    connection = Connection(settings.redis, settings.redis_timeout, lambda: None)
+    connection = Connection(settings.redis, settings.redis_timeout, metrics.REDIS_ERRORS.inc)
     await connection.start()
     return RedisStore(connection, limits)

@@ -45,6 +45,12 @@ def _redis(url: str) -> str:
     return url
 
 
+def _origin(origin: str) -> str:
+    if origin != "*" and not re.fullmatch(r"[a-z][\w+.-]*://[^/\s]+/?", origin):
+        raise ValueError("must be * or an origin such as https://chat.example.com")
+    return origin.rstrip("/").lower()
+
+
 def _key(key: str) -> str:
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError("must be printable ASCII, not empty and without spaces")
@@ -114,6 +120,11 @@ class Settings(Table):
     backend_key: Key | None = Field(None, repr=False, description="The key of each backend that has none of its own.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8080, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
+    workers: int = Field(1, ge=1, le=256, description="Processes to run. Several need Redis for the stateful features.")
+    shutdown_grace: float = Field(25, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
+    cors_origin: Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], _OneOrMore] = Field(
+        (), description="An origin whose pages may call the proxy, or *."
+    )
 
     api_key: Annotated[tuple[Key, ...], _OneOrMore] = Field(
         (), repr=False, description="A key that callers must present. With none, the engine checks them."
@@ -161,6 +172,8 @@ class Settings(Table):
     engine_timeout: Seconds = Field(1800, description="Seconds that an engine may stay silent on a request.")
     probe_max_age: Seconds = Field(600, description="Seconds before a model is probed again.")
     max_body_mb: int = Field(64, ge=1, description="The largest request body, in MiB.")
+    max_streams: int = Field(10_000, ge=1, description="Requests that each worker may have open.")
+    upload_timeout: Seconds = Field(60, description="Seconds that a request may take to arrive.")
 
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level to log.")
     log_format: Literal["auto", "json", "console"] = Field(
@@ -171,6 +184,10 @@ class Settings(Table):
     backends: tuple[BackendAddress, ...] = ()
     models: tuple[ModelRule, ...] = ()
     formats: dict[str, dict[str, Any]] = {}
+
+    @property
+    def stateless(self) -> bool:
+        return self.workers > 1 and not self.redis
 
     def rule_for(self, model: str) -> ModelRule:
         return next((rule for rule in self.models if fnmatchcase(model, rule.match)), _NO_RULE)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
+from aiohttp import web
 
 from proxy import config, server
 from proxy.app import create_app
@@ -241,6 +242,23 @@ async def until(condition, seconds=10):
     async with asyncio.timeout(seconds):
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0.005)
+
+
+def answering(engine, *parts):
+    """Makes the engine answer chats with these events, or raw bytes."""
+
+    async def intercept(request, _):
+        if request.path != CHAT:
+            return None
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for part in parts:
+            await response.write(
+                part if isinstance(part, bytes) else f"data: {json.dumps(part, separators=(',', ':'))}\n\n".encode()
+            )
+        return response
+
+    engine.intercept = intercept
 
 
 def sent(engine, path=CHAT):

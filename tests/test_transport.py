@@ -14,6 +14,7 @@ from tests.harness import (
     SUM,
     SUM_ANSWER,
     SUM_THOUGHT,
+    answering,
     chat_body,
     proxy_before,
     read_reply,
@@ -31,19 +32,6 @@ def raw_request(body, version="1.1", path=CHAT):
 
 def port_of(client):
     return int(client.url.rpartition(":")[2])
-
-
-def answering(engine, *parts):
-    async def intercept(request, _):
-        if request.path != CHAT:
-            return None
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        for part in parts:
-            await response.write(part if isinstance(part, bytes) else f"data: {json.dumps(part)}\n\n".encode())
-        return response
-
-    engine.intercept = intercept
 
 
 def chunk(text, token, finish=None, delta=(), choice=(), **fields):

@@ -48,6 +48,10 @@ class Reader:
         """Tokens that have been read, and that no channel has yet."""
         return self.splitter.textless
 
+    def at_rest(self) -> Splitter | None:
+        """The splitter that places text, if text with no marker in it would now go straight through."""
+        return self.splitter if self.splitter.at_rest and not self.unplaced else None
+
     def copy(self) -> Self:
         twin = copy(self)
         twin.splitter, twin.said = self.splitter.copy(), self.said.copy()

@@ -33,6 +33,11 @@ class EngineReader(Reader):
     def thinking(self) -> bool:
         return self.splitter.thinking if self._by_ids else self._fields.thinking
 
+    def at_rest(self) -> Splitter | None:
+        counter = self.splitter
+        agreed = not self._by_ids or (counter.thinking == self._fields.thinking and not counter.state.otherwise)
+        return self._fields if agreed and self._fields.at_rest else None
+
     def copy(self) -> Self:
         twin = super().copy()
         twin._fields = self._fields.copy()

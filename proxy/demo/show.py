@@ -26,7 +26,7 @@ async def show(port: int) -> None:
                 f"curl {proxy}/v1/chat/completions -H 'Content-Type: application/json' -d '{json.dumps(_REQUEST)}'\n"
             )
             logs.configure("info", "auto")
-            await server.stop_signal()
+            await server.stop_signal().wait()
 
 
 async def _stream(url: str) -> list[Json]:

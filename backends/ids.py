@@ -1,0 +1,39 @@
+"""A long array of ids in an event, parsed only as far back as anyone looks. Mostly that is its last few."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import orjson
+
+_KEYS = (b'"prompt_token_ids":[', b'"input_ids":[')
+_TAIL_BYTES = 1024
+
+
+class LazyIds(Sequence[int]):
+    def __init__(self, digits: bytes) -> None:
+        self._digits = digits
+        self._length = digits.count(b",") + 1
+        self._parsed: list[int] = orjson.loads(b"[%b]" % digits[-_TAIL_BYTES:].partition(b",")[2])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        yield from self[:]
+
+    def __getitem__(self, where: int | slice) -> Any:
+        places = range(self._length)[where]
+        if (places if isinstance(places, int) else places.start) < self._length - len(self._parsed):
+            self._parsed = orjson.loads(b"[%b]" % self._digits)
+        skipped = self._length - len(self._parsed)
+        if isinstance(places, int):
+            return self._parsed[places - skipped]
+        return self._parsed[places.start - skipped : max(places.stop - skipped, 0)]
+
+
+def without_prompt(event: bytes) -> tuple[bytes, LazyIds | None]:
+    """Quotes inside JSON strings are escaped, so these keys cannot be matched in anyone's text."""
+    for key in _KEYS:
+        if (start := event.find(key) + len(key)) >= len(key) and (end := event.find(b"]", start)) - start > _TAIL_BYTES:
+            return event[:start] + event[end:], LazyIds(event[start:end])
+    return event, None

@@ -1,0 +1,34 @@
+# Prometheus alert rules. docs/operations.md says what to do about each.
+groups:
+  - name: thinkproxy
+    rules:
+      - alert: ThinkproxyBackendDown
+        expr: min by (backend) (thinkproxy_backend_up >= 0) == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.backend }} does not answer." }
+      - alert: ThinkproxyErrors
+        # By error code, not by status: a stream that fails has a 200.
+        expr: >-
+          sum(rate(thinkproxy_requests_total{error!~"|client_left|stream_.*", status=~"200|5.."}[5m]))
+          / sum(rate(thinkproxy_requests_total[5m])) > 0.02
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "More than 2% of requests fail." }
+      - alert: ThinkproxyFull
+        expr: sum(rate(thinkproxy_requests_total{error=~"too_many_.*"}[5m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "Requests are refused at a limit." }
+      - alert: ThinkproxyRedisDown
+        expr: min by (instance) (thinkproxy_store_up) == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} is serving without stored state." }
+      - alert: ThinkproxyNoAnswers
+        expr: >-
+          sum by (model) (rate(thinkproxy_unanswered_total[15m]))
+          / sum by (model) (rate(thinkproxy_choices_total[15m])) > 0.05
+        for: 15m
+        labels: { severity: warning }
+        annotations: { summary: "More than 5% of replies from {{ $labels.model }} have no answer." }

@@ -1,0 +1,155 @@
+"""The fast path: splices the text of ordinary events into ready-made chunks, with no JSON parsed or built.
+
+It opens after the general path has handled a plain step, and learns both layouts from that step. It takes only
+events that cannot change any state but for adding text and tokens. Those it tells the choice of in bulk, through
+the general path with the writer muted. Anything else closes it.
+"""
+
+from dataclasses import replace
+
+import orjson
+
+from backends import errors, splice
+from backends.call import Call
+from middleware.events import Channel, Delta, Json, Step
+from middleware.gate import Gate
+from middleware.grammar import is_symbol
+from proxy.reply import Reply
+from proxy.track import Track
+
+_LOG_BYTES = 4096  # of events, before the choice is told
+_MARGIN = 32  # tokens, before a budget's gate would start to hold them
+_BLANK = "\ue000"
+
+
+class Lane:
+    @classmethod
+    def open(cls, event: bytes, envelope: Json, step: Step, track: Track, call: Call, reply: Reply) -> "Lane | None":
+        choice, view = track.choice, track.choice.view
+        if view.ids or view.running_usage or reply.journal or choice.presenter.unplaced or not _is_plain(step):
+            return None
+        splitter = choice.reader.at_rest()
+        if splitter is None or not _at_rest(track.gate) or (choice.stops and choice.stops.held):
+            return None
+        thinking = splitter.state.channel is Channel.THINKING
+        if not (thinking or choice.answered) or not (choice.stream.has_ids or call.chunks.has_counts):
+            return None
+
+        grammar = choice.reader.splitter.grammar
+        banned = {marker[0] for marker in (*grammar.by_text, *splitter.state.moves) if not is_symbol(marker[0])}
+        banned.update(call.chunks.unwanted.firsts if call.chunks.unwanted else ())
+        banned.update(choice.stops.firsts if choice.stops and not thinking else ())
+        shape = splice.shape_of(
+            event, step.thinking or step.text, choice.stream.has_ids, "".join(banned), grammar.by_id
+        )
+        if shape is None:
+            return None
+        frame = b""
+        if not (thinking and view.hide_thinking):
+            blank = Delta(
+                choice.index, thinking, _BLANK, choice_fields=step.choice_fields, delta_fields=step.delta_fields
+            )
+            frame = reply.preview(envelope, blank)
+        if frame and frame.count(_BLANK.encode()) != 1:
+            return None
+        lane = cls(shape, frame, step, track, call, reply, holds_newlines=bool(splitter.state.moves))
+        return lane if lane._capacity > 0 else None
+
+    def __init__(
+        self,
+        shape: splice.Shape,
+        frame: bytes,
+        like: Step,
+        track: Track,
+        call: Call,
+        reply: Reply,
+        holds_newlines: bool,
+    ) -> None:
+        self.track = track
+        self.unsettled = 0  # events that the choice has not been told of
+        self._read = shape.read
+        self._head, _, self._tail = frame.partition(_BLANK.encode())
+        self._between = self._tail + self._head
+        self._like = like
+        self._chunks = call.chunks
+        self._writer = reply.writer
+        self._holds_newlines = holds_newlines
+        self._newlines = b""  # which a marker would make padding
+        self._log = bytearray()
+        self._capacity = self._room()
+
+    def carry(self, data: bytes) -> tuple[bytes, bytes]:
+        """Returns the client's bytes for the leading ordinary events, and what follows those events."""
+        events, rest = self._read(data)
+        log, texts, held = self._log, [], self._newlines
+        before = len(log)
+        for text, newlines, number, _ in events:
+            log += b'"%b%b",[%b],' % (text, newlines, number)
+            if not self._holds_newlines:
+                text += newlines
+            elif text:
+                text, held = held + text, newlines
+            else:
+                held += newlines
+            if text:
+                texts.append(text)
+        if len(log) > self._capacity:
+            # A token takes at least a byte of the log, so within its capacity no budget can be passed.
+            entries = log[before:]
+            del log[before:]
+            self.settle()
+            if len(entries) > self._capacity < _LOG_BYTES:
+                return b"", data
+            log += entries
+        self._newlines = held
+        self.unsettled += len(events)
+        return self._head + self._between.join(texts) + self._tail if texts and self._head else b"", rest
+
+    def settle(self) -> None:
+        """Tells the choice of all that has passed."""
+        if not self._log:
+            return
+        try:
+            flat = orjson.loads(b"[" + self._log[:-1] + b"]")
+        except orjson.JSONDecodeError:
+            raise errors.malformed("text that is not UTF-8") from None
+        finally:
+            self._log.clear()
+            self.unsettled = 0
+        texts, numbers = flat[::2], flat[1::2]
+        # The last event with text, and those after it, go one by one: the general path treats them specially.
+        last = next((at for at in reversed(range(len(texts))) if texts[at]), 0)
+        self._writer.muted = bool(self._head)
+        try:
+            for start, end in [(0, last), *((at, at + 1) for at in range(last, len(texts)))]:
+                if start < end:
+                    self.track.gate.admit(self._step("".join(texts[start:end]), numbers[start:end]))
+                    self.track.drain()
+        finally:
+            self._writer.muted = False
+        self._capacity = self._room()
+
+    def _step(self, text: str, numbers: list[list[int]]) -> Step:
+        step = replace(self._like, thinking=text) if self._like.thinking else replace(self._like, text=text)
+        if self._like.ids:
+            step.ids = [token for ids in numbers for token in ids]
+            step.tokens = len(step.ids)
+        else:
+            step.tokens = self._chunks.advance(step.index, numbers[-1][0])
+        return step
+
+    def _room(self) -> int:
+        choice, rules = self.track.choice, self.track.gate.rules
+        if rules.limit is None or not choice.reader.thinking:
+            return _LOG_BYTES
+        return min(_LOG_BYTES, rules.limit - rules.wrap_up - choice.thinking_tokens - _MARGIN)
+
+
+def _at_rest(gate: Gate) -> bool:
+    """A gate that is scouting must see each step."""
+    return not (gate.held or gate.ready or gate.cause or gate.scouting)
+
+
+def _is_plain(step: Step) -> bool:
+    extras = (*step.choice_fields.values(), *step.delta_fields.values(), step.finish, step.logprobs, step.tool_calls)
+    return bool(step.text) != bool(step.thinking) and step.tokens > 0 and all(extra is None for extra in extras)

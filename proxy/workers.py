@@ -1,0 +1,94 @@
+"""Runs the proxy in this process, or in several that share one socket."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+
+from prometheus_client.multiprocess import mark_process_dead
+
+from proxy import logs, metrics, server
+from proxy.logs import log
+from proxy.settings import Settings, SettingsError
+
+_RESTART_SECONDS = 1
+
+
+def run(settings: Settings, load: Callable[[], Settings]) -> None:
+    """`load` reads the settings again, and must be picklable."""
+    with contextlib.suppress(ImportError, ValueError, OSError):  # each stream takes two descriptors
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    listener = server.bind(settings.host, settings.port)
+    if settings.workers == 1:
+        _work(settings, load, listener)
+        return
+    logs.configure(settings.log_level, settings.log_format)
+    if not settings.redis:
+        off = "remembered thinking, sessions and resumable streams"
+        log.warning("state_disabled", reason=f"several workers need --redis for {off}")
+    with tempfile.TemporaryDirectory(prefix="thinkproxy-") as os.environ[metrics.DIRECTORY]:
+        _Supervisor(settings, load, listener).run()
+
+
+def _work(settings: Settings, load: Callable[[], Settings], listener: socket.socket) -> None:
+    logs.configure(settings.log_level, settings.log_format)
+    server.run(server.serve(settings, load, listener))
+
+
+class _Supervisor:
+    def __init__(self, settings: Settings, load: Callable[[], Settings], listener: socket.socket) -> None:
+        self._settings = settings
+        self._load = load
+        self._listener = listener
+        self._workers: list[BaseProcess] = []
+        self._stopping = False
+
+    def run(self) -> None:
+        signal.signal(signal.SIGINT, self._stop)
+        signal.signal(signal.SIGTERM, self._stop)
+        while not self._stopping or self._workers:
+            while not self._stopping and len(self._workers) < self._settings.workers:
+                self._start()
+            wait([worker.sentinel for worker in self._workers], _RESTART_SECONDS)
+            for worker in [worker for worker in self._workers if not worker.is_alive()]:
+                self._workers.remove(worker)
+                mark_process_dead(worker.pid)  # type: ignore[no-untyped-call]
+                if not self._stopping:
+                    log.error("worker_died", pid=worker.pid, exit_code=worker.exitcode)
+                    time.sleep(_RESTART_SECONDS)
+
+    def _start(self) -> None:
+        # Spawned, not forked: prometheus_client decides how it counts when it is imported.
+        arguments = self._settings, self._load, self._listener
+        worker = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # inherited, so that a reload cannot kill it as it starts
+        worker.start()
+        signal.signal(signal.SIGHUP, self._reload)
+        self._workers.append(worker)
+        if self._stopping:
+            worker.terminate()
+
+    def _stop(self, *_: object) -> None:
+        self._stopping = True
+        self._tell(signal.SIGTERM)
+
+    def _reload(self, *_: object) -> None:
+        with contextlib.suppress(SettingsError):  # each worker logs it
+            new = self._load()
+            keys = new.api_key or self._settings.api_key
+            self._settings = self._settings.model_copy(update={"backends": new.backends, "api_key": keys})
+        self._tell(signal.SIGHUP)
+
+    def _tell(self, number: int) -> None:
+        for worker in self._workers:
+            if worker.pid and worker.exitcode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(worker.pid, number)

@@ -1,0 +1,116 @@
+"""The fast paths give what the general ones give, and pump.py's hold on aiohttp is sound."""
+
+import asyncio
+import json
+import random
+import re
+
+import aiohttp
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from backends.ids import without_prompt
+from proxy.lane import Lane
+from proxy.pump import Tap
+from tests.harness import scripted
+from tests.scripted import Model, Tokenizer
+from tests.scripted.harmony import ANALYSIS, FINAL, NEXT, harmony_model
+
+WORDS = [
+    " a",
+    " word",
+    "B",
+    "\n",
+    "\n\n",
+    "x\n",
+    '"',
+    "\\",
+    "\\n",
+    "\t",
+    " é",
+    "🦜",
+    " <",
+    "</\0think>",
+    "\x01",
+    "{#@}",
+]
+SPECIAL = Tokenizer(added=["<tool_call>"], special=["<|im_start|>", "<|im_end|>", "<think>", "</think>"])
+REQUESTS = [
+    {},
+    {"include_reasoning": False},
+    {"headers": {"X-Reasoning-Field": "inline"}},
+    {"stop": ["B word", '"\t']},
+    {"thinking_budget": 150},
+    {"max_tokens": 90},
+    {"stop": ["</think>never"]},
+]
+
+
+def prose(rng):
+    return "\0".join(rng.choices(WORDS, [30, 30, *[1] * (len(WORDS) - 2)], k=rng.choice([5, 80, 700])))
+
+
+@pytest.mark.parametrize("seed", range(24))
+async def test_the_lane_agrees_with_the_general_path(dialect, seed, monkeypatch):
+    rng = random.Random(seed)
+    kind = rng.choice(["think", "special", "text", "harmony"])
+    tokenizer = {"special": SPECIAL, "text": Tokenizer(added=[])}.get(kind)
+    model = harmony_model() if kind == "harmony" else Model(tokenizer=tokenizer)
+    opener, closer = (ANALYSIS, NEXT + FINAL) if kind == "harmony" else ("<think>", "</think>")
+    options = {"step": rng.choice([1, 1, [1, 3, 2]]), "reasoning_parser": kind == "think" and rng.random() < 0.5}
+    carried, carry = [], Lane.carry
+    monkeypatch.setattr(Lane, "carry", lambda lane, data: carried.append(1) or carry(lane, data))
+
+    async with scripted(dialect, model, settings={"exact_text": seed % 5 == 0, "remember": False}, **options) as client:
+        await client.chat()
+        script = f"{opener}\0 a a a a\0{prose(rng)}\0{closer}\0{prose(rng)}"
+        model.reply = lambda prompt, _: " done" if prompt.endswith(closer) else script
+        for request in rng.sample(REQUESTS, 2):
+            for stream in (True, False):
+                fast = await client.chat(stream=stream, **request)
+                with monkeypatch.context() as patch:
+                    patch.setattr(Lane, "open", lambda *_: None)
+                    general = await client.chat(stream=stream, **request)
+                assert fast.error is None
+                unlike = r'"id":"[^"]+"|"created":\d+'
+                assert re.sub(unlike, "", fast.raw) == re.sub(unlike, "", general.raw)
+    assert carried
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_the_tap_gives_the_body_however_it_is_framed_and_cut(seed):
+    rng = random.Random(seed)
+    pieces = [b"data: x\n\n", b"a\r\nb", b"1\r\nz\r\n", b"0\r\n\r\n", b"y" * 70_000]
+    payloads = rng.choices(pieces, [20, 1, 1, 1, 0.3], k=120)
+    writes = []
+    for payload in payloads:
+        chunk = b"%x\r\n%b\r\n" % (len(payload), payload)
+        cut = rng.randrange(len(chunk)) if rng.random() < 0.2 else 0
+        writes += [chunk[:cut], chunk[cut:]]
+
+    async def engine(reader, writer):
+        for _ in range(2):  # the connection must be fit for the next request
+            await reader.readuntil(b"\r\n\r\n")
+            for data in [b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n", *writes, b"0\r\n\r\n"]:
+                writer.write(data)
+                for _ in range(rng.choice([0, 3, 3])):
+                    await asyncio.sleep(0)
+        writer.close()
+
+    async with await asyncio.start_server(engine, "127.0.0.1", 0) as server, aiohttp.ClientSession() as session:
+        for _ in range(2):
+            got = []
+            response = await session.get(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/")
+            with Tap(response, lambda data, got=got: got.append(data) or rng.random() < 0.05) as tap:
+                while await tap.run(10):  # noqa: ASYNC110
+                    await asyncio.sleep(0.001)
+            assert b"".join(got) == b"".join(payloads)
+
+
+@given(st.integers(400, 900), st.integers(-1000, 1000), st.integers(-1000, 1000))
+def test_ids_that_are_parsed_lazily(length, start, stop):
+    ids = [n * 37 for n in range(length)]
+    event, lazy = without_prompt(json.dumps({"prompt_token_ids": ids, "a": 1}, separators=(",", ":")).encode())
+    assert json.loads(event) == {"prompt_token_ids": [], "a": 1}
+    assert (len(lazy), lazy[-1], lazy[start:stop], list(lazy)) == (length, ids[-1], ids[start:stop], ids)

@@ -1,0 +1,238 @@
+"""Limits, shutdown, workers, CORS and metrics."""
+
+import asyncio
+import gzip
+import json
+import os
+import re
+import resource
+import signal
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from proxy.facts import LOGGED
+from tests.harness import (
+    CHAT,
+    SUM,
+    SUM_ANSWER,
+    answering,
+    assistant,
+    bearer,
+    chat_body,
+    connected,
+    proxy_process,
+    read_reply,
+    scripted,
+    until,
+    user,
+)
+from tests.scripted import Engine
+
+ROOT = Path(__file__).parent.parent
+KEY = bearer("k")
+TRACE = "00-" + "a" * 32 + "-" + "b" * 16 + "-01"
+
+
+async def samples(client):
+    text = await (await client.get("/metrics")).text()
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def total(found, name, **labels):
+    return sum(s.value for s in found if s.name == f"thinkproxy_{name}" and s.labels.items() >= labels.items())
+
+
+async def raw(client, data):
+    reader, writer = await asyncio.open_connection("127.0.0.1", client.url.rpartition(":")[2])
+    writer.write(data)
+    return reader, writer
+
+
+def head(length):
+    return f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n".encode()
+
+
+async def hanging(client, path=CHAT, headers=None):
+    before = len(client.engine.generations)
+    client.engine.fail_after = (4, "hang")
+    response = await client.post(path, chat_body(stream=True, prompt=SUM), headers)
+    await until(lambda: client.engine.generations[before:] and len(client.engine.generations[-1].tokens) == 4)
+    return response
+
+
+async def test_limits_hold_under_a_cap_on_memory():
+    async with Engine("vllm") as engine, proxy_process("--backend", engine.url) as client:
+        resource.prlimit(client.process.pid, resource.RLIMIT_DATA, (700 << 20, 700 << 20))
+
+        async def refusal(data, **headers):
+            response = await client.session.post(client.url + CHAT, data=data, headers=headers)
+            return response.status, (await response.json())["error"]["code"]
+
+        reader, writer = await raw(client, head(1 << 40))
+        assert b"max_body_mb" in await reader.readuntil(b"}}")
+        writer.close()
+        bomb = gzip.compress(bytes(1 << 26), 1) * 16
+        assert await refusal(bomb, **{"Content-Encoding": "gzip"}) == (413, "body_too_large")
+        assert await refusal(b"[" * 1_000_000) == (400, "invalid_json")
+        assert await refusal(b'{"a": [' + b"{}," * 200_000 + b"[" * 200 + b"]" * 201 + b"}") == (400, "body_too_deep")
+
+        uploads = [await raw(client, head(60 << 20) + b" " * (59 << 20)) for _ in range(6)]
+        replies = [asyncio.ensure_future(reader.readuntil(b"}}")) for reader, _ in uploads]
+        done, waiting = await asyncio.wait(replies, return_when=asyncio.FIRST_COMPLETED)
+        assert b"too_many_uploads" in done.pop().result()
+        assert (await client.chat()).content == SUM_ANSWER
+        for future in waiting:
+            future.cancel()
+        for _, writer in uploads:
+            writer.transport.abort()
+
+
+async def test_a_body_of_too_many_values():
+    async with scripted() as client:
+        assert (await client.chat(padding=[0] * 2_000_001)).error["code"] == "body_too_complex"
+
+
+async def test_a_long_header_is_refused():
+    async with scripted() as client:
+        assert (await client.chat(headers={"X-Session-Id": "s" * 257})).error["param"] == "X-Session-Id"
+        response = await client.post(CHAT, chat_body(), {"X-Other": "x" * 9000})
+        assert response.status == 400 and "8190" in await response.text()
+
+
+async def test_slow_uploads_are_ended():
+    async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--upload-timeout", "0.1") as client:
+        reader, writer = await raw(client, head(100) + b"{")
+        assert b" 408 " in await reader.readline()
+        writer.close()
+        reader, writer = await raw(client, b"POST /v1/chat")
+        assert await asyncio.wait_for(reader.read(), 10) == b""
+        writer.close()
+
+
+async def test_open_streams_are_limited():
+    async with scripted(settings={"max_streams": 1}) as client:
+        await client.chat()
+        response = await hanging(client)
+        assert (await client.chat()).error["code"] == "too_many_streams"
+        assert (await client.get("/health")).status == 200
+        client.engine.fail_after = None
+        await response.read()
+        assert (await client.chat()).status == 200
+
+
+async def test_an_endless_event_fails_its_request_alone():
+    async with scripted() as client:
+        await client.chat()
+        answering(client.engine, b"data: ", *[b"x" * (1 << 20)] * 70)
+        assert "64 MiB" in (await client.chat()).error["message"]
+        client.engine.intercept = None
+        assert (await client.chat()).content == SUM_ANSWER
+
+
+@pytest.mark.parametrize("grace", ["30", "0.1"])
+async def test_sigterm(grace):
+    async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--shutdown-grace", grace) as client:
+        client.engine = engine
+        await client.chat()
+        chat, relayed = await hanging(client), await hanging(client, "/v1/completions")
+        client.process.send_signal(signal.SIGTERM)
+        await until(lambda: client.lines[-1]["event"] == "draining" or grace != "30")
+        if grace == "30":
+            assert (await client.get("/ready")).status == 503
+            assert (await client.chat()).error["code"] == "shutting_down"
+            engine.fail_after = None
+        reply = read_reply(200, chat.headers, await chat.text())
+        assert reply.content == SUM_ANSWER if grace == "30" else reply.error["code"] == "shutting_down"
+        assert ("shutting_down" in await relayed.text()) == (grace != "30")
+        assert await client.process.wait() == 0
+
+
+async def test_workers_share_state_and_metrics_and_are_replaced(redis):
+    async with Engine("vllm") as engine:
+        flags = "--backend", engine.url, "--workers", "2", "--redis", redis.url, "--redis-timeout", "5"
+        async with proxy_process(*flags) as client:
+
+            def started():
+                return [line["pid"] for line in client.lines if line["event"] == "listening"]
+
+            await until(lambda: len(started()) == 2, 30)
+            for stopped in started():  # so that each worker has to serve
+                os.kill(stopped, signal.SIGSTOP)
+                async with connected(client.url) as fresh:
+                    await fresh.chat(headers={**KEY, "X-Session-Id": "s"})
+                os.kill(stopped, signal.SIGCONT)
+            await until(lambda: sum(line["event"] == "request" for line in client.lines) == 2)
+            os.kill(started()[0], signal.SIGKILL)
+            await until(lambda: len(started()) == 3, 30)
+            assert total(await samples(client), "tokens_total", kind="reasoning") == 50
+            assert (await (await client.get("/v1/sessions/s", KEY)).json())["usage"]["requests"] == 2
+            client.process.terminate()
+            assert await client.process.wait() == 0
+
+
+async def test_workers_without_redis_say_what_is_off():
+    async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--workers", "2") as client:
+        assert "--redis" in client.lines[0]["reason"]
+        assert (await client.chat(headers={"X-Session-Id": "s"})).content == SUM_ANSWER
+        assert "--redis" in await (await client.get("/v1/sessions/s", KEY)).text()
+        assert "--redis" in (await client.chat(stream=True, headers={"X-Resumable": "true"})).raw
+
+
+@pytest.mark.parametrize(("origins", "allowed"), [([], None), (["https://a.test/"], "https://a.test"), (["*"], "*")])
+async def test_cors_is_opt_in(origins, allowed):
+    async with scripted(settings={"cors_origin": origins, "api_key": "k"}) as client:
+        origin = {"Origin": "https://a.test"}
+        asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        preflight = await client.session.options(client.url + CHAT, headers=origin | asks)
+        assert preflight.headers.get("Access-Control-Allow-Headers") == (allowed and "authorization")
+        for reply in (
+            preflight,
+            await client.chat(headers=origin),
+            await client.chat(stream=True, headers=origin | KEY),
+        ):
+            assert reply.headers.get("Access-Control-Allow-Origin") == allowed
+        other = await client.chat(headers={"Origin": "https://b.test"})
+        assert other.headers.get("Access-Control-Allow-Origin") == ("*" if allowed == "*" else None)
+
+
+async def test_traceparent_is_passed_on_and_logged(log):
+    async with scripted() as client:
+        await client.chat(headers={"traceparent": TRACE})
+        assert client.engine.requests[-1].headers["traceparent"] == log[-1]["traceparent"] == TRACE
+
+
+async def test_metrics_and_the_files_that_use_them():
+    async with Engine("sglang") as engine, proxy_process("--backend", engine.url) as client:
+        await client.chat(model='made "up"\n')
+        await client.chat(thinking_budget=5, messages=[user(SUM), assistant(SUM_ANSWER), user(SUM)])
+        await client.chat(max_tokens=3)
+        await client.get("/no/such/path")
+        found = await samples(client)
+    expected = {"choices_total": 3, "unanswered_total": 1, "budget_cuts_total": 1, "backend_up": 1, "store_up": 1}
+    assert {name: total(found, name) for name in expected} == expected
+    assert total(found, "tokens_total", kind="reasoning", model="tiny-think") == 25 + 5 + 2
+    assert total(found, "restores_total", outcome="restored") == total(found, "requests_total", status="404") == 1
+    assert (total(found, "first_token_seconds_count"), total(found, "first_answer_seconds_count")) == (3, 2)
+    assert not re.search("made|such", str([sample.labels for sample in found]))
+
+    dashboard = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())
+    rules = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"][0]["rules"]
+    for query in (*rules, *(target for panel in dashboard["panels"] for target in panel["targets"])):
+        names = set(re.findall(r"thinkproxy_\w+", query["expr"]))
+        assert names and names <= {sample.name for sample in found}
+        labels = {label for sample in found if sample.name in names for label in sample.labels}
+        used = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query["expr"])))
+        assert {*used, *re.findall(r'(\w+)(?:=~?|![=~])"', query["expr"])} <= {*labels, "instance"}
+    manual = (ROOT / "docs/operations.md").read_text()
+    listed = {re.sub("^thinkproxy_|_(bucket|sum|count)$", "", s.name) for s in found if not s.name.endswith("_created")}
+    assert [name for name in (*listed, *(rule["alert"] for rule in rules)) if f"`{name}`" not in manual] == []
+
+
+def test_the_manual_lists_every_log_event_and_field():
+    manual = (ROOT / "docs/operations.md").read_text()
+    source = "".join(path.read_text() for name in ("backends", "proxy", "state") for path in (ROOT / name).glob("*.py"))
+    events = re.findall(r'log\.(?:info|warning|error)\(\s*"(\w+)"', source)
+    assert [name for name in (*events, *LOGGED) if f"`{name}`" not in manual] == []
