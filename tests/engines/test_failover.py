@@ -1,0 +1,43 @@
+"""A real engine is killed in mid-thought, and its twin finishes the reply."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.engines import rig
+from tests.harness import CHAT, FOREVER, chat_body, proxy_before, read_reply
+
+TOKENS, EVENTS_BEFORE_KILL = 120, 12
+
+
+@pytest.fixture(params=["vllm", "sglang"])
+def twins(request):
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor() as threads:
+            starts = [threads.submit(stack.enter_context, rig.serve(request.param)) for _ in range(2)]
+        yield [start.result() for start in starts]
+
+
+async def test_an_engine_is_killed_in_mid_thought(twins, log):
+    from_ids = twins[0].name == "vllm"
+    fields = {"max_tokens": TOKENS, "logprobs": True, **({"return_token_ids": True} if from_ids else {})}
+    async with proxy_before(*twins) as client:
+        unbroken = await client.chat(FOREVER, stream=True, **fields)
+        victim, survivor = sorted(twins, key=lambda engine: engine.url != log[-1]["backend"])
+        body = chat_body(FOREVER, stream=True, stream_options={"include_usage": True}, **fields)
+        async with client.post(CHAT, body) as response:
+            seen = b"".join([await response.content.readuntil(b"\n\n") for _ in range(EVENTS_BEFORE_KILL)])
+            victim.kill()
+            reply = read_reply(response.status, response.headers, (seen + await response.content.read()).decode())
+
+        assert (log[-1]["backend"], log[-1]["legs"], log[-1]["leg_causes"]) == (survivor.url, 2, "failover")
+        assert (reply.error, reply.estimated, log[-1]["estimated"]) == (None, not from_ids, not from_ids)
+        if from_ids:
+            assert (reply.choices, reply.usage) == (unbroken.choices, unbroken.usage)
+        else:
+            # Tokenized again, the text may take a few tokens more or fewer, and so reach the limit elsewhere.
+            shorter, longer = sorted((reply.thinking, unbroken.thinking), key=len)
+            assert longer.startswith(shorter) and len(shorter) > 0.9 * len(longer)
+            assert reply.usage["prompt_tokens"] == unbroken.usage["prompt_tokens"]
+        assert (await client.chat()).content and "failovers" not in log[-1]
