@@ -74,11 +74,14 @@ class Backend:
             self._attempt(name, headers)  # nobody waits: the old profile serves until there is a new one
         return known
 
-    async def list_models(self, headers: Headers) -> list[str]:
+    async def model_cards(self, headers: Headers) -> list[Json]:
         listed = (await self.client.ask("/v1/models", None, headers)).get("data")
         if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
             raise errors.malformed("a reply to /v1/models without a list of models")
-        self.models = {model.name: model for model in map(_listed, listed)}
+        return listed
+
+    async def list_models(self, headers: Headers) -> list[str]:
+        self.models = {model.name: model for model in map(_listed, await self.model_cards(headers))}
         self._stale = False
         return list(self.models)
 

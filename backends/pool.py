@@ -80,7 +80,8 @@ class Pool:
         unknown = [backend for backend in self.backends if backend.healthy and not backend.models]
         failures = await self._list(unknown, caller)
         if not (serving := self._listing(model)):
-            failures += await self._list([backend for backend in self.backends if backend not in unknown], caller)
+            others = [each for each in self.backends if each not in unknown and (each.healthy or not each.models)]
+            failures += await self._list(others, caller)
             serving = self._listing(model)
         if serving:
             return serving
@@ -104,6 +105,7 @@ class Pool:
             except ApiError as error:
                 if error.status >= 500:
                     backend.set_health(False)
+                    return None if backend.models else error  # its last list still says what it serves
                 return error
             return None
 

@@ -44,6 +44,8 @@ def check_portable(link: Link, request: ChatRequest, choice: Choice) -> None:
         raise cannot_continue("a structural tag cannot be resumed")
     if not profile.tokenizes or format != profile.format:
         raise cannot_continue("no other backend has the same format and a tokenizer")
+    if choice.view.ids and choice.ids and (request.has_media or not has_ids):
+        raise cannot_continue("the client has asked for token ids, which the other backend cannot go on with")
     if request.has_media and not (link.dialect.appends_continuation and not needs_completions(link, request)):
         raise cannot_continue("ids cannot carry its images")
     if not has_ids and stream.evidence is Evidence.ENGINE and choice.thought and (format is None or format.routed):
@@ -82,7 +84,10 @@ def later(request: ChatRequest, spent: int, room: int | None) -> ChatRequest:
     return request.with_body(body)
 
 
-async def from_ids(link: Link, request: ChatRequest, ids: list[int], room: int | None, *, past_thinking: bool) -> Call:
+async def from_ids(
+    link: Link, request: ChatRequest, ids: list[int], room: int | None, *, past_thinking: bool, shows_ids: bool = False
+) -> Call:
+    """With `shows_ids`, the client gets each step's ids, which SGLang gives only on the completions route."""
     profile = link.profile
     (ending,) = await link.resolve(lambda: link.spellings.of(ids[-16:]))
     if link.dialect.echoes_broken_prompt and ending.endswith(BROKEN):
@@ -90,7 +95,8 @@ async def from_ids(link: Link, request: ChatRequest, ids: list[int], room: int |
     if BROKEN in ending:
         request = request.with_body({**request.body, "skip_special_tokens": False})  # see echo.py
 
-    if needs_completions(link, request if past_thinking else request.unconstrained()):
+    lacks_ids = shows_ids and not profile.wire.has_ids
+    if lacks_ids or needs_completions(link, request if past_thinking else request.unconstrained()):
         if request.forces_tool or (request.has_tools and not (profile.format and profile.format.routed)):
             raise cannot_continue("this engine does not continue from token ids with its tool parser")
         call = _completions_call(link, request, ids, room)

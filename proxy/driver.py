@@ -147,7 +147,9 @@ class Driver:
             if vocabulary not in prompts:
                 prompts[vocabulary] = array("I", await link.prompt_ids(self._first_call().body))
             ids = [*prompts[vocabulary], *choice.ids]
-            call = await resume.from_ids(link, request, ids, self._room(), past_thinking=past_thinking)
+            call = await resume.from_ids(
+                link, request, ids, self._room(), past_thinking=past_thinking, shows_ids=choice.view.ids
+            )
         await track.attach(link, call.stream, call.grammar, "plain" if request.constrained and past_thinking else None)
         return call
 

@@ -53,15 +53,15 @@ def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]
 
 async def _merged_models(backends: list[Backend], caller: access.Caller) -> web.Response:
     backends = [backend for backend in backends if backend.healthy] or backends
-    asked = (backend.client.ask("/v1/models", None, caller.headers_for(backend)) for backend in backends)
+    asked = (backend.model_cards(caller.headers_for(backend)) for backend in backends)
     replies = await asyncio.gather(*asked, return_exceptions=True)
-    lists = [reply.get("data") or [] for reply in replies if isinstance(reply, dict)]
+    lists = [reply for reply in replies if isinstance(reply, list)]
     if not lists:
         failures = (reply for reply in replies if isinstance(reply, BaseException))
         raise min(failures, key=lambda failure: getattr(failure, "status", 500))
     models: dict[str, object] = {}
     for model in (model for listed in lists for model in listed):
-        models.setdefault(model.get("id"), model)
+        models.setdefault(str(model.get("id")), model)
     return json_response({"object": "list", "data": list(models.values())})
 
 

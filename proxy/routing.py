@@ -32,7 +32,7 @@ class Routing:
 
     @property
     def has_spare(self) -> bool:
-        return len(self._service.pool.backends) > 1
+        return any(backend is not self._backend for backend in self._service.pool.backends)
 
     async def link(self) -> Link:
         pool, failure = self._service.pool, None

@@ -21,7 +21,8 @@ class Track:
         self.gate = Gate(choice, rules)
         self.estimated = False
         self.causes: list[Cause] = []
-        self._show = show
+        self._send = show
+        self._repeated_ids = self._repeated_logprobs = 0  # that the client has, of tokens that a failover took back
         self._leg_ids: list[int] | None = None
 
     @property
@@ -77,14 +78,18 @@ class Track:
         choice, grammar = self.choice, link.profile.grammar
         self.causes.append(Cause.FAILOVER)
         self.gate, self._leg_ids = Gate(choice, self.gate.rules), None
+        taken_back = 0
         if choice.stream.vocabulary == link.profile.fingerprint and len(choice.ids) == choice.tokens:
             keep = cuts.before_unseen_call(choice, grammar) if has_tools else choice.tokens
             keep = await link.resolve(lambda: cuts.whole_characters(choice.ids, keep, link.spellings))
-            if keep < choice.tokens:
+            if taken_back := choice.tokens - keep:
                 choice.learn_ids(choice.ids[:keep])
         else:
             await self._ids_from_text(link)
         await self._catch_up(link, list(choice.ids))
+        if not (choice.view.hide_thinking and choice.reader.thinking):
+            self._repeated_ids += taken_back
+            self._repeated_logprobs += taken_back
 
     async def close_thinking(self, link: Link, plan: Plan, room: Callable[[], int | None]) -> None:
         """Keeps what the gate's rules allow, and hands over to the answer. That may also finish the choice."""
@@ -123,7 +128,8 @@ class Track:
         if choice.stream.has_ids and exact and has_ids and not self.causes:
             return
         with contextlib.suppress(ApiError):  # the reply is complete, so it is not failed for its count
-            if has_ids and grammar.replayable and link.profile.tokenizes:
+            same_ids = has_ids and choice.stream.vocabulary == link.profile.fingerprint
+            if same_ids and grammar.replayable and link.profile.tokenizes:
                 if grammar.atomic or splitter.thinking or not exact:
                     await link.resolve(lambda: choice.recount(grammar))
                 return
@@ -132,6 +138,14 @@ class Track:
             if not self.causes:  # a cut has counted already
                 splitter.thinking_tokens = len(await link.tokenizer.encode(choice.thought.decode()))
         self.estimated = True
+
+    def _show(self, choice: Choice, deltas: list[Delta]) -> None:
+        for delta in deltas if self._repeated_ids or self._repeated_logprobs else ():
+            ids, logprobs = min(self._repeated_ids, len(delta.ids)), min(self._repeated_logprobs, len(delta.logprobs))
+            del delta.ids[:ids], delta.logprobs[:logprobs]
+            self._repeated_ids -= ids
+            self._repeated_logprobs -= logprobs
+        self._send(choice, deltas)
 
     def _read(self, step: Step) -> None:
         self._show(self.choice, self.choice.read(step))

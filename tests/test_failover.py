@@ -1,0 +1,306 @@
+"""An engine is lost, and another finishes the reply."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+
+import pytest
+from aiohttp import web
+
+from tests.harness import (
+    CHINESE,
+    DIALECTS,
+    JSON_SUM,
+    SCHEMA,
+    SPELLED,
+    SUM,
+    SUM_ANSWER,
+    SUM_THOUGHT,
+    TOOLS,
+    WEATHER,
+    proxy_before,
+    until,
+)
+from tests.scripted import Engine, Model, Tokenizer, thinker
+from tests.scripted.harmony import harmony_model
+
+SPECIAL = {
+    "added": ("<tool_call>", "</tool_call>"),
+    "special": ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"),
+}
+PAIRS = list(itertools.product(DIALECTS, repeat=2))
+VARIANTS = {
+    "plain": dict,
+    "batched": lambda: {"step": 3},
+    "parser": lambda: {"reasoning_parser": True},
+    "parser-batched": lambda: {"reasoning_parser": True, "step": 3},
+    "special": lambda: {"model": Model(tokenizer=Tokenizer(**SPECIAL))},
+}
+IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, {"type": "text", "text": SUM}]
+CALL = ["get_weather", '{"city": "Paris"}']
+
+
+@pytest.fixture(params=PAIRS, ids="-".join)
+def dialects(request):
+    return request.param
+
+
+@contextlib.asynccontextmanager
+async def pool(*engines, **settings):
+    """The client's requests belong to a session that prefers the first engine, which is `client.engine`."""
+    async with contextlib.AsyncExitStack() as stack:
+        for engine in engines:
+            await stack.enter_async_context(engine)
+        settings = {"retry_budget": 1, "remember": False, **settings}
+        client = await stack.enter_async_context(proxy_before(*engines, **settings))
+        client.spare = engines[1]
+        for name in itertools.count():
+            client.session.headers["X-Session-Id"] = str(name)
+            await client.chat(max_tokens=1)
+            if client.engine.generations:
+                break
+        yield client
+
+
+def pair(dialects, options=dict, **settings):
+    return pool(*(Engine(dialect, tool_parser=True, **options()) for dialect in dialects), **settings)
+
+
+async def broken(client, at, question=SUM, how="error", **fields):
+    """The reply when the first engine fails after `at` tokens."""
+    client.engine.fail_after, before = (at, how), len(client.engine.generations)
+    reply = await client.chat(question, **fields)
+    client.engine.fail_after = None
+    assert not at or len(client.engine.generations) > before
+    if how == "cut":  # it is marked as down, and must be probed again while it is well
+        async with client.get("/ready"):
+            await client.chat(max_tokens=1)
+    return reply
+
+
+def counts(reply):
+    return reply.usage["prompt_tokens"], reply.usage["completion_tokens"], reply.reasoning_tokens
+
+
+def said(reply):
+    assert reply.error is None, reply.error
+    return [(each.thinking, each.content, each.calls, each.finish) for _, each in sorted(reply.choices.items())]
+
+
+async def sweep(client, question=SUM, stride=1, modes=(True, False), start=0, how="error", **fields):
+    """Fails after each number of tokens, streamed and whole in turn. Yields each reply beside the unbroken one."""
+    unbroken = await client.chat(question, stream=True, **fields)
+    length = unbroken.usage["completion_tokens"] // len(unbroken.choices)
+    for at, stream in zip(range(start, length, stride), itertools.cycle(modes)):
+        reply = await broken(client, at, question, how, stream=stream, **fields)
+        assert said(reply) == said(unbroken), (at, stream)
+        if not reply.estimated:
+            assert counts(reply) == counts(unbroken), (at, stream)
+        yield at, reply, unbroken
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("how", ["error", "cut", "stopped", 429, 503])
+async def test_before_the_first_token(dialect, how, stream, log):
+    async def refuse(*_):
+        return web.json_response({"message": "No."}, status=how)
+
+    async with pair([dialect] * 2) as client:
+        if how == "stopped":
+            await client.engine.stop()
+        client.engine.intercept = refuse if isinstance(how, int) else None
+        reply = await broken(client, 0, how=how, stream=stream)
+        assert (reply.split, reply.estimated) == ((SUM_THOUGHT, SUM_ANSWER), False)
+        assert [(line["backend"], line["failovers"]) for line in log if "failovers" in line] == [(client.spare.url, 1)]
+
+
+async def test_a_bad_request_is_not_sent_on(dialect):
+    async def refuse(*_):
+        return web.json_response({"message": "No."}, status=400)
+
+    async with pair([dialect] * 2) as client:
+        client.engine.intercept, before = refuse, len(client.spare.requests)
+        assert ((await client.chat()).status, len(client.spare.requests)) == (400, before)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+async def test_at_every_token(dialects, variant):
+    """Each pair meets every position. In the other variants, the four pairs share the positions out."""
+    from_ids = dialects[0] == "vllm"
+    stride, start = (1, 0) if variant == "plain" else (4, PAIRS.index(dialects))
+    async with pair(dialects, VARIANTS[variant]) as client:
+        for question in (CHINESE, SPELLED):
+            for engine in (client.engine, client.spare):
+                if question == SPELLED and engine.dialect == "sglang":  # counts cannot unmask a tag inside one step
+                    engine.step = min(engine.step, 2)
+            async for at, reply, _ in sweep(client, question, stride, start=start):
+                if from_ids or at > 3:
+                    assert reply.estimated != from_ids, at
+        assert client.spare.generations
+
+
+async def test_a_connection_that_breaks(dialects):
+    async with pair(dialects) as client:
+        estimates = {reply.estimated async for _, reply, _ in sweep(client, CHINESE, 13, start=5, how="cut")}
+        assert estimates == {dialects[0] == "sglang"}
+
+
+@pytest.mark.parametrize("variant", ["plain", "parser-batched"])
+async def test_ids_and_logprobs_come_once(dialect, variant):
+    async with pair(["vllm", dialect], VARIANTS[variant]) as client:
+        async for at, reply, unbroken in sweep(client, CHINESE, 3, start=3, logprobs=True, return_token_ids=True):
+            assert (reply.ids, len(reply.logprobs)) == (unbroken.ids, len(unbroken.logprobs)), at
+            assert dialect != "vllm" or reply.logprobs == unbroken.logprobs
+
+
+async def test_logprobs_from_text():
+    async with pair(["sglang"] * 2) as client:
+        async for at, reply, unbroken in sweep(client, SUM, 3, logprobs=True):
+            assert reply.logprobs == unbroken.logprobs, at
+
+
+async def test_an_engine_that_hangs(dialects):
+    async with pair(dialects, engine_timeout=0.5) as client:
+        client.engine.fail_after = 8, "hang"
+        replies = await asyncio.gather(client.chat(), client.chat(stream=True))
+        assert [reply.split for reply in replies] == [(SUM_THOUGHT, SUM_ANSWER)] * 2
+        await until(lambda: all(generation.aborted for generation in client.engine.generations[-2:]))
+
+
+@pytest.mark.parametrize("parser", [False, True])
+async def test_ids_do_not_move_to_another_vocabulary(dialect, parser):
+    other = Tokenizer(added={"<think>": 13, "</think>": 14, "<tool_call>": 3, "</tool_call>": 4})
+    first, second = Engine("vllm", reasoning_parser=parser), Engine(dialect, Model(tokenizer=other))
+    async with pool(first, second) as client:
+        async for at, reply, _ in sweep(client, SPELLED, 3):
+            assert reply.estimated == (at > 0)
+        assert not any({3, 4} & set(generation.prompt_ids) for generation in second.generations)
+        assert (await broken(client, 8, return_token_ids=True)).error["code"] == "cannot_continue"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        pytest.param({"n": 2}, id="n"),
+        pytest.param({"thinking_budget": 9}, id="budget"),
+        pytest.param({"n": 2, "thinking_budget": 9}, id="n-budget"),
+        pytest.param({"stop": [" is 5", "sum"]}, id="stop"),
+        pytest.param({"max_tokens": 12}, id="length"),
+        pytest.param({"include_reasoning": False}, id="hidden"),
+        pytest.param({"enable_thinking": False}, id="off"),
+        pytest.param({"chat_template_kwargs": {"open_think": True}}, id="opened"),
+    ],
+)
+async def test_with_controls(dialects, fields):
+    async with pair(dialects) as client:
+        assert [at async for at, *_ in sweep(client, SUM, 7, start=3, **fields)]
+
+
+async def test_one_choice_has_finished(dialects):
+    def reply(prompt, body):
+        short = next(choices) == 0 or "<think>\na\n" in prompt
+        return thinker(*(("a", "b") if short else (SUM_THOUGHT, SUM_ANSWER)))(prompt, body)
+
+    choices = itertools.repeat(1)
+    async with pair(dialects, lambda: {"model": Model(reply=reply)}) as client:
+        await broken(client, 0)
+        choices, before = itertools.count(), len(client.spare.generations)
+        result = await broken(client, 15, stream=True, n=2)
+        assert said(result) == [("a", "b", [], "stop"), (SUM_THOUGHT, SUM_ANSWER, [], "stop")]
+        # SGLang tells of no choice's end before the last one's.
+        assert len(client.spare.generations) - before == (1 if dialects[0] == "vllm" else 2)
+
+
+@pytest.mark.parametrize("parser", [False, True])
+async def test_harmony(dialects, parser):
+    models = (Engine(d, harmony_model(), reasoning_parser=parser and d == "vllm" and "harmony") for d in dialects)
+    async with pool(*models) as client:
+        assert [at async for at, *_ in sweep(client, SUM, 3)]
+
+
+async def test_a_model_that_does_not_reason(dialects):
+    def model():
+        template = "{% for m in messages %}{{ m.content }}{% endfor %}:"
+        return Model(template, Tokenizer(added=()), reply=lambda prompt, _: text[len(prompt.rpartition(":")[2]) :])
+
+    text = "One 🦜 and two."
+    async with pair(dialects, lambda: {"model": model()}) as client:
+        assert {reply.split async for _, reply, _ in sweep(client)} == {("", text)}
+
+
+async def test_images(dialects):
+    async with pair(dialects) as client:
+        assert (await broken(client, 0, IMAGE)).split == (SUM_THOUGHT, SUM_ANSWER)
+        for at in (8, 30):
+            reply = await broken(client, at, IMAGE, stream=True)
+            if dialects[1] == "sglang":
+                assert reply.split == (SUM_THOUGHT, SUM_ANSWER) and "<image>" in client.spare.generations[-1].prompt
+            else:
+                assert reply.error["code"] == "cannot_continue" and "images" in reply.error["message"]
+
+
+@pytest.mark.parametrize("variant", ["plain", "parser-batched"])
+@pytest.mark.parametrize("held", [False, True])
+async def test_a_tool_call_that_nobody_has_seen_starts_again(dialects, variant, held):
+    async with pair(dialects, VARIANTS[variant], hold_tool_calls=held) as client:
+        async for _, reply, _ in sweep(client, WEATHER, 5, modes=[held], tools=TOOLS):
+            assert (reply.calls, reply.finish) == ([CALL], "tool_calls")
+
+
+@pytest.mark.parametrize("variant", ["plain", "parser-batched"])
+async def test_a_constrained_answer_that_nobody_has_seen_starts_again(dialects, variant):
+    async with pair(dialects, VARIANTS[variant]) as client:
+        async for _, reply, _ in sweep(client, JSON_SUM, 5, modes=[False], response_format=SCHEMA):
+            assert json.loads(reply.content) == {"answer": 5}
+
+
+async def test_a_tool_call_that_was_seen_ends_in_an_error(dialects):
+    async with pair(dialects) as client:
+        length = (await client.chat(WEATHER, tools=TOOLS)).usage["completion_tokens"]
+        reply = await broken(client, length - 4, WEATHER, stream=True, tools=TOOLS)
+        assert (reply.status, reply.error["code"], len(reply.calls)) == (200, "cannot_continue", 1)
+
+
+async def test_a_constrained_answer_that_was_seen_ends_in_an_error(dialects):
+    async with pair(dialects, VARIANTS["parser"]) as client:
+        fields = {"stream": True, "response_format": SCHEMA}
+        length = (await client.chat(JSON_SUM, **fields)).usage["completion_tokens"]
+        assert json.loads((await broken(client, 8, JSON_SUM, **fields)).content) == {"answer": 5}
+        reply = await broken(client, length - 3, JSON_SUM, **fields)
+        assert reply.error["code"] == "cannot_continue" and reply.content.startswith("{")
+
+
+@pytest.mark.parametrize("at", [0, 4])
+@pytest.mark.parametrize("retries", [0, 1, 2])
+async def test_a_request_that_crashes_engines_gets_only_its_retries(dialect, retries, at):
+    engines = [Engine(dialect) for _ in range(4)]
+    async with pool(*engines, **({} if retries == 1 else {"retries": retries})) as client:
+
+        async def crash(request, body):
+            hit = "Chinese" in json.dumps(body)
+            for engine in engines:
+                engine.fail_after = (at, "error") if hit else None
+
+        for engine in engines:
+            engine.intercept = crash
+        assert (await client.chat(CHINESE, stream=True)).error
+        assert sum(any("Chinese" in each.prompt for each in engine.generations) for engine in engines) == 1 + retries
+
+
+async def test_the_pool_has_a_budget_of_retries():
+    async with pair(["vllm"] * 2, retry_budget=0) as client:
+        assert [(await broken(client, 5)).status for _ in range(12)] == [200] * 10 + [500] * 2
+        await client.engine.stop()  # a request that reaches no engine costs nothing
+        assert (await client.chat()).content == SUM_ANSWER
+
+
+async def test_every_stream_of_a_lost_engine_moves(dialect):
+    async with pair([dialect] * 2, retry_budget=0.75) as client:
+        for engine in (client.engine, client.spare):
+            engine.generations.clear()
+        client.engine.fail_after = 8, "hang"
+        replies = asyncio.gather(*(client.chat(stream=True) for _ in range(40)))
+        await until(lambda: len(client.engine.generations + client.spare.generations) >= 40)
+        await client.engine.stop()
+        assert {reply.split for reply in await replies} == {(SUM_THOUGHT, SUM_ANSWER)}
