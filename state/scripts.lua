@@ -84,6 +84,12 @@ function operations.recall()
   return found
 end
 
+-- A stream's owner may die after its last report, and the next owner then makes another.
+local function first_ending(report)
+  local stream = key('stream', report.id)
+  return not report.owner or redis.call('EXISTS', stream) == 0 or redis.call('HSETNX', stream, 'counted', 1) == 1
+end
+
 local function report_to_session(report)
   local session, writer = key('session', report.session), 'writer:' .. args.writer
   if not report.counts then
@@ -91,7 +97,7 @@ local function report_to_session(report)
   elseif report.number > tonumber(redis.call('HGET', session, writer) or 0) then
     redis.call('HSET', session, writer, report.number)
     redis.call('HDEL', session, 'live:' .. report.id)
-    for name, count in pairs(report.counts) do
+    for name, count in pairs(first_ending(report) and report.counts or {}) do
       redis.call('HINCRBY', session, name, count)
     end
   end
@@ -159,6 +165,9 @@ function operations.append()
     end
   elseif owner ~= args.owner then
     return { 'fenced', unread }
+  elseif args.number > tonumber(batches) then -- Redis has gone back to an older copy
+    redis.call('HSET', stream, 'status', 'broken')
+    return { 'gone', unread }
   end
   if events ~= '' and args.number == tonumber(batches) then
     redis.call('HSET', stream, 'events:' .. batches, events, 'journal:' .. batches, ARGV[4], 'checkpoint', ARGV[5])
