@@ -44,6 +44,7 @@ class Recorder:
         self._batches = 0
         self._last_event = 0
         self._status = Status.OPEN
+        self._disowned = False  # the store knows that it lacks some events
         self._wake = asyncio.Event()
         self._taken = asyncio.Event()
         self._attended = time.monotonic()
@@ -51,6 +52,10 @@ class Recorder:
     @property
     def resumable(self) -> bool:
         return self.saving and self._batches > 0
+
+    @property
+    def ended(self) -> bool:
+        return self._status is Status.DONE
 
     def describe(self, request: Json) -> None:
         self._request = orjson.dumps(request)
@@ -61,6 +66,8 @@ class Recorder:
     def send(self, data: bytes) -> bool:
         self.writes += 1
         self._pending += data
+        if data.endswith(DONE):  # in the same batch, or a proxy that took over between the two would end it again
+            self._status = Status.DONE
         self._wake.set()
         return len(self._pending) > _MAX_PENDING or (self._client is not None and self._client.congested)
 
@@ -87,21 +94,20 @@ class Recorder:
                     await self._wake.wait()
             self._wake.clear()
             if self._pending or self._batches:
-                ending = self._status is Status.DONE
+                ending = self.ended
                 if reason := await self._commit():
                     return reason
                 if ending:
                     return None
-            elif self._status is Status.DONE:
+            elif self.ended:
                 return None
             if self._unattended():
                 return await self._abandon()
-            await asyncio.sleep(_SPACING if self.saving and self._status is Status.OPEN else 0)
+            await asyncio.sleep(_SPACING if self.saving and not self.ended else 0)
 
     async def hand_over(self) -> None:
         """Gives up the lease, so that the next replica need not wait for it."""
-        if self.resumable:
-            await self._append(Batch(self._batches, lease=0))
+        await self._append(Batch(self._batches, lease=0))
 
     def _unattended(self) -> bool:
         grace = self._service.settings.resume_grace if self.resumable else 0
@@ -134,8 +140,8 @@ class Recorder:
             if receipt and self.saving:
                 self._batches += bool(events)
                 self._note_reader(receipt.unread_seconds)
-        elif self._batches and not events:
-            await self._append(Batch(self._batches, status=Status.BROKEN))
+        elif self._batches and not self._disowned:
+            self._disowned = await self._append(Batch(self._batches, status=Status.BROKEN)) is not None
 
         if self._client and events:
             await self._deliver(self._client, events, batch)
@@ -164,8 +170,9 @@ class Recorder:
     async def _abandon(self) -> ApiError:
         error = ApiError(410, "stream_abandoned", "Nobody read the stream for `resume_grace` seconds, so it was ended.")
         if self.resumable:
-            self._pending += frame(error.body()) + DONE
-            self._status = Status.DONE
+            self.collect()
+            if not self.ended:
+                self.send(frame(error.body()) + DONE)
             await self._commit()
         return error
 

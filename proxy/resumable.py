@@ -99,7 +99,8 @@ async def _own(
         await asyncio.wait([recording, leaving], return_when=asyncio.FIRST_COMPLETED)
         error = recording.result() if recording.done() else shutting_down()
     finally:
-        exchange.memory.handed_over = not recording.done() and recorder.resumable
+        # Handing over a stream whose end is on its way to the store would open it again.
+        exchange.memory.handed_over = recorder.resumable and not (recording.done() or recorder.ended)
         for task in (recording, leaving, generating):
             task.cancel()
     unsent = None

@@ -62,10 +62,12 @@ async def _follow(service: Service, caller: Caller, name: str, page: Page, seen:
                 spout.send(rest)
         await spout.drain()
         if batches >= page.batches:
+            if page.status is Status.CANCELLED:
+                raise cancelled()
+            if page.status is Status.BROKEN or batches > page.batches:  # Redis has gone back to an older copy
+                raise _not_resumable()
             if page.status is Status.DONE:
                 return
-            if page.status is not Status.OPEN:
-                raise cancelled() if page.status is Status.CANCELLED else _not_resumable()
             if page.orphaned and not service.draining:
                 await resumable.take_over(service, caller, name)
             await asyncio.sleep(_POLL)
