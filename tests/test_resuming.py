@@ -1,0 +1,364 @@
+"""Resumable streams: a lost client, a lost proxy and a lost Redis."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+import signal
+import sys
+
+import openai
+import pytest
+
+from examples import resume
+from proxy import config, server
+from proxy.app import create_app
+from proxy.service import SERVICE
+from tests.faults import KEY, LETTERS, RAMBLE, THOUGHT, VARIANTS, Reader, SteeredEngine, check, ramble, rambler
+from tests.harness import (
+    CHAT,
+    CHINESE,
+    FOREVER,
+    OPENED,
+    SCHEMA,
+    SPELLED,
+    SUM,
+    SUM_ANSWER,
+    SUM_THOUGHT,
+    TOOLS,
+    WEATHER,
+    bearer,
+    chat_body,
+    proxy_before,
+    proxy_process,
+    read_reply,
+    scripted,
+    until,
+    user,
+)
+from tests.redis_servers import redis_server
+from tests.scripted import Engine
+from tests.test_redis import load_stored
+
+RESUMABLE = {**KEY, "X-Resumable": "true"}
+SESSION = {"X-Session-Id": "s"}
+
+
+def shared(redis):
+    return {"redis": redis.url, "redis_timeout": 5}
+
+
+def flags(engine, redis):
+    return "--backend", engine.url, "--redis", redis.url, "--redis-timeout", "5"
+
+
+def stream_keys(redis):
+    return redis.client.keys("*}:stream:*")
+
+
+def end_leases(redis):
+    """Spares a test the wait."""
+    for key in stream_keys(redis):
+        redis.client.hset(key, "lease", 0)
+
+
+async def begin(client, question=SUM, headers=(), events=3):
+    """The response, the stream's path, and its first events."""
+    body = chat_body(question, stream=True, stream_options={"include_usage": True})
+    response = await client.post(CHAT, body, {**RESUMABLE, **dict(headers)})
+    seen = [(await response.content.readuntil(b"\n\n")).decode() for _ in range(events)]
+    return response, f"/v1/streams/{response.headers['X-Stream-Id']}", "".join(seen)
+
+
+def after(event):
+    return {**KEY, "Last-Event-ID": str(event)}
+
+
+async def joined(seen, response):
+    return read_reply(response.status, response.headers, seen + await response.text())
+
+
+async def refusal(request):
+    async with request as response:
+        return response.status, (await response.json())["error"]["code"]
+
+
+async def held_at(engine, tokens, readers):
+    """Until every generation hangs, and its output has had the time to reach its reader."""
+
+    def hanging():
+        live = [generation for generation in engine.generations if not generation.done]
+        return len(live) >= len(readers) and all(len(generation.tokens) == tokens for generation in live)
+
+    await until(lambda: hanging() and all(reader.chunks for reader in readers))
+    await asyncio.sleep(0.2)
+
+
+async def test_only_a_resumable_stream_has_ids(store):
+    async with scripted(settings=store, delay=0.005) as client:
+        plain, resumable = await client.chat(stream=True), await client.chat(stream=True, headers=RESUMABLE)
+    assert "X-Stream-Id" not in plain.headers and not re.search("^id:", plain.raw, re.M)
+    assert re.fullmatch("[0-9a-f]{32}", resumable.headers["X-Stream-Id"])
+    assert list(map(int, re.findall("^id: (.*)", resumable.raw, re.M))) == list(range(1, len(resumable.events) + 2))
+    assert (resumable.choices, resumable.usage) == (plain.choices, plain.usage)
+
+
+async def test_a_request_that_fails_at_once_has_a_status():
+    async with scripted() as client:
+        assert (await client.chat(headers=RESUMABLE)).status == 400
+        assert (await client.chat(stream=True, headers={"X-Resumable": "maybe"})).status == 400
+        assert (await client.chat(stream=True, headers=RESUMABLE, temperature=-1)).status == 400
+
+
+async def test_exactly_the_rest_from_any_event(store):
+    async with scripted(settings=store, delay=0.005) as client, proxy_before(client.engine, **store) as other:
+        whole = await client.chat(stream=True, headers=RESUMABLE)
+        path, events = f"/v1/streams/{whole.headers['X-Stream-Id']}", re.findall(".*?\n\n", whole.raw, re.S)
+        replica = other if store else client
+        for seen in range(len(events) + 1):
+            async with replica.get(path, after(seen) if seen else KEY) as response:
+                assert await response.text() == "".join(events[seen:])
+                assert response.status == (200 if seen < len(events) else 204)
+        for bad in ("x", "-1", "1.5", "9" * 30):
+            assert (await replica.get(path, after(bad))).status == 400
+        assert await refusal(replica.get(path, after(len(events) + 1))) == (410, "stream_not_resumable")
+
+
+async def test_a_client_comes_back_and_follows_live(store):
+    async with scripted(settings=store) as client, proxy_before(client.engine, **store) as other:
+        await client.chat()
+        client.engine.fail_after, before = (12, "hang"), len(client.engine.generations)
+        response, path, seen = await begin(client)
+        response.close()
+        async with (other if store else client).get(path, after(3)) as rest:
+            seen += (await rest.content.readuntil(b"\n\n")).decode()
+            client.engine.fail_after = None
+            assert (await joined(seen, rest)).split == (SUM_THOUGHT, SUM_ANSWER)
+        assert len(client.engine.generations) == before + 1
+
+
+async def test_the_grace_period_runs_only_while_nobody_reads(store):
+    async with scripted(settings={**store, "resume_grace": 0.6}, delay=0.01) as client:
+        response, path, seen = await begin(client, FOREVER)
+        response.close()
+        async with client.get(path, after(3)):
+            await asyncio.sleep(0.9)
+            assert not client.engine.generations[-1].done
+        await until(lambda: client.engine.generations[-1].aborted)
+        result = await joined(seen, await client.get(path, after(3)))
+        assert result.error["code"] == "stream_abandoned" and result.thinking
+
+
+async def test_delete_cancels(store):
+    async with scripted(settings=store, delay=0.01) as client:
+        response, path, seen = await begin(client, FOREVER)
+        follower = await client.get(path, KEY)
+        assert (await client.session.delete(client.url + path, headers=KEY)).status == 200
+        for result in (await joined(seen, response), await joined("", follower)):
+            assert result.error["code"] == "stream_cancelled"
+        await until(lambda: client.engine.generations[-1].aborted)
+        assert await refusal(client.get(path, KEY)) == (404, "stream_not_found")
+        assert await refusal(client.session.delete(client.url + path, headers=KEY)) == (404, "stream_not_found")
+
+
+async def test_a_stream_is_its_callers_while_the_key_is_good(store):
+    async with scripted(settings=store) as client:
+        response, path, _ = await begin(client)
+        await response.read()
+        for method in ("GET", "DELETE"):
+            for where, headers in ((path, bearer("other")), (path, {}), ("/v1/streams/x", KEY)):
+                request = client.session.request(method, client.url + where, headers=headers)
+                assert await refusal(request) == (404, "stream_not_found")
+        assert (await client.get(path, KEY)).status == 200
+        client.engine.api_key = "new"
+        assert (await client.get(path, KEY)).status == 401
+        assert (await client.session.delete(client.url + path, headers=KEY)).status == 401
+
+
+async def test_erasing_a_session_erases_its_streams(store):
+    async with scripted(settings=store) as client:
+        response, path, _ = await begin(client, headers=SESSION)
+        await response.read()
+        assert (await client.get(path, KEY)).status == 200
+        assert (await client.session.delete(client.url + "/v1/sessions/s", headers=KEY)).status == 200
+        assert await refusal(client.get(path, KEY)) == (404, "stream_not_found")
+
+
+async def test_the_openai_client_reads_a_resumable_stream():
+    async with scripted() as client, openai.AsyncOpenAI(base_url=client.url + "/v1", api_key="key") as sdk:
+        stream = await sdk.chat.completions.create(
+            model="tiny-think", messages=[user(SUM)], stream=True, extra_headers={"X-Resumable": "true"}
+        )
+        assert "X-Stream-Id" in stream.response.headers
+        assert "".join([chunk.choices[0].delta.content or "" async for chunk in stream]) == SUM_ANSWER
+
+
+async def test_the_example_runs_as_a_program():
+    async with scripted() as client:
+        pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
+        command = sys.executable, resume.__file__, "tiny-think", SUM, client.url
+        process = await asyncio.create_subprocess_exec(*command, **pipes)
+        assert await process.communicate() == (f"{SUM_ANSWER}\n".encode(), SUM_THOUGHT.encode())
+
+
+async def test_without_redis_a_stream_is_an_ordinary_one():
+    with redis_server() as redis:
+        redis.kill()
+        async with scripted(settings={"redis": redis.url}) as client:
+            result = await client.chat(stream=True, headers=RESUMABLE)
+            assert result.split == (SUM_THOUGHT, SUM_ANSWER) and "X-Stream-Id" not in result.headers
+            assert await refusal(client.get("/v1/streams/" + "0" * 32, KEY)) == (503, "store_unavailable")
+
+
+async def test_a_stream_outlives_a_stalled_redis_and_is_no_longer_resumable(redis, log):
+    async with scripted(settings={"redis": redis.url, "redis_timeout": 0.5}, delay=0.005) as client:
+        response, path, seen = await begin(client, FOREVER)
+        with redis.stalled():
+            while not re.search(r"id: \d{13}", seen):
+                seen += (await response.content.readuntil(b"\n\n")).decode()
+        await until(lambda: redis.client.hget(stream_keys(redis)[0], "status") == b"broken")
+        for last in (3, re.findall(r"id: (\d+)", seen)[-1]):
+            assert await refusal(client.get(path, after(last))) == (410, "stream_not_resumable")
+        assert await response.content.readany() and not client.engine.generations[-1].done
+        response.close()
+        await until(lambda: client.engine.generations[-1].aborted)
+
+
+async def test_a_redis_that_goes_back_to_an_older_copy_ends_the_resuming(redis):
+    """As it does when a replica that lags is promoted."""
+    async with scripted(settings=shared(redis), fail_after=(12, "hang")) as client:
+        response, path, seen = await begin(client)
+        await asyncio.sleep(0.1)
+        older = redis.client.dump(key := stream_keys(redis)[0])
+        client.engine.fail_after = (20, "hang")
+        await until(lambda: int(redis.client.hget(key, "last_event")) > 15)
+        redis.client.restore(key, 60_000, older, replace=True)
+        client.engine.fail_after = None
+        assert (await joined(seen, response)).split == (SUM_THOUGHT, SUM_ANSWER)
+        assert await refusal(client.get(path, after(3))) == (410, "stream_not_resumable")
+
+
+async def test_a_killed_proxy_is_taken_over_twice(dialect, redis, log):
+    async with (
+        Engine(dialect, rambler(), fail_after=(35, "hang")) as engine,
+        proxy_process(*flags(engine, redis)) as first,
+        proxy_process(*flags(engine, redis)) as second,
+        proxy_before(engine, **shared(redis)) as third,
+    ):
+        readers = [ramble([first.url, second.url, third.url], variant, headers=SESSION) for variant in VARIANTS]
+        for owner in (first, second):
+            await held_at(engine, 35, readers)
+            owner.process.kill()
+            await until(lambda: all(generation.done for generation in engine.generations))
+            end_leases(redis)
+        engine.fail_after = None
+        results = [await reader.result() for reader in readers]
+        session = await (await third.get("/v1/sessions/s", KEY)).json()
+    for variant, result in zip(VARIANTS, results, strict=True):
+        assert result.error is None and result.estimated == (dialect == "sglang")
+        check(result, variant)
+    assert len([line for line in log if line.get("taken_over")]) == len(readers)
+    assert session["streams"] == [] and session["usage"] == {
+        "requests": len(results),
+        "prompt_tokens": sum(result.usage["prompt_tokens"] for result in results),
+        "completion_tokens": sum(result.usage["completion_tokens"] for result in results),
+        "reasoning_tokens": sum(result.reasoning_tokens for result in results),
+    }
+
+
+@contextlib.asynccontextmanager
+async def replica(engine, redis, **settings):
+    """A proxy in this process, as its URL and the event that makes it leave."""
+    app = create_app(config.load({"backend": engine.url, **shared(redis), **settings}, {}))
+    async with server.listening(app, "127.0.0.1", 0) as url:
+        yield url, app[SERVICE].leaving
+
+
+@pytest.mark.parametrize("parser", [False, True])
+async def test_a_proxy_that_leaves_hands_over_at_any_token(dialect, parser, redis, log):
+    requests = [
+        chat_body(CHINESE, logprobs=dialect == "vllm"),
+        chat_body(SPELLED, **OPENED),
+        chat_body(SUM, include_reasoning=False),
+        chat_body(SUM, response_format=SCHEMA),
+        chat_body(WEATHER, tools=TOOLS),
+    ]
+    async with (
+        Engine(dialect, reasoning_parser=parser, tool_parser=True) as engine,
+        proxy_before(engine, **shared(redis)) as heir,
+    ):
+        unbroken = [await Reader([heir.url], body).result() for body in requests]
+        for tokens in (1, 4, 7):
+            async with replica(engine, redis, heartbeat=0.05) as (url, leaving):
+                await Reader([url], chat_body()).result()
+                engine.fail_after = tokens, "hang"
+                readers = [Reader([url, heir.url], body) for body in requests]
+                await held_at(engine, tokens, readers)
+                leaving.set()
+                await until(lambda: all(generation.done for generation in engine.generations))
+                engine.fail_after = None
+                for reader, expected in zip(readers, unbroken, strict=True):
+                    result = await reader.result()
+                    assert (result.error, result.choices) == (None, expected.choices)
+                    assert result.estimated or result.usage == expected.usage
+    assert len([line for line in log if line.get("taken_over")]) == 3 * len(requests)
+
+
+async def test_a_paused_owner_that_wakes_does_no_harm(redis):
+    async with (
+        SteeredEngine("vllm", rambler()) as engine,
+        proxy_process(*flags(engine, redis)) as owner,
+        proxy_before(engine, **shared(redis)) as heir,
+    ):
+        engine.marks["a"] = 50
+        response, path, seen = await begin(owner, f"{RAMBLE} a.", SESSION)
+        await until(lambda: engine.held)
+        owner.process.send_signal(signal.SIGSTOP)
+        engine.marks.clear()  # the rest of its own reply waits for it
+        await until(lambda: not engine.serving())
+        end_leases(redis)
+        taken = await joined(seen, await heir.get(path, after(3)))
+        owner.process.send_signal(signal.SIGCONT)
+        old = await joined(seen, response)
+        await until(lambda: any(line.get("error") == "stream_moved" for line in owner.lines))
+        assert await (await owner.get(path, KEY)).text() == taken.raw
+        session = await (await owner.get("/v1/sessions/s", KEY)).json()
+    check(taken)
+    assert taken.error is None and old.error["code"] == "stream_moved" and taken.thinking.startswith(old.thinking)
+    assert (session["usage"]["requests"], session["streams"]) == (1, [])
+
+
+async def test_the_example_follows_a_stream_that_has_moved(redis, log):
+    async with scripted("vllm", rambler(), settings=shared(redis), fail_after=(35, "hang")) as client:
+        reader = ramble([client.url])
+        await held_at(client.engine, 35, [reader])
+        redis.client.hset(stream_keys(redis)[0], mapping={"owner": "another", "lease": 0})
+        client.engine.fail_after = None
+        check(result := await reader.result())
+    assert result.error is None and "stream_moved" in [line.get("error") for line in log]
+
+
+async def test_a_request_counts_once_if_its_proxy_dies_between_its_report_and_its_last_events(redis):
+    async with scripted(settings=shared(redis), fail_after=(12, "hang")) as client:
+        response, path, seen = await begin(client, headers=SESSION)
+        earlier = redis.client.hgetall(key := stream_keys(redis)[0])
+        client.engine.fail_after = None
+        await response.read()
+        redis.client.hset(key, mapping={**earlier, b"lease": 0})
+        assert (await joined(seen, await client.get(path, after(3)))).split == (SUM_THOUGHT, SUM_ANSWER)
+        session = await (await client.get("/v1/sessions/s", KEY)).json()
+    assert (session["usage"]["requests"], session["streams"]) == (1, [])
+
+
+async def test_streams_of_format_1_can_still_be_taken_over(redis):
+    load_stored(redis, "streams-v1.json")
+    names = sorted(key.decode()[-32:] for key in stream_keys(redis))
+    assert len(names) == 2  # one began on each engine
+    async with scripted("vllm", rambler(), settings=shared(redis)) as client:
+        for name in names:
+            # The scripted tokenizer knows an id only once it has seen the piece.
+            words = map("".join, itertools.product(LETTERS, repeat=2))
+            client.engine.model.tokenizer.encode(" ".join([THOUGHT, *words]))
+            result = await joined("", await client.get(f"/v1/streams/{name}", KEY))
+            check(result)
+            assert result.error is None and len(result.thinking) == len(THOUGHT)
