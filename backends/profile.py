@@ -1,5 +1,6 @@
 """What probing has learned about one model on one backend."""
 
+import asyncio
 import hashlib
 import time
 from collections.abc import Awaitable, Callable
@@ -89,9 +90,18 @@ class Profile:
     async def remembered(self, question: object, ask: Callable[[], Awaitable[T]]) -> T:
         """Asks the engine only if no request has had this question, which is JSON, answered lately."""
         key = hashlib.blake2b(orjson.dumps(question, option=orjson.OPT_SORT_KEYS), digest_size=16).digest()
-        if key not in self.answers:
-            found = await ask()
-            if len(self.answers) >= _MAX_ANSWERS:
+        if isinstance(first := self.answers.get(key), asyncio.Event):
+            await first.wait()
+        # Only an answer is shared. If the first to ask got none, the others each ask, with their own keys.
+        if key not in self.answers or isinstance(self.answers[key], asyncio.Event):
+            self.answers.setdefault(key, asking := asyncio.Event())
+            try:
+                found = await ask()
+            finally:
+                asking.set()
+                if self.answers.get(key) is asking:
+                    del self.answers[key]
+            while len(self.answers) >= _MAX_ANSWERS:
                 del self.answers[next(iter(self.answers))]
             self.answers[key] = found
         answer: T = self.answers[key]
