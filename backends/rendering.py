@@ -23,6 +23,8 @@ async def rendering_for(link: Link, request: ChatRequest) -> Rendering:
         answer = {"role": "assistant", "content": "Hi"}
         call, thoughtful = with_thinking(field, call, _THOUGHT), with_thinking(field, answer, _THOUGHT)
         conversations = {
+            Position.TEXT_CALL: [QUESTION, thoughtful, result],
+            Position.UNANSWERED_CALL: [QUESTION, call, result, QUESTION],
             Position.PLAIN: [QUESTION, thoughtful, QUESTION],
             Position.EARLIER_CALL: [QUESTION, call, result, answer, QUESTION],
             Position.CURRENT_CALL: [QUESTION, call, result],

@@ -25,7 +25,8 @@ def with_thinking(field: HistoryField, message: Json, thinking: str) -> Json:
 def moved_to(field: HistoryField, message: Json) -> Json:
     """Puts thinking that the client sent under the usual names where this template reads it."""
     thinking = message.get("reasoning_content")
-    plain = isinstance(message.get("content") or "", str)
+    content = message.get("content") or ""
+    plain = isinstance(content, str) or (isinstance(content, list) and all(map(_is_text, content)))
     if (
         message.get("role") == "assistant"
         and thinking
@@ -35,3 +36,7 @@ def moved_to(field: HistoryField, message: Json) -> Json:
     ):
         return with_thinking(field, message, thinking)
     return message
+
+
+def _is_text(part: object) -> bool:
+    return isinstance(part, str) or (isinstance(part, dict) and part.get("type") == "text")

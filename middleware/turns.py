@@ -18,6 +18,11 @@ class Position(Enum):
     PLAIN = "plain"
     EARLIER_CALL = "earlier_call"
     CURRENT_CALL = "current_call"  # after the last user message
+    UNANSWERED_CALL = "unanswered_call"  # before it, but with no answer since
+    TEXT_CALL = "text_call"  # a current call that is written in the content, as its result shows
+
+
+CALLS = frozenset({Position.EARLIER_CALL, Position.CURRENT_CALL, Position.UNANSWERED_CALL})
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,15 +83,24 @@ def name_of(model: str, question: bytes, message: Json) -> str:
 def rendered_turns(model: str, messages: list[Json], rendering: Rendering) -> Iterator[tuple[int, str]]:
     """The place and the name of each turn whose thinking the template would render."""
     last_user = max((at for at, message in enumerate(messages) if message.get("role") == "user"), default=-1)
+    answers = (at for at, each in enumerate(messages) if each.get("role") == "assistant" and not each.get("tool_calls"))
+    last_answer = max(answers, default=-1)
+
+    def position(at: int) -> Position:
+        if not messages[at].get("tool_calls"):
+            has_result = at + 1 < len(messages) and messages[at + 1].get("role") == "tool"
+            return Position.TEXT_CALL if has_result and at > last_user else Position.PLAIN
+        if at > last_user:
+            return Position.CURRENT_CALL
+        return Position.UNANSWERED_CALL if at > last_answer else Position.EARLIER_CALL
+
     asked, question = -1, None
     for at, message in enumerate(messages):
         if message.get("role") == "user":
             asked, question = at, None
-        elif message.get("role") == "assistant":
-            calling = Position.CURRENT_CALL if at > last_user else Position.EARLIER_CALL
-            if (calling if message.get("tool_calls") else Position.PLAIN) in rendering.positions:
-                question = question or question_of(messages[max(asked, 0) : asked + 1])
-                yield at, name_of(model, question, message)
+        elif message.get("role") == "assistant" and position(at) in rendering.positions:
+            question = question or question_of(messages[max(asked, 0) : asked + 1])
+            yield at, name_of(model, question, message)
 
 
 def lacks(message: Json, thought: str) -> bool:

@@ -1,16 +1,18 @@
 """One request's dealings with the store: thinking put back, thinking kept, and its session's counts."""
 
 import secrets
+import time
 from collections import Counter, defaultdict
 
 from backends.link import Link
 from backends.rendering import rendering_for
 from middleware import turns
 from middleware.controls import switched
+from middleware.errors import ApiError
 from middleware.events import Delta, Json
 from middleware.history import with_thinking
 from middleware.request import ChatRequest
-from middleware.turns import Answer, Position, Rendering
+from middleware.turns import Answer, Position
 from proxy.access import Caller
 from proxy.generation import Generation
 from proxy.logs import Record
@@ -18,6 +20,15 @@ from proxy.service import Service
 from state.store import COUNTS, Miss, Report, Unavailable
 
 _PHASES = ("thinking", "answer", "tool_call")
+# With `echo`, vLLM gives the prompt's logprobs too.
+_SHOW_PROMPT = (
+    "return_token_ids",
+    "return_prompt_token_ids",
+    "return_prompt_text",
+    "return_input_ids_in_sglext",
+    "prompt_logprobs",
+    "echo",
+)
 
 
 class Memory:
@@ -28,7 +39,8 @@ class Memory:
         self._service = service
         self._caller = caller
         self._record = record
-        self._rendering = Rendering()
+        self._began = time.monotonic()
+        self._positions: frozenset[Position] = frozenset()  # at which its reply would be rendered with its thinking
         self._model = ""
         self._question = b""
         self._answers: defaultdict[int, Answer] = defaultdict(Answer)
@@ -36,16 +48,23 @@ class Memory:
 
     @property
     def writes(self) -> bool:
-        return bool(self._rendering.positions or self._caller.session)
+        return bool(self._positions or self._caller.session)
 
     async def restore(self, request: ChatRequest, link: Link) -> ChatRequest:
         """Returns the same object if nothing was put back."""
         if not self._service.settings.remember:
             return request
         as_sent = request.with_body(switched(request.body, request.wishes, link.profile.switch))
-        self._model, rendering = link.profile.model, await rendering_for(link, as_sent)
+        try:
+            self._model, rendering = link.profile.model, await rendering_for(link, as_sent)
+        except ApiError:  # the request itself may well succeed
+            return request
         if not request.continued:  # or what is generated is only the end of a turn
-            self._rendering, self._question = rendering, turns.question_of(request.messages)
+            self._positions, self._question = rendering.positions, turns.question_of(request.messages)
+            if not (request.has_tools or any(message.get("role") == "tool" for message in request.messages)):
+                self._positions -= {Position.TEXT_CALL}  # or every answer would be stored
+        if self._caller.anonymous and _shows_prompt(request.body):  # it could read another caller's thinking
+            return request
         messages = list(request.messages)
         wanted = list(turns.rendered_turns(self._model, messages[:-1] if request.continued else messages, rendering))
         if not wanted:
@@ -74,15 +93,16 @@ class Memory:
             self._service.reporter.watch(self._caller.scope, self._look)
 
     def hear(self, delta: Delta) -> None:
-        if self._rendering.positions and not (delta.thinking and not delta.tool_calls):
+        if self._positions and not (delta.thinking and not delta.tool_calls):
             self._answers[delta.index].add(delta)
 
     def end(self) -> bool:
         """Hands over the last report, once. Returns whether there was one."""
         report = None if self.handed_over else self._look()
         if report:
-            report.ended, report.thoughts = True, self._thoughts()
-        worth_it = bool(report and (report.session or report.thoughts))
+            report.ended = True
+            self._add_thoughts(report)
+        worth_it = bool(report and (report.session or report.thoughts or report.thoughtless))
         self._service.reporter.end(self._caller.scope, self._look, report if worth_it else None)
         self._generation = None
         return worth_it
@@ -100,18 +120,25 @@ class Memory:
             "phase": min(phases, key=_PHASES.index),
         }
         status.update(zip(COUNTS, generation.counts(), strict=True))
-        return Report(self.id, self._caller.session_name, status, owner=self.owner)
+        return Report(self.id, self._caller.session_name, status, owner=self.owner, began=self._began)
 
-    def _thoughts(self) -> dict[str, str]:
+    def _add_thoughts(self, report: Report) -> None:
         assert self._generation is not None
-        thoughts: dict[str, str | None] = {}
+        seen: defaultdict[str, set[str]] = defaultdict(set)
         for choice in self._generation.choices:
-            if not (choice.finish and choice.index in self._answers and choice.thought.strip()):
+            if not (choice.finish and choice.index in self._answers):
                 continue
             message, thought = self._answers[choice.index].message(), choice.thought.decode()
-            kinds = {Position.CURRENT_CALL, Position.EARLIER_CALL} if message["tool_calls"] else {Position.PLAIN}
-            if kinds & self._rendering.positions and (message["tool_calls"] or message["content"]):
-                name = turns.name_of(self._model, self._question, message)
-                thoughts[name] = thought if thoughts.get(name, thought) == thought else None
-        # An empty thought marks choices that gave one answer for different reasons.
-        return {name: thought or "" for name, thought in thoughts.items()}
+            kinds = self._positions & turns.CALLS if message["tool_calls"] else self._positions - turns.CALLS
+            if kinds and (message["tool_calls"] or message["content"]):
+                seen[turns.name_of(self._model, self._question, message)].add(thought if thought.strip() else "")
+        for name, thoughts in seen.items():
+            if thoughts == {""}:
+                report.thoughtless.append(name)
+            else:  # an empty thought marks choices that gave one answer for different reasons
+                report.thoughts[name] = thoughts.pop() if len(thoughts) == 1 else ""
+
+
+def _shows_prompt(body: Json) -> bool:
+    """By identity, since `prompt_logprobs: 0` does show it."""
+    return any(body.get(name) is not None and body[name] is not False for name in _SHOW_PROMPT)

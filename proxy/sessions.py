@@ -21,7 +21,7 @@ async def get_session(request: web.Request) -> web.Response:
 async def delete_session(request: web.Request) -> web.Response:
     service, name = request.app[SERVICE], request.match_info["id"]
     caller = await _reader(request)
-    await service.reporter.flush()
+    await service.reporter.flush(live=True)
     if not await service.store.erase(caller.scope, access.session_name(name)):
         raise _not_found()
     return json_response({"id": name, "object": "session", "deleted": True})

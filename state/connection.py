@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import hashlib
 from collections.abc import Awaitable, Callable
+from importlib import resources
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -10,7 +12,7 @@ import structlog
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster, Sentinel
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisClusterException, RedisError
+from redis.exceptions import NoScriptError, RedisClusterException, RedisError, ResponseError
 
 from state.store import FORMAT, Unavailable
 
@@ -24,6 +26,9 @@ _FAILURES = (RedisError, RedisClusterException, OSError, TimeoutError)
 _RETRY_SECONDS = 0.25
 _CONNECT_SECONDS = 2
 _CONNECTIONS = 32
+_SCRIPT = resources.files("state").joinpath("scripts.lua").read_bytes()
+_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+_CHECK = f"thinkproxy:v{FORMAT}:check", "check", f'{{"format":{FORMAT}}}'
 
 
 class Connection:
@@ -49,7 +54,21 @@ class Connection:
     async def call(self, operation: Callable[[Client], Awaitable[T]]) -> T:
         if (client := self._client) is None:
             raise Unavailable
-        task = asyncio.ensure_future(operation(client))
+        try:
+            return await self._in_time(operation(client))
+        except _FAILURES as error:
+            self._on_error()
+            if client is self._client:
+                self._lost(error)
+            raise Unavailable from None
+
+    async def close(self) -> None:
+        if self._mender:
+            self._mender.cancel()
+        await _discard(self._client)
+
+    async def _in_time(self, work: Awaitable[T]) -> T:
+        task = asyncio.ensure_future(work)
         try:
             # Twice half the time: if it was this process that stalled, the answer is waiting to be read.
             for _ in range(2):
@@ -57,19 +76,9 @@ class Connection:
                 if task.done():
                     return task.result()
             raise TimeoutError
-        except _FAILURES as error:
-            self._on_error()
-            if client is self._client:
-                self._lost(error)
-            raise Unavailable from None
         finally:
             task.cancel()
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
-
-    async def close(self) -> None:
-        if self._mender:
-            self._mender.cancel()
-        await _discard(self._client)
 
     def _lost(self, error: BaseException) -> None:
         # Not the message: it may quote the command, and so the thinking.
@@ -92,17 +101,31 @@ class Connection:
                 if (await client.info("cluster")).get("cluster_enabled"):
                     await client.aclose()
                     client = RedisCluster.from_url(self._url, retry=_once_more())
-                # A write, because a replica or a full server answers a ping.
-                await client.set(f"thinkproxy:v{FORMAT}:check", FORMAT, ex=10)
+                await evaluate(client, *_CHECK)  # connects to the node, and loads the script
+            await self._in_time(evaluate(client, *_CHECK))  # no easier than real work, or an outage would flap
         except BaseException:
             await _discard(client)
             raise
         return client
 
 
+async def evaluate(client: Client, key: str, *arguments: str | bytes) -> Any:
+    try:
+        try:
+            return await client.evalsha(_SHA, 1, key, *arguments)
+        except NoScriptError:
+            return await client.eval(_SCRIPT, 1, key, *arguments)
+    except ResponseError as error:
+        if str(error).startswith("DAMAGED"):  # this operation fails, but Redis is well
+            raise Unavailable from None
+        raise
+
+
 def client_for(url: str) -> Client:
     """Connects to nothing yet. Raises ValueError if the URL is wrong."""
     parts = urlsplit(url)
+    if "decode_responses" in dict(parse_qsl(parts.query)):
+        raise ValueError("records are read as bytes, so `decode_responses` cannot be set")
     if not parts.scheme.endswith("+sentinel"):
         return Redis.from_pool(BlockingConnectionPool.from_url(url, max_connections=_CONNECTIONS, retry=_once_more()))
     service, _, database = parts.path.strip("/").partition("/")

@@ -8,14 +8,14 @@ from typing import Any
 
 from state.local_streams import LocalStreams
 from state.shelf import Key, Shelf
-from state.store import COUNTS, ENTRY_BYTES, OWNED_BYTES, SESSION_BYTES, Limits, Miss, Report, Session
+from state.store import COUNTS, ENTRY_BYTES, ERASED_SECONDS, OWNED_BYTES, SESSION_BYTES, Limits, Miss, Report, Session
 
 
 @dataclass(slots=True)
 class _Session:
     totals: Counter[str] = field(default_factory=Counter)
     live: dict[str, tuple[float, dict[str, Any]]] = field(default_factory=dict)
-    owned: set[Key] = field(default_factory=set)
+    numbers: Counter[str] = field(default_factory=Counter)  # of each writer's latest ending
 
 
 class LocalStore:
@@ -23,6 +23,7 @@ class LocalStore:
 
     def __init__(self, limits: Limits, total_bytes: int) -> None:
         self._shelf = Shelf(limits, total_bytes)
+        self._stream_ttl = limits.stream_ttl
         self.streams = LocalStreams(self._shelf, limits.stream_ttl, self._add_to_session)
 
     async def recall(self, scope: str, turns: Sequence[str]) -> list[str | Miss]:
@@ -35,14 +36,19 @@ class LocalStore:
 
     async def write(self, scope: str, writer: str, reports: Sequence[Report]) -> None:
         for report in reports:
+            if report.session and self._voided(scope, report.session, report):
+                continue
+            for turn in report.thoughtless:
+                if self._shelf.get((scope, "turn", turn)):
+                    self._shelf.put((scope, "turn", turn), Miss.AMBIGUOUS, ENTRY_BYTES)
             for turn, text in report.thoughts.items():
                 key, thought = (scope, "turn", turn), text.encode()
                 if thought and self._shelf.get(key) in (None, thought):
-                    self._shelf.put(key, thought, ENTRY_BYTES + len(thought))
+                    self._shelf.put(key, thought, ENTRY_BYTES + len(thought), owner=report.session)
                 else:
-                    self._shelf.put(key, Miss.AMBIGUOUS, ENTRY_BYTES)
+                    self._shelf.put(key, Miss.AMBIGUOUS, ENTRY_BYTES, owner=report.session)
             if report.session:
-                self._report(scope, report.session, report)
+                self._report(scope, report.session, writer, report)
 
     async def session(self, scope: str, name: str) -> Session | None:
         if (session := self._shelf.get((scope, "session", name))) is None:
@@ -50,29 +56,37 @@ class LocalStore:
         return Session.of(session.totals, [(time.monotonic() - at, status) for at, status in session.live.values()])
 
     async def erase(self, scope: str, name: str) -> bool:
-        if (session := self._shelf.get((scope, "session", name))) is None:
-            return False
-        for key in (*session.owned, (scope, "session", name)):
+        keys = [*self._shelf.owned(scope, name), (scope, "session", name)]
+        found = any(self._shelf.get(key) for key in keys)
+        for key in keys:
             self._shelf.drop(key)
-        return True
+        self._shelf.put((scope, "erased", name), time.monotonic(), ENTRY_BYTES, ERASED_SECONDS)
+        return found
 
     async def close(self) -> None:
         pass
 
+    def _voided(self, scope: str, name: str, report: Report) -> bool:
+        erased = self._shelf.get((scope, "erased", name))
+        if erased is None or erased <= report.began:
+            return False
+        self._shelf.renew((scope, "erased", name), ERASED_SECONDS)
+        self._shelf.drop((scope, "stream", report.id))  # its first batch may have come after the erasure
+        return True
+
     def _add_to_session(self, name: str, key: Key) -> None:
-        session = self._shelf.get((key[0], "session", name)) or _Session()
-        session.owned.add(key)
-        self._keep(key[0], name, session)
+        self._shelf.renew(key, self._stream_ttl, name)
+        self._keep(key[0], name, self._shelf.get((key[0], "session", name)) or _Session())
 
     def _keep(self, scope: str, name: str, session: _Session) -> None:
-        self._shelf.put((scope, "session", name), session, SESSION_BYTES + OWNED_BYTES * len(session.owned))
+        self._shelf.put((scope, "session", name), session, SESSION_BYTES + OWNED_BYTES * len(session.live))
 
-    def _report(self, scope: str, name: str, report: Report) -> None:
+    def _report(self, scope: str, name: str, writer: str, report: Report) -> None:
         session = self._shelf.get((scope, "session", name)) or _Session()
-        session.owned.update((scope, "turn", turn) for turn in report.thoughts)
-        if report.ended:
+        if report.ended and report.number > session.numbers[writer]:
+            session.numbers[writer] = report.number
             session.live.pop(report.id, None)
             session.totals.update({count: report.status[count] for count in COUNTS}, requests=1)
-        else:
+        elif not report.ended and report.number >= session.numbers[writer]:
             session.live[report.id] = time.monotonic(), report.status
         self._keep(scope, name, session)

@@ -1,19 +1,29 @@
 """The store that any number of proxies share. docs/sessions.md describes its records."""
 
-import hashlib
+import contextlib
+import time
 from collections.abc import Sequence
-from importlib import resources
 from typing import Any
 
 import orjson
-from redis.exceptions import NoScriptError
 
-from state.connection import Client, Connection
+from state.connection import Connection, evaluate
 from state.remote_streams import RedisStreams
-from state.store import COUNTS, ENTRY_BYTES, FORMAT, OWNED_BYTES, SESSION_BYTES, Limits, Miss, Report, Session
+from state.store import (
+    COUNTS,
+    ENTRY_BYTES,
+    ERASED_SECONDS,
+    FORMAT,
+    MAX_OWNERS,
+    OWNED_BYTES,
+    SESSION_BYTES,
+    Limits,
+    Miss,
+    Report,
+    Session,
+)
 
-_SCRIPT = resources.files("state").joinpath("scripts.lua").read_bytes()
-_SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+_SLICE = 256  # records erased in one call, so that none holds Redis up
 _AMBIGUOUS = f'{{"v":{FORMAT},"ambiguous":true}}'
 
 
@@ -28,6 +38,8 @@ class RedisStore:
             "entry_bytes": ENTRY_BYTES,
             "session_bytes": SESSION_BYTES,
             "owned_bytes": OWNED_BYTES,
+            "max_owners": MAX_OWNERS,
+            "erased_ttl": ERASED_SECONDS * 1000,
         }
 
     @property
@@ -43,28 +55,31 @@ class RedisStore:
 
     async def session(self, scope: str, name: str) -> Session | None:
         now, flat = await self.run(scope, "session", {"name": name})
-        fields = {field.decode(): value for field, value in zip(flat[::2], flat[1::2], strict=True)}
-        live = (value.partition(b" ") for field, value in fields.items() if field.startswith("live:"))
-        totals = {name: int(fields.get(name, 0)) for name in ("requests", *COUNTS)}
-        streams = [((now - float(at)) / 1000, orjson.loads(status)) for at, _, status in live]
-        return Session.of(totals, streams) if fields else None
+        totals, streams = {}, []
+        for field, value in zip(flat[::2], flat[1::2], strict=True):
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # a damaged field hides no other
+                if field.startswith(b"live:"):
+                    at, _, text = value.partition(b" ")
+                    status = orjson.loads(text)
+                    if all(isinstance(status[count], int) for count in COUNTS) and "requests" not in status:
+                        streams.append(((now - int(at)) / 1000, status))
+                else:
+                    totals[field.decode()] = int(value)
+        return Session.of(totals, streams) if flat else None
 
     async def erase(self, scope: str, name: str) -> bool:
-        return bool(await self.run(scope, "erase", {"name": name}))
+        total, more = await self.run(scope, "erase", {"name": name, "most": _SLICE, "first": True})
+        while more:
+            found, more = await self.run(scope, "erase", {"name": name, "most": _SLICE})
+            total += found
+        return bool(total)
 
     async def close(self) -> None:
         await self._connection.close()
 
     async def run(self, scope: str, operation: str, arguments: dict[str, Any], *blobs: bytes) -> Any:
-        call = (1, f"thinkproxy:v{FORMAT}:{{{scope}}}:", operation, orjson.dumps({**self._common, **arguments}), *blobs)
-
-        async def evaluate(client: Client) -> Any:
-            try:
-                return await client.evalsha(_SHA, *call)
-            except NoScriptError:
-                return await client.eval(_SCRIPT, *call)
-
-        return await self._connection.call(evaluate)
+        prefix, encoded = f"thinkproxy:v{FORMAT}:{{{scope}}}:", orjson.dumps({**self._common, **arguments})
+        return await self._connection.call(lambda client: evaluate(client, prefix, operation, encoded, *blobs))
 
 
 def _record(**fields: object) -> str:
@@ -85,10 +100,13 @@ def _report(report: Report) -> dict[str, Any]:
         "id": report.id,
         "session": report.session,
         "owner": report.owner,
+        "number": report.number,
+        "age": (time.monotonic() - report.began) * 1000,
+        "thoughtless": report.thoughtless,
         "thoughts": {turn: _record(thinking=text) if text else _AMBIGUOUS for turn, text in report.thoughts.items()},
     }
     if report.ended:
-        fields.update(number=report.number, counts={"requests": 1, **{name: report.status[name] for name in COUNTS}})
+        fields["counts"] = {"requests": 1, **{name: report.status[name] for name in COUNTS}}
     else:
         fields["status"] = orjson.dumps(report.status).decode()
     return {name: value for name, value in fields.items() if value is not None}

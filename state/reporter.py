@@ -12,7 +12,7 @@ from state.store import ENTRY_BYTES, LIVE_SECONDS, Report, Store, Unavailable
 
 _INTERVAL = 0.25
 _COUNT_SECONDS = 2  # between reports of a stream whose counts alone have changed
-_BATCH = 256
+_BATCH, _BATCH_BYTES = 256, 1 << 20  # so that a write fits in the store's timeout
 _BACKLOG_BYTES = 64 << 20  # of endings that wait for the store to come back
 
 Look = Callable[[], Report | None]
@@ -22,7 +22,7 @@ class Reporter:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._writer = secrets.token_hex(8)
-        self._numbers = itertools.count(1)
+        self._number = 0  # of the latest ending
         self._watched: dict[Look, tuple[str, float, object]] = {}  # its scope, and when and in what phase it was last
         self._ended: deque[tuple[str, Report]] = deque()
         self._backlog = 0
@@ -37,7 +37,7 @@ class Reporter:
     def end(self, scope: str, look: Look, report: Report | None) -> None:
         self._watched.pop(look, None)
         if report:
-            report.number = next(self._numbers)
+            report.number = self._number = self._number + 1
             self._ended.append((scope, report))
             self._backlog += _size(report)
             while self._backlog > _BACKLOG_BYTES:
@@ -77,10 +77,13 @@ class Reporter:
                     waiting.set_result(None)
 
     async def _write_ended(self) -> None:
-        for _ in range(0, len(self._ended), _BATCH):
-            batch = list(itertools.islice(self._ended, _BATCH))
+        last = self._number
+        while self._ended and self._ended[0][1].number <= last:
+            sizes = itertools.accumulate(_size(report) for _, report in itertools.islice(self._ended, _BATCH))
+            fitting = sum(1 for _ in itertools.takewhile(lambda size: size <= _BATCH_BYTES, sizes))
+            batch = list(itertools.islice(self._ended, fitting or 1))
             await self._write(batch)
-            while self._ended and batch and self._ended[0][1].number <= batch[-1][1].number:
+            while self._ended and self._ended[0][1].number <= batch[-1][1].number:
                 self._backlog -= _size(self._ended.popleft()[1])
 
     def _live(self, now: float) -> list[tuple[str, Report]]:
@@ -88,6 +91,7 @@ class Reporter:
         for look, (scope, at, phase) in list(self._watched.items()):
             if (report := look()) and (eager or now - at >= _COUNT_SECONDS or report.status.get("phase") != phase):
                 self._watched[look] = scope, now, report.status.get("phase")
+                report.number = self._number
                 reports.append((scope, report))
         return reports
 
@@ -103,4 +107,4 @@ class Reporter:
 
 
 def _size(report: Report) -> int:
-    return ENTRY_BYTES + sum(map(len, report.thoughts.values()))
+    return ENTRY_BYTES + sum(len(thought.encode()) for thought in report.thoughts.values())

@@ -4,19 +4,81 @@
 local base, args = KEYS[1], cjson.decode(ARGV[2])
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local exact_now = clock[1] * 1000 + clock[2] / 1000
 local operations = {}
 
 local function key(kind, name)
   return base .. kind .. ':' .. name
 end
 
+-- Like pcall, but only for what damaged data causes. Anything else, such as OOM or NOPERM, is an outage.
+local function attempt(action, ...)
+  local ok, result = pcall(action, ...)
+  if ok then
+    return true, result
+  end
+  local message = type(result) == 'table' and result.err or tostring(result)
+  for _, sign in ipairs({ 'WRONGTYPE', 'not an integer', 'would overflow', 'attempt to' }) do
+    if string.find(message, sign, 1, true) then
+      return false
+    end
+  end
+  error(result, 0)
+end
+
+-- Unlike GET, this takes a key of another type for a missing one.
+local function get(kind, name)
+  return redis.call('MGET', key(kind, name))[1]
+end
+
 -- Each kind of record has an index of expiry times and one of sizes, which keep it within its bound.
+-- A third pairs records with the sessions that stored them, in both orders, for as long as the record lives.
+
+local indexes = { expiry = 'zset', sizes = 'hash', owners = 'zset' }
+
+local function drop_damaged_indexes()
+  for _, kind in ipairs({ 'turn', 'session', 'stream', 'erased' }) do
+    for index, wanted in pairs(indexes) do
+      local found = redis.call('TYPE', key(index, kind)).ok
+      if found ~= wanted and found ~= 'none' then
+        redis.call('UNLINK', key(index, kind))
+      end
+    end
+  end
+end
+
+local function paired(kind, side, name, most)
+  local prefix = side .. ':' .. name
+  local first, beyond = '[' .. prefix .. ':', '(' .. prefix .. ';'
+  local found = redis.call('ZRANGEBYLEX', key('owners', kind), first, beyond, 'LIMIT', 0, most)
+  for n, member in ipairs(found) do
+    found[n] = string.sub(member, #prefix + 2)
+  end
+  return found
+end
+
+local function pair(name, session)
+  return 'record:' .. name .. ':' .. session, 'session:' .. session .. ':' .. name
+end
+
+-- Returns what the record's owners add to its size.
+local function own(kind, name, session)
+  local count = #paired(kind, 'record', name, args.max_owners)
+  if session and count < args.max_owners then
+    local one, other = pair(name, session)
+    count = count + math.min(redis.call('ZADD', key('owners', kind), 0, one, 0, other), 1)
+  end
+  return count * args.owned_bytes
+end
 
 local function forget(kind, name)
+  for _, session in ipairs(paired(kind, 'record', name, -1)) do
+    redis.call('ZREM', key('owners', kind), pair(name, session))
+  end
   local sizes = key('sizes', kind)
   local size = redis.call('HGET', sizes, name)
   if size then
-    redis.call('HINCRBY', sizes, 'total', 0 - size)
+    attempt(redis.call, 'HINCRBY', sizes, 'total', 0 - (tonumber(size) or 0))
     redis.call('HDEL', sizes, name)
   end
   redis.call('ZREM', key('expiry', kind), name)
@@ -29,8 +91,9 @@ local function renew(kind, name, ttl)
 end
 
 local function renew_indexes(kind, ttl)
-  redis.call('PEXPIRE', key('expiry', kind), ttl)
-  redis.call('PEXPIRE', key('sizes', kind), ttl)
+  for index in pairs(indexes) do
+    redis.call('PEXPIRE', key(index, kind), ttl)
+  end
 end
 
 local function keep(kind, name, size, ttl)
@@ -38,8 +101,8 @@ local function keep(kind, name, size, ttl)
     return forget(kind, name)
   end
   local sizes, expiry = key('sizes', kind), key('expiry', kind)
-  redis.call('HINCRBY', sizes, 'total', size - (redis.call('HGET', sizes, name) or 0))
-  redis.call('HSET', sizes, name, size)
+  local total, before = unpack(redis.call('HMGET', sizes, 'total', name))
+  redis.call('HSET', sizes, 'total', (tonumber(total) or 0) + size - (tonumber(before) or 0), name, size)
   renew(kind, name, ttl)
   for _, old in ipairs(redis.call('ZRANGEBYSCORE', expiry, '-inf', now, 'LIMIT', 0, 64)) do
     forget(kind, old)
@@ -55,6 +118,11 @@ local function keep(kind, name, size, ttl)
   renew_indexes(kind, ttl)
 end
 
+-- A write, because a replica or a full server answers a read.
+function operations.check()
+  redis.call('SET', base, args.format, 'EX', 10)
+end
+
 -- Turns and sessions.
 
 local function keep_session(name)
@@ -63,19 +131,21 @@ local function keep_session(name)
   keep('session', name, args.session_bytes + args.owned_bytes * redis.call('HLEN', session), args.ttl)
 end
 
-local function remember(turn, record)
-  local old = redis.call('GET', key('turn', turn))
-  if old and old ~= record then
+local function remember(turn, record, session)
+  local old = get('turn', turn)
+  if not old then
+    forget('turn', turn) -- the owners of one that has expired
+  elseif old ~= record then
     record = args.ambiguous
   end
-  redis.call('SET', key('turn', turn), record)
-  keep('turn', turn, args.entry_bytes + #record, args.ttl)
+  redis.call('SET', key('turn', turn), record, 'PX', args.ttl)
+  keep('turn', turn, args.entry_bytes + #record + own('turn', turn, session), args.ttl)
 end
 
 function operations.recall()
   local found = {}
   for n, turn in ipairs(args.turns) do
-    found[n] = redis.call('GET', key('turn', turn))
+    found[n] = get('turn', turn)
     if found[n] then
       renew('turn', turn, args.ttl)
     end
@@ -92,36 +162,56 @@ end
 
 local function report_to_session(report)
   local session, writer = key('session', report.session), 'writer:' .. args.writer
-  if not report.counts then
+  local latest = tonumber(redis.call('HGET', session, writer)) or 0
+  if not report.counts and report.number >= latest then
     redis.call('HSET', session, 'live:' .. report.id, now .. ' ' .. report.status)
-  elseif report.number > tonumber(redis.call('HGET', session, writer) or 0) then
+  elseif report.counts and report.number > latest then
     redis.call('HSET', session, writer, report.number)
     redis.call('HDEL', session, 'live:' .. report.id)
     for name, count in pairs(first_ending(report) and report.counts or {}) do
-      redis.call('HINCRBY', session, name, count)
+      attempt(redis.call, 'HINCRBY', session, name, count)
     end
   end
-  for turn in pairs(report.thoughts) do
-    redis.call('HSET', session, 'owns:turn:' .. turn, 1)
+end
+
+-- A report has its request's age, not its time, so that the proxies' clocks play no part.
+local function voided(report)
+  local erased = report.session and tonumber(get('erased', report.session))
+  if not erased or erased <= exact_now - report.age then
+    return false
+  end
+  keep('erased', report.session, args.entry_bytes, args.erased_ttl)
+  forget('stream', report.id) -- its first batch may have come after the erasure
+  return true
+end
+
+local function take(report, touched)
+  local owner = report.owner and redis.call('HGET', key('stream', report.id), 'owner')
+  if (owner and owner ~= report.owner) or voided(report) then
+    return
+  end
+  for _, turn in ipairs(report.thoughtless) do
+    if get('turn', turn) then
+      remember(turn, args.ambiguous)
+    end
+  end
+  for turn, record in pairs(report.thoughts) do
+    remember(turn, record, report.session)
+  end
+  if report.session then
+    touched[report.session] = true
+    report_to_session(report)
   end
 end
 
 function operations.write()
+  drop_damaged_indexes()
   local touched = {}
   for _, report in ipairs(args.reports) do
-    local owner = report.owner and redis.call('HGET', key('stream', report.id), 'owner')
-    if not owner or owner == report.owner then
-      for turn, record in pairs(report.thoughts) do
-        remember(turn, record)
-      end
-      if report.session then
-        report_to_session(report)
-        touched[report.session] = true
-      end
-    end
+    attempt(take, report, touched)
   end
   for name in pairs(touched) do
-    keep_session(name)
+    attempt(keep_session, name)
   end
 end
 
@@ -129,16 +219,24 @@ function operations.session()
   return { now, redis.call('HGETALL', key('session', args.name)) }
 end
 
+-- One slice. Returns how many records it found, and whether there may be more.
 function operations.erase()
-  local fields = redis.call('HKEYS', key('session', args.name))
-  for _, field in ipairs(fields) do
-    local kind, name = string.match(field, '^owns:(%l+):(.+)$')
-    if kind then
+  drop_damaged_indexes()
+  local found, left = 0, args.most
+  if args.first then
+    found = redis.call('EXISTS', key('session', args.name))
+    forget('session', args.name) -- before any other write: a full server then allows the rest
+    redis.call('SET', key('erased', args.name), exact_now)
+    keep('erased', args.name, args.entry_bytes, args.erased_ttl)
+  end
+  for _, kind in ipairs({ 'stream', 'turn' }) do
+    for _, name in ipairs(paired(kind, 'session', args.name, left)) do
+      found, left = found + redis.call('EXISTS', key(kind, name)), left - 1
+      redis.call('ZREM', key('owners', kind), pair(name, args.name))
       forget(kind, name)
     end
   end
-  forget('session', args.name)
-  return #fields
+  return { found, left == 0 and 1 or 0 }
 end
 
 -- Resumable streams. ARGV[3] to ARGV[6] are a batch's events, journal, checkpoint and request.
@@ -160,8 +258,8 @@ function operations.append()
     redis.call('HSET', stream, 'v', args.format, 'owner', args.owner, 'request', request)
     batches, size = 0, size + #request
     if args.session then
-      redis.call('HSET', key('session', args.session), 'owns:stream:' .. args.name, 1)
-      keep_session(args.session)
+      size = size + own('stream', args.name, args.session)
+      attempt(keep_session, args.session)
     end
   elseif owner ~= args.owner then
     return { 'fenced', unread }
@@ -219,4 +317,8 @@ function operations.cancel()
   return 1
 end
 
-return operations[ARGV[1]]()
+local ok, result = attempt(operations[ARGV[1]])
+if not ok then
+  return redis.error_reply('DAMAGED record')
+end
+return result

@@ -3,6 +3,7 @@
 All state belongs to a *scope*, which stands for one caller. Scopes and names are hex digests.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -12,12 +13,14 @@ from state.streams import Streams
 
 FORMAT = 1
 COUNTS = ("prompt_tokens", "completion_tokens", "reasoning_tokens")
-SESSION_BYTES, OWNED_BYTES, ENTRY_BYTES = 512, 64, 256  # what a session, a name in it, and any key are charged
+SESSION_BYTES, OWNED_BYTES, ENTRY_BYTES = 512, 64, 256  # what a session, a field or owner, and any key are charged
 LIVE_SECONDS = 10  # a stream that has not been reported for this long has lost its proxy
+ERASED_SECONDS = 600  # an erasure is remembered this long after the last report that it voided
+MAX_OWNERS = 64  # sessions whose erasure takes one record with it
 
 
 class Unavailable(Exception):
-    """The store is down or too slow."""
+    """The store is down or too slow, or what it holds for this operation is damaged."""
 
 
 class Miss(Enum):
@@ -41,8 +44,12 @@ class Report:
     status: dict[str, Any]  # the three counts, and whatever else its session should show
     ended: bool = False
     thoughts: dict[str, str] = field(default_factory=dict)  # by the name of the turn; empty if ambiguous
-    number: int = 0  # rises with each of a writer's endings, so that one that is sent again counts once
+    # Rises with each of a writer's endings, so that one that is sent again counts once. A live report has that of
+    # the latest ending, so that it is ignored if a later one overtakes it.
+    number: int = 0
     owner: str | None = None  # of a resumable stream: the report is void once another has taken it over
+    thoughtless: list[str] = field(default_factory=list)  # turns that had no thinking: any on record is ambiguous
+    began: float = field(default_factory=time.monotonic)  # the report is void if its session was erased since
 
 
 @dataclass(slots=True)
@@ -77,6 +84,6 @@ class Store(Protocol):
     async def session(self, scope: str, name: str) -> Session | None: ...
 
     async def erase(self, scope: str, name: str) -> bool:
-        """A session, and all that it stored."""
+        """A session, all that it stored, and all that its running requests would store."""
 
     async def close(self) -> None: ...

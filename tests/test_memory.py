@@ -5,9 +5,17 @@ import contextlib
 import json
 
 import pytest
+from aiohttp import web
 
+from backends.profile import Profile
+from middleware.history import moved_to
+from state.connection import Connection
+from state.local import LocalStore
+from state.remote import RedisStore
+from state.store import COUNTS, Limits, Miss, Report
 from tests.harness import (
     CHAT,
+    OFF,
     SUM,
     SUM_ANSWER,
     SUM_THOUGHT,
@@ -26,6 +34,8 @@ KEY = bearer("alice")
 PLAN = "I need the weather tool."
 IN_SESSION = {**KEY, "X-Session-Id": "s/1 é"}
 SESSION = "/v1/sessions/s%2F1%20%C3%A9"
+LATER = [user(SUM), assistant(SUM_ANSWER), user("Why?")]
+ONES = dict.fromkeys(COUNTS, 1)
 
 
 @contextlib.asynccontextmanager
@@ -202,3 +212,137 @@ async def test_sessions_for_callers_with_no_key(store):
     async with replicas(store, settings={"anonymous_sessions": True}) as (one, other):
         await one.chat(headers={"X-Session-Id": "open"})
         assert json.loads(await (await other.get("/v1/sessions/open")).text())["usage"]["requests"] == 1
+
+
+@contextlib.asynccontextmanager
+async def opened(store, **limits):
+    if not store:
+        yield LocalStore(Limits(**limits), 1 << 30)
+        return
+    connection = Connection(store["redis"], 5, lambda: None)
+    await connection.start()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(connection.close)
+        yield RedisStore(connection, Limits(**limits))
+
+
+async def test_a_live_report_that_its_ending_overtook_is_ignored(store):
+    async with opened(store) as kept:
+        await kept.write("a", "w", [Report("r", "s", ONES, ended=True, number=1)])
+        await kept.write("a", "w", [Report("r", "s", ONES, number=0), Report("next", "s", ONES, number=1)])
+        session = await kept.session("a", "s")
+        assert (session.usage["requests"], len(session.streams)) == (1, 1)
+
+
+async def test_delete_erases_a_turn_that_outlived_its_session(store):
+    async with opened(store, scope_bytes=2000) as kept:
+        await kept.write("a", "w", [Report("r", "s", ONES, True, {"t": "x"}, 1)])
+        for number in range(2, 8):
+            await asyncio.sleep(0.002)
+            await kept.write("a", "w", [Report("r", f"s{number}", ONES, True, {}, number)])
+        assert (await kept.session("a", "s"), await kept.recall("a", ["t"])) == (None, ["x"])
+        assert await kept.erase("a", "s")
+        assert await kept.recall("a", ["t"]) == [Miss.ABSENT]
+
+
+async def test_delete_erases_a_large_session_and_no_other(store):
+    async with opened(store) as kept:
+        thoughts = {f"t{number}": "x" for number in range(600)}
+        await kept.write(
+            "a", "w", [Report("r", "s", ONES, True, thoughts, 1), Report("q", "s2", ONES, True, {"u": "y"}, 2)]
+        )
+        assert [await kept.erase("a", "s") for _ in range(2)] == [True, False]
+        assert await kept.recall("a", [*thoughts, "u"]) == [Miss.ABSENT] * 600 + ["y"]
+
+
+async def test_delete_voids_running_requests_but_not_later_ones(store):
+    async with replicas(store) as (one, other):
+        await one.chat()
+        one.engine.fail_after = (5, "hang")
+        response = await one.post(CHAT, chat_body(stream=True), IN_SESSION)
+        async with asyncio.timeout(10):
+            while (await one.get(SESSION, KEY)).status != 200:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+        assert (await other.session.delete(other.url + SESSION, headers=KEY)).status == 200
+        one.engine.fail_after = None
+        await response.read()
+        assert (await one.get(SESSION, KEY)).status == 404
+        assert SUM_THOUGHT not in await prompt_for(other, LATER)
+        await one.chat(headers=IN_SESSION)
+        assert (await (await other.get(SESSION, KEY)).json())["usage"]["requests"] == 1
+        assert SUM_THOUGHT in await prompt_for(other, LATER)
+
+
+@pytest.mark.parametrize("shows", [{"return_token_ids": True}, {"prompt_logprobs": 0}])
+async def test_a_caller_with_no_key_cannot_read_thinking_from_its_prompt(shows):
+    async with replicas({}) as (one, _):
+        for headers in ({}, KEY):
+            await one.chat(headers=headers)
+            assert SUM_THOUGHT in await prompt_for(one, LATER, headers, return_token_ids=False)
+            assert (SUM_THOUGHT in await prompt_for(one, LATER, headers, **shows)) == bool(headers)
+
+
+async def test_a_tokenizer_fault_costs_only_the_restoring():
+    async def busy(request, body):
+        return web.json_response({}, status=503) if request.path == "/tokenize" and "Zebra" in str(body) else None
+
+    async with replicas({}) as (one, _):
+        await one.chat(headers=KEY)
+        one.engine.intercept = busy
+        assert SUM_THOUGHT not in await prompt_for(one, LATER)
+        one.engine.intercept = None
+        assert SUM_THOUGHT in await prompt_for(one, LATER)
+
+
+@pytest.mark.parametrize("fate", ["answered", "failed", "cancelled"])
+async def test_requests_share_an_answer_but_not_a_failure(fate):
+    profile, reply = Profile("m", None, None), asyncio.get_running_loop().create_future()
+
+    async def own():
+        return "own"
+
+    first, *others = (asyncio.create_task(profile.remembered("q", ask)) for ask in (lambda: reply, own, own))
+    await asyncio.sleep(0)
+    {
+        "answered": lambda: reply.set_result("first"),
+        "failed": lambda: reply.set_exception(OSError()),
+        "cancelled": first.cancel,
+    }[fate]()
+    await asyncio.gather(first, return_exceptions=True)
+    assert await asyncio.gather(*others) == ["first" if fate == "answered" else "own"] * 2
+
+
+async def test_a_call_that_no_answer_followed_is_restored():
+    answered = "messages[loop.index:] | selectattr('role', 'eq', 'assistant') | list"
+    template = TINY_TEMPLATE.replace("and m.reasoning_content", f"and m.reasoning_content and not ({answered})")
+    async with replicas({}, model=Model(template)) as (one, _):
+        messages = sent_back(await one.chat(WEATHER, tools=TOOLS, headers=KEY))
+        assert PLAN in await prompt_for(one, [*messages, user("More")])
+
+
+@pytest.mark.parametrize("tools", [True, False])
+async def test_a_call_written_as_text_is_restored_where_there_are_tools(tools):
+    template = TINY_TEMPLATE.replace(
+        "and m.reasoning_content", "and m.reasoning_content and messages[-1].role == 'tool'"
+    )
+    async with replicas({}, model=Model(template)) as (one, _):
+        await one.chat(headers=KEY, **({"tools": TOOLS} if tools else {}))
+        assert (SUM_THOUGHT in await prompt_for(one, [*LATER[:2], {"role": "tool", "content": "5"}])) == tools
+
+
+def test_thinking_moves_in_a_message_of_text_parts():
+    text, image = {"type": "text", "text": "Hi"}, {"type": "image_url"}
+    moved = moved_to("content[].thinking", assistant([text], reasoning_content="Hm"))
+    assert moved["content"] == [{"type": "thinking", "thinking": "Hm"}, text]
+    assert moved_to("content[].thinking", assistant([text, image], reasoning_content="Hm"))["content"] == [text, image]
+
+
+async def test_a_reply_with_no_thinking_makes_its_twin_ambiguous(store, log):
+    async with replicas(store) as (one, other):
+        await one.chat(headers=KEY, **OFF)
+        await prompt_for(other, LATER)
+        assert log[-1]["restore"] == {"absent": 1}
+        await one.chat(headers=KEY)
+        await one.chat(headers=KEY, **OFF)
+        await prompt_for(other, LATER)
+        assert log[-1]["restore"] == {"ambiguous": 1}

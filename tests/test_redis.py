@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from state.connection import Connection, client_for
 from state.local import LocalStore
-from state.store import Limits, Miss, Report
+from state.reporter import Reporter
+from state.store import Limits, Miss, Report, Unavailable
 from tests.harness import SUM, SUM_ANSWER, SUM_THOUGHT, assistant, bearer, scripted, until, user
 from tests.redis_servers import free_port, program, redis_server, wait_for
 
@@ -31,12 +33,16 @@ async def remembers(client):
 
 def load_stored(redis, name):
     for key, value in json.loads((STORED / name).read_text()).items():
-        redis.client.hset(key, mapping=value) if isinstance(value, dict) else redis.client.set(key, value)
+        if isinstance(value, list):
+            redis.client.zadd(key, dict.fromkeys(value, 0))
+        else:
+            redis.client.hset(key, mapping=value) if isinstance(value, dict) else redis.client.set(key, value)
 
 
 async def test_every_key_expires_and_has_a_version_and_no_credential(redis):
     async with scripted(settings={"redis": redis.url, "redis_timeout": 5}) as client:
         assert await remembers(client)
+        await client.session.delete(client.url + "/v1/sessions/other", headers=KEY)
     redis.client.config_set("rdbcompression", "no")
     for key in redis.client.keys("*"):
         assert key.startswith(b"thinkproxy:v1:") and redis.client.ttl(key) > 0
@@ -49,6 +55,8 @@ async def test_records_of_format_1_still_open(redis):
         await client.chat(messages=LATER, headers=KEY)
         assert SUM_THOUGHT in client.engine.generations[-1].prompt
         session = await (await client.get("/v1/sessions/s", KEY)).json()
+        await client.session.delete(client.url + "/v1/sessions/s", headers=KEY)
+        assert not redis.client.keys("*}:turn:0c44*")
     # One request had ended. The other's proxy died, and it counts with what it had.
     assert session["usage"] == {"requests": 2, "prompt_tokens": 32, "completion_tokens": 40, "reasoning_tokens": 29}
 
@@ -118,3 +126,79 @@ async def test_the_local_store_is_bounded_over_all_scopes():
     assert [(await store.recall(str(scope), ["t"]))[0] is Miss.ABSENT for scope in range(10)] == [True] * 7 + [
         False
     ] * 3
+
+
+@pytest.mark.parametrize("damaged", ["session:*", "turn:*", "sizes:turn", "expiry:session", "owners:turn"])
+async def test_a_key_of_the_wrong_type_is_no_outage(redis, damaged, log):
+    async with scripted(settings={"redis": redis.url, "redis_timeout": 5}) as client:
+        await client.chat(headers=IN_SESSION)
+        (key,) = redis.client.keys("*}:" + damaged)
+        redis.client.delete(key)
+        redis.client.rpush(key, "junk")
+        assert await remembers(client)
+        assert (await client.get("/v1/sessions/s", KEY)).status == (503 if damaged == "session:*" else 200)
+        assert (await client.session.delete(client.url + "/v1/sessions/s", headers=KEY)).status == 200
+        await client.chat(headers=IN_SESSION)
+        assert (await (await client.get("/v1/sessions/s", KEY)).json())["usage"]["requests"] == 1
+    assert events(log) == []
+
+
+async def test_fields_that_do_not_parse_are_skipped(redis, log):
+    async with scripted(settings={"redis": redis.url, "redis_timeout": 5}) as client:
+        await client.chat(headers=IN_SESSION)
+        junk = {
+            "live:a": "junk",
+            "live:b": "1 []",
+            "live:c": '1 {"prompt_tokens":""}',
+            "prompt_tokens": "x",
+            b"\xff": 1,
+        }
+        redis.client.hset(redis.client.keys("*}:session:*")[0], mapping=junk)
+        await client.chat(headers=IN_SESSION)
+        session = await (await client.get("/v1/sessions/s", KEY)).json()
+    assert (session["usage"]["requests"], session["streams"], events(log)) == (2, [], [])
+
+
+@pytest.mark.parametrize(
+    "refusal", ["CONFIG SET maxmemory 1", "ACL SETUSER default -@scripting", "ACL SETUSER default -set"]
+)
+async def test_a_server_that_refuses_the_work_is_down_and_stays_down(refusal, log):
+    with redis_server() as redis:
+        async with scripted(settings={"redis": redis.url, "redis_timeout": 5}) as client:
+            redis.client.execute_command(*refusal.split())
+            await client.chat(headers=IN_SESSION)
+            before = redis.client.info()["total_connections_received"]
+            await until(lambda: redis.client.info()["total_connections_received"] > before + 1)
+            assert events(log) == ["redis_unavailable"]
+
+
+async def test_the_check_has_no_more_time_than_real_work(redis, monkeypatch):
+    async def slow(*_):
+        await asyncio.sleep(0.2)
+
+    monkeypatch.setattr("state.connection.evaluate", slow)
+    connection = Connection(redis.url, 0.01, lambda: None)
+    await connection.start()
+    assert not connection.available
+    await connection.close()
+
+
+async def test_a_backlog_is_written_in_small_batches():
+    class Narrow(LocalStore):
+        async def write(self, scope, writer, reports):
+            if len(reports) > 1 and sum(len(report.thoughts[report.id]) for report in reports) > 1 << 20:
+                raise Unavailable
+            await super().write(scope, writer, reports)
+
+    store = Narrow(Limits(), 1 << 30)
+    reporter, thoughts = Reporter(store), {str(n): "x" * (2 << 20 if n == 3 else 300_000) for n in range(10)}
+    for name, thought in thoughts.items():
+        reporter.end("a", None, Report(name, None, {}, True, {name: thought}))
+    await reporter.close()
+    assert Miss.ABSENT not in await store.recall("a", list(thoughts))
+
+
+@pytest.mark.parametrize("url", ["redis://127.0.0.1", "redis+sentinel://127.0.0.1/main"])
+def test_decoding_is_refused(url):
+    with pytest.raises(ValueError, match="decode_responses"):
+        client_for(url + "?decode_responses=true")
