@@ -40,6 +40,7 @@ class Connection:
         self._on_error = on_error
         self._client: Client = None
         self._mender: asyncio.Task[None] | None = None
+        self._closed = False
 
     @property
     def available(self) -> bool:
@@ -63,6 +64,7 @@ class Connection:
             raise Unavailable from None
 
     async def close(self) -> None:
+        self._closed = True  # the client can swallow a cancellation
         if self._mender:
             self._mender.cancel()
         await _discard(self._client)
@@ -90,6 +92,8 @@ class Connection:
         await _discard(broken)
         while self._client is None:
             await asyncio.sleep(_RETRY_SECONDS)
+            if self._closed:
+                return
             with contextlib.suppress(*_FAILURES):
                 self._client = await self._connect()
         log.info("redis_recovered")

@@ -71,10 +71,14 @@ local function own(kind, name, session)
   return count * args.owned_bytes
 end
 
-local function forget(kind, name)
+local function disown(kind, name)
   for _, session in ipairs(paired(kind, 'record', name, -1)) do
     redis.call('ZREM', key('owners', kind), pair(name, session))
   end
+end
+
+local function forget(kind, name)
+  disown(kind, name)
   local sizes = key('sizes', kind)
   local size = redis.call('HGET', sizes, name)
   if size then
@@ -133,12 +137,13 @@ end
 
 local function remember(turn, record, session)
   local old = get('turn', turn)
-  if not old then
-    forget('turn', turn) -- the owners of one that has expired
-  elseif old ~= record then
+  if old and old ~= record then
     record = args.ambiguous
   end
-  redis.call('SET', key('turn', turn), record, 'PX', args.ttl)
+  redis.call('SET', key('turn', turn), record, 'PX', args.ttl) -- first: a full server refuses only a first write
+  if not old then
+    disown('turn', turn) -- it may have expired
+  end
   keep('turn', turn, args.entry_bytes + #record + own('turn', turn, session), args.ttl)
 end
 
