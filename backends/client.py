@@ -58,7 +58,8 @@ class EngineClient:
                     )
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 self.losses += 1
-                raise errors.unreachable() from None
+                # After a broken attempt, this request may be what killed the engine.
+                raise (errors.unreachable() if retries == _STALE_RETRIES else errors.lost()) from None
             except TimeoutError:
                 raise errors.silent(self.silence) from None
             except aiohttp.ClientConnectionError:

@@ -28,7 +28,7 @@ class Generation:
         self._writer = reply.writer
         self._record = record
         self._listener = listener
-        self._endings: list[Delta] = []
+        self._endings: list[tuple[Delta, Json | None]] = []  # each with its running usage
 
     @property
     def choices(self) -> list[Choice]:
@@ -64,7 +64,7 @@ class Generation:
 
     def write_endings(self) -> None:
         while self._endings:
-            self._writer.write(self._endings.pop(0))
+            self._writer.write(*self._endings.pop(0))
 
     def finish(self) -> None:
         self.write_endings()
@@ -121,7 +121,8 @@ class Generation:
             if self._listener:
                 self._listener(delta)
                 if delta.finish:
-                    self._endings.append(Delta(delta.index, finish=delta.finish, choice_fields=delta.choice_fields))
+                    ending = Delta(delta.index, finish=delta.finish, choice_fields=delta.choice_fields)
+                    self._endings.append((ending, running))
                     delta = replace(delta, finish=None, choice_fields={})
             self._writer.write(delta, running)
         self._record.mark(token=choice.tokens > 0, answer=choice.answered)

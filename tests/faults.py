@@ -247,12 +247,13 @@ async def run(count, seed):
     kinds = [itertools.cycle(chance.sample(part, len(part))) for part in FAULTS]
     for number in itertools.count():
         if len(outcomes) >= count:
-            return outcomes
+            break
         faults = [next(kinds[part := number % len(FAULTS)])]
         if number % 5 == 4:
             faults.append(chance.choice(chance.choice(FAULTS[:part] + FAULTS[part + 1 :])))
         size = min(10, -(-count // len(FAULTS)), count - len(outcomes))
         outcomes += await play_round(random.Random(chance.random()), size, faults)
+    return outcomes
 
 
 def wrongly_broken(outcomes):

@@ -141,7 +141,8 @@ async def test_hidden_thinking_is_not_in_sglangs_final_ids():
     async with scripted("sglang") as client:
         reply = await client.chat(stream=True, include_reasoning=False, return_output_ids_in_sglext=True)
         tokens = client.engine.generations[-1].tokens
-        assert reply.events[-1]["sglext"] == {"output_ids": [tokens[tokens.index(4) + 1 :]]}
+        extensions = [event["sglext"] for event in reply.events if "sglext" in event]
+        assert extensions == [{"output_ids": [tokens[tokens.index(4) + 1 :]]}]
 
 
 async def test_what_we_asked_for_is_removed(client):
