@@ -70,6 +70,7 @@ async def serve(settings: Settings, load: Callable[[], Settings], listener: sock
         service = app[SERVICE]
         if hasattr(signal, "SIGHUP"):
             loop.add_signal_handler(signal.SIGHUP, _reload, service, load)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # a supervisor starts us with it blocked
         if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
             loop.add_reader(parent.sentinel, stop.set)
         sweeper = asyncio.create_task(_close_mute_connections(runner, service))

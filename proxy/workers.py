@@ -54,6 +54,7 @@ class _Supervisor:
     def run(self) -> None:
         signal.signal(signal.SIGINT, self._stop)
         signal.signal(signal.SIGTERM, self._stop)
+        signal.signal(signal.SIGHUP, self._reload)
         while not self._stopping or self._workers:
             while not self._stopping and len(self._workers) < self._settings.workers:
                 self._start()
@@ -66,13 +67,14 @@ class _Supervisor:
                     time.sleep(_RESTART_SECONDS)
 
     def _start(self) -> None:
+        # The worker inherits the mask, so a reload that comes as it starts waits until it can be acted on.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
         # Spawned, not forked: prometheus_client decides how it counts when it is imported.
         arguments = self._settings, self._load, self._listener
         worker = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # inherited, so that a reload cannot kill it as it starts
         worker.start()
-        signal.signal(signal.SIGHUP, self._reload)
         self._workers.append(worker)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         if self._stopping:
             worker.terminate()
 

@@ -173,6 +173,28 @@ async def test_workers_share_state_and_metrics_and_are_replaced(redis):
             assert await client.process.wait() == 0
 
 
+async def test_a_reload_reaches_a_worker_that_is_still_starting(tmp_path):
+    (keys := tmp_path / "keys").write_text("old")
+    flags = "--workers", "2", "--api-key-file", str(keys)
+    async with Engine("vllm") as engine, proxy_process("--backend", engine.url, *flags) as client:
+        pid = client.process.pid
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text
+
+        def logged(event):
+            return [line for line in client.lines if line["event"] == event]
+
+        await until(lambda: len(logged("listening")) == 2, 30)
+        before = set(children().split())
+        os.kill(logged("listening")[0]["pid"], signal.SIGKILL)
+        await until(lambda: set(children().split()) - before)
+        keys.write_text("new")
+        client.process.send_signal(signal.SIGHUP)
+        await until(lambda: len(logged("reloaded")) == 2, 30)
+        for _ in range(8):
+            async with connected(client.url) as fresh:
+                assert (await fresh.get("/v1/models", bearer("old"))).status == 401
+
+
 async def test_workers_without_redis_say_what_is_off():
     async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--workers", "2") as client:
         assert "--redis" in client.lines[0]["reason"]
