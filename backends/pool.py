@@ -18,6 +18,7 @@ log = structlog.get_logger()
 
 _LOAD_FACTOR = 1.25  # of the mean, past which a backend's conversations spill over
 _LOAD_FLOOR = 4
+_LISTING_SECONDS = 3
 _RETRY_WINDOW = 10
 _RETRY_FLOOR = 10
 
@@ -78,7 +79,11 @@ class Pool:
 
     async def _serving(self, model: str | None, caller: Headers) -> list[Backend]:
         unknown = [backend for backend in self.backends if backend.healthy and not backend.models]
-        failures = await self._list(unknown, caller)
+        try:
+            async with asyncio.timeout(_LISTING_SECONDS):
+                failures = await self._list(unknown, caller)
+        except TimeoutError:  # the slow ones are waited for only if no other has the model
+            failures, unknown = [], []
         if not (serving := self._listing(model)):
             others = [each for each in self.backends if each not in unknown and (each.healthy or not each.models)]
             failures += await self._list(others, caller)

@@ -7,6 +7,7 @@ import signal
 import pytest
 from aiohttp import web
 
+from backends import pool
 from tests.harness import (
     CHAT,
     SUM,
@@ -83,6 +84,16 @@ async def test_any_name_serves_for_sglang_even_with_a_backend_down(log):
         assert set(await spread(client, log, model="default")) == {first.url, second.url}
         await first.stop()
         assert set(await spread(client, log, model="default")) == {second.url}
+
+
+async def test_a_backend_that_hangs_from_the_start_does_not_hold_up_the_others(engines, monkeypatch):
+    async def hang(*_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(pool, "_LISTING_SECONDS", 0.5)
+    engines[0].intercept = hang
+    async with proxy_before(*engines) as client, asyncio.timeout(10):
+        assert (await client.chat()).content == SUM_ANSWER
 
 
 async def test_two_proxies_agree_on_where_a_conversation_goes(engines, log):
