@@ -47,6 +47,7 @@ class Gate:
         self._scout: Reader | None = None
         self._answered = choice.answered
         self._calling = False
+        self._held_tokens = 0
         self._spent_before = choice.thinking_tokens
 
     @property
@@ -61,7 +62,7 @@ class Gate:
             self.ready.append(step)
             return
         if self._scout is None and not self._needs_scout(step):
-            self.held.append(step)
+            self._hold(step)
             self._release(step)
             return
         if (scout := self._scout) is None:
@@ -73,12 +74,16 @@ class Gate:
         self._answered |= self._choice.answered or bool(step.tool_calls)
         self._answered |= any(s.channel is not Channel.THINKING and (s.tool or s.text.strip()) for s in spans)
         self._calling |= any(span.tool for span in spans)
-        self.held.append(step)
+        self._hold(step)
         self.cause = self._verdict(scout, step)
         if not self.cause and (step.finish or not self._in_doubt(scout)):
             self._release(step)
             if not (self._may_think() or self.held):
                 self._scout = None
+
+    def _hold(self, step: Step) -> None:
+        self.held.append(step)
+        self._held_tokens += step.tokens
 
     def _release(self, last: Step) -> None:
         """Tokens without text wait for some. They may be part of a character or of a tool call."""
@@ -88,6 +93,7 @@ class Gate:
         if last.text or last.thinking or last.tool_calls or last.finish or not self.held[0].tokens:
             self.ready += self.held
             self.held.clear()
+            self._held_tokens = 0
 
     def _needs_scout(self, step: Step) -> bool:
         rules = self.rules
@@ -98,7 +104,7 @@ class Gate:
         return (
             rules.limit is not None
             and self._may_think()
-            and self._near_limit(self._choice.reader, step.tokens + sum(earlier.tokens for earlier in self.held))
+            and self._near_limit(self._choice.reader, step.tokens + self._held_tokens)
         )
 
     def _may_think(self) -> bool:
