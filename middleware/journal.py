@@ -40,12 +40,12 @@ class JournaledChoice(Choice):
 
     def read(self, step: Step) -> list[Delta]:
         deltas = super().read(step)
-        self._note("read", _plain(step))
+        self._note("read", _plain(step), deltas)
         return deltas
 
     def attach(self, stream: Stream, grammar: Grammar, state: str | None = None) -> list[Delta]:
         deltas = super().attach(stream, grammar, state)
-        self._note("attach", {**_described(stream, grammar), "state": state})
+        self._note("attach", {**_described(stream, grammar), "state": state}, deltas)
         return deltas
 
     def learn_ids(self, ids: Sequence[int]) -> None:
@@ -56,8 +56,11 @@ class JournaledChoice(Choice):
         self._note("stop", {"step": _plain(step), "discard": discard})
         return super().end_at_stop(step, discard)
 
-    def _note(self, kind: str, value: object) -> None:
-        self._journal.entries.append({"choice": self.index, kind: value})
+    def _note(self, kind: str, value: object, deltas: Sequence[Delta] = ()) -> None:
+        entry = {"choice": self.index, kind: value}
+        if calls := _opened_calls(deltas):  # the ids that we make up are random, and name the turn
+            entry["calls"] = [call["id"] for call in calls]
+        self._journal.entries.append(entry)
 
 
 class Replay:
@@ -92,13 +95,17 @@ class Replay:
             return
         choice = self._choices[index]
         if "read" in entry:
-            self._show(choice, choice.read(Step(**entry["read"])))
+            deltas = choice.read(Step(**entry["read"]))
         elif given := entry.get("attach"):
-            self._show(choice, choice.attach(*self._opened(given), given["state"]))
+            deltas = choice.attach(*self._opened(given), given["state"])
         elif given := entry.get("stop"):
-            self._show(choice, choice.end_at_stop(Step(**given["step"]), given["discard"]))
+            deltas = choice.end_at_stop(Step(**given["step"]), given["discard"])
         else:
             choice.learn_ids(entry["ids"])
+            return
+        for call, sent in zip(_opened_calls(deltas), entry.get("calls", ()), strict=False):
+            call["id"] = sent
+        self._show(choice, deltas)
 
     def _opened(self, given: Json) -> tuple[Stream, Grammar]:
         known = {name: given[name] for name in ("has_ids", "lagging", "unwanted", "vocabulary")}
@@ -116,6 +123,10 @@ def _described(stream: Stream, grammar: Grammar) -> Json:
         "vocabulary": stream.vocabulary,
         "atoms": {text: atom.id for text, atom in grammar.by_text.items()},
     }
+
+
+def _opened_calls(deltas: Sequence[Delta]) -> list[Json]:
+    return [call for delta in deltas for call in delta.tool_calls if call.get("id")]
 
 
 def _plain(step: Step) -> Json:

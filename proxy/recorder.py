@@ -44,7 +44,7 @@ class Recorder:
         self._batches = 0
         self._last_event = 0
         self._status = Status.OPEN
-        self._disowned = False  # the store knows that it lacks some events
+        self._disowned = float("-inf")  # when the store was last told that it lacks some events
         self._wake = asyncio.Event()
         self._taken = asyncio.Event()
         self._attended = time.monotonic()
@@ -140,8 +140,11 @@ class Recorder:
             if receipt and self.saving:
                 self._batches += bool(events)
                 self._note_reader(receipt.unread_seconds)
-        elif self._batches and not self._disowned:
-            self._disowned = await self._append(Batch(self._batches, status=Status.BROKEN)) is not None
+        elif self._batches and time.monotonic() - self._disowned >= _TICK:  # again and again, to hear of a DELETE
+            if receipt := await self._append(Batch(self._batches, status=Status.BROKEN)):
+                self._disowned = time.monotonic()
+            if receipt and receipt.verdict is Verdict.CANCELLED:
+                return cancelled()
 
         if self._client and events:
             await self._deliver(self._client, events, batch)

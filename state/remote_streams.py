@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from state.streams import PAGE, Batch, Inheritance, Page, Receipt, Status, Verdict
+from state.streams import LEASE_SECONDS, PAGE, Batch, Inheritance, Page, Receipt, Status, Verdict
 
 
 class RedisStreams:
@@ -34,8 +34,16 @@ class RedisStreams:
         return Page(events, batches, last_event, Status(status.decode()), bool(orphaned))
 
     async def claim(self, scope: str, name: str, owner: str) -> Inheritance | None:
-        found = await self._run(scope, "claim", {"name": name, "owner": owner, "lease": int(Batch(0).lease * 1000)})
-        return Inheritance(*found) if found else None
+        """In pages, since a long journal in one reply would outlast the time-out and look like an outage."""
+        arguments = {"name": name, "owner": owner, "lease": LEASE_SECONDS * 1000, "most": PAGE}
+        request, journals = b"", list[bytes]()
+        while found := await self._run(scope, "claim", {**arguments, "first": len(journals)}):
+            given, checkpoint, page, last_event = found
+            request = request or given
+            journals += page
+            if len(page) < PAGE:
+                return Inheritance(request, checkpoint, journals, last_event)
+        return None
 
     async def cancel(self, scope: str, name: str) -> bool:
         return bool(await self._run(scope, "cancel", {"name": name, "stream_ttl": self._ttl}))

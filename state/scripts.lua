@@ -282,9 +282,9 @@ function operations.append()
   return { redis.call('EXISTS', stream) == 1 and 'stored' or 'gone', unread }
 end
 
-local function batch_parts(part, first, last)
+local function batch_page(part, batches)
   local parts = {}
-  for number = first, last do
+  for number = args.first, math.min(batches, args.first + args.most) - 1 do
     parts[#parts + 1] = redis.call('HGET', key('stream', args.name), part .. ':' .. number)
   end
   return parts
@@ -297,18 +297,20 @@ function operations.read()
   end
   redis.call('HSET', key('stream', args.name), 'read_at', now)
   batches = tonumber(batches or 0)
-  local events = batch_parts('events', args.first, math.min(batches, args.first + args.most) - 1)
+  local events = batch_page('events', batches)
   return { events, batches, tonumber(last_event or 0), status, tonumber(lease or now) < now and 1 or 0 }
 end
 
+-- One page of the journal. The claimant asks again for the next, which also renews its lease.
 function operations.claim()
   local status, owner, lease, batches = stream_fields('status', 'owner', 'lease', 'batches')
   if status ~= 'open' or (tonumber(lease) >= now and owner ~= args.owner) then
     return false
   end
   redis.call('HSET', key('stream', args.name), 'owner', args.owner, 'lease', now + args.lease)
-  local request, checkpoint, last_event = stream_fields('request', 'checkpoint', 'last_event')
-  return { request, checkpoint, batch_parts('journal', 0, batches - 1), tonumber(last_event) }
+  local request = args.first == 0 and stream_fields('request') or ''
+  local checkpoint, last_event = stream_fields('checkpoint', 'last_event')
+  return { request, checkpoint, batch_page('journal', batches), tonumber(last_event) }
 end
 
 function operations.cancel()

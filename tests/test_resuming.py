@@ -14,6 +14,7 @@ from examples import resume
 from proxy import config, server
 from proxy.app import create_app
 from proxy.service import SERVICE
+from state import remote_streams
 from tests.faults import KEY, LETTERS, RAMBLE, THOUGHT, VARIANTS, Reader, SteeredEngine, check, ramble, rambler
 from tests.harness import (
     CHAT,
@@ -38,6 +39,8 @@ from tests.harness import (
 )
 from tests.redis_servers import redis_server
 from tests.scripted import Engine
+from tests.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
+from tests.test_memory import prompt_for, sent_back
 from tests.test_redis import load_stored
 
 RESUMABLE = {**KEY, "X-Resumable": "true"}
@@ -201,6 +204,13 @@ async def test_the_example_runs_as_a_program():
         assert await process.communicate() == (f"{SUM_ANSWER}\n".encode(), SUM_THOUGHT.encode())
 
 
+async def test_the_example_passes_over_a_full_replica():
+    async with scripted(delay=0.005) as client, proxy_before(client.engine, max_streams=1) as full:
+        async with full.post(CHAT, chat_body(FOREVER, stream=True)):
+            result = await Reader([full.url, client.url], chat_body()).result()
+        assert result.split == (SUM_THOUGHT, SUM_ANSWER)
+
+
 async def test_without_redis_a_stream_is_an_ordinary_one():
     with redis_server() as redis:
         redis.kill()
@@ -222,6 +232,18 @@ async def test_a_stream_outlives_a_stalled_redis_and_is_no_longer_resumable(redi
         assert await response.content.readany() and not client.engine.generations[-1].done
         response.close()
         await until(lambda: client.engine.generations[-1].aborted)
+
+
+async def test_delete_cancels_a_stream_that_is_no_longer_resumable(redis):
+    async with scripted(settings={"redis": redis.url, "redis_timeout": 0.5}, delay=0.005) as client:
+        response, path, seen = await begin(client, FOREVER)
+        with redis.stalled():
+            while not re.search(r"id: \d{13}", seen):
+                seen += (await response.content.readuntil(b"\n\n")).decode()
+        await until(lambda: redis.client.hget(stream_keys(redis)[0], "status") == b"broken")
+        assert (await client.session.delete(client.url + path, headers=KEY)).status == 200
+        await until(lambda: client.engine.generations[-1].aborted, 5)
+        assert (await joined(seen, response)).error["code"] == "stream_cancelled"
 
 
 async def test_a_redis_that_goes_back_to_an_older_copy_ends_the_resuming(redis):
@@ -302,6 +324,41 @@ async def test_a_proxy_that_leaves_hands_over_at_any_token(dialect, parser, redi
                     assert (result.error, result.choices) == (None, expected.choices)
                     assert result.estimated or result.usage == expected.usage
     assert len([line for line in log if line.get("taken_over")]) == 3 * len(requests)
+
+
+async def test_a_long_journal_is_inherited_in_pages(redis, monkeypatch):
+    monkeypatch.setattr(remote_streams, "PAGE", 2)
+    async with Engine("vllm", rambler(), delay=0.01) as engine, proxy_before(engine, **shared(redis)) as heir:
+        async with replica(engine, redis) as (url, leaving):
+            engine.fail_after = 35, "hang"
+            reader = ramble([url, heir.url])
+            await held_at(engine, 35, [reader])
+            assert int(redis.client.hget(stream_keys(redis)[0], "batches")) > 2
+            leaving.set()
+            await until(lambda: engine.generations[-1].done)
+        engine.fail_after, engine.delay = None, 0
+        check(result := await reader.result())
+    assert result.error is None
+
+
+async def test_the_thinking_before_a_call_is_kept_under_the_id_that_the_client_has(redis):
+    async with Engine("sglang", harmony_model()) as engine, proxy_before(engine, **shared(redis)) as heir:
+        async with replica(engine, redis) as (url, leaving):
+            await Reader([url], chat_body()).result()
+            await heir.chat()
+            output = f"{ANALYSIS}Look it up.{NEXT}{CALL}"
+            engine.model.reply = lambda prompt, _: output.removeprefix(prompt.partition("<|start|>assistant")[2])
+            tokens = len(engine.model.tokenizer.encode(output)) - 3
+            engine.fail_after = tokens, "hang"
+            reader = Reader([url, heir.url], chat_body(WEATHER, tools=TOOLS))
+            await held_at(engine, tokens, [reader])
+            assert "call_" in str(reader.chunks)
+            leaving.set()
+            await until(lambda: engine.generations[-1].done)
+        engine.fail_after = None
+        result = await reader.result()
+        assert result.calls == [["get_weather", '{"city": "Paris"}']]
+        assert "Look it up." in await prompt_for(heir, sent_back(result), KEY)
 
 
 async def test_a_paused_owner_that_wakes_does_no_harm(redis):
