@@ -6,6 +6,7 @@ import secrets
 import time
 from dataclasses import replace
 
+from bench import text
 from bench.client import Recording, chat, connect, control
 from bench.gateways import Target
 from bench.plan import Json, Plan
@@ -143,6 +144,25 @@ async def huge_prompt(target: Target, tokens: int) -> Figures:
     arrivals = {recording.plan.tag: target.verify(recording).arrivals for recording in recordings}
     delays = _delays(arrivals, notes, others.burst, huge.began - 0.02, huge.times[-1] + 0.1)
     return {"pause_ms": max(delays) * 1e3, "own_ms": _first_token(target, huge) * 1e3}
+
+
+async def tenfold(target: Target, what: str, size: int) -> Figures:
+    """CPU per request at a size, and at ten times that."""
+
+    async def cost(size: int, times: int) -> float:
+        plan = Plan(size, burst=256) if what == "reply tokens" else Plan(16, burst=16)
+        plan = replace(plan, prompt=size) if what == "prompt tokens" else plan
+        turn = [{"role": role, "content": text.prose(100, 0)} for role in ("user", "assistant")]
+        earlier = turn * (size // 2) if what == "messages" else []
+        request = chat(plan.body([*earlier, {"role": "user", "content": plan.content()}], what != "reply tokens"))
+        target.verify(await target.ask(plan, request))
+        before = _cpu(target)
+        for _ in range(times):
+            target.verify(await target.ask(plan, request))
+        return (_cpu(target) - before) / times * 1e3
+
+    usual, large = await cost(size, 20), await cost(10 * size, 4)
+    return {"usual_ms": usual, "tenfold_ms": large, "growth": large / usual}
 
 
 async def _staggered(target: Target, plan: Plan, streams: int, ramp: float, sessions: bool = False) -> list[Recording]:

@@ -35,6 +35,9 @@ _COLUMNS = {
     "rss_mib": "In all, MiB",
     "restored": "Turns restored",
     "turns": "Of",
+    "usual_ms": "CPU per request, ms",
+    "tenfold_ms": "At ten times, ms",
+    "growth": "Growth",
     "pause_ms": "Worst pause, ms",
     "own_ms": "Its own first token, ms",
 }

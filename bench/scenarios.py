@@ -33,6 +33,7 @@ def cases(quick: bool) -> list[Case]:
     crowds = (200,) if quick else (min(2000, most_streams()), min(10_000, most_streams()))
     turns = 9 if quick else 99
     huge = 50_000 if quick else 1_000_000
+    sizes = {"prompt tokens": huge // 10, "messages": 2 * turns + 2, "reply tokens": long // 10}
     paced = partial(measures.paced, streams=streams, seconds=seconds)
     return [
         Case("paced", "Streams of 50 tokens/s", paced),
@@ -81,5 +82,14 @@ def cases(quick: bool) -> list[Case]:
             f"Other streams while a prompt of {huge:,} tokens arrives",
             partial(measures.huge_prompt, tokens=huge),
             (DIRECT, *_FAST),
+        ),
+        *(
+            Case(
+                "linear",
+                f"{size:,} {what}, and ten times as many",
+                partial(measures.tenfold, what=what, size=size),
+                ("thinkproxy",),
+            )
+            for what, size in sizes.items()
         ),
     ]

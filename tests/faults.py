@@ -39,6 +39,7 @@ VARIANTS = {
     "stop": ({"stop": [STOP]}, {}),
     "inline": ({}, {"X-Reasoning-Field": "inline"}),
 }
+STREAMS = 4  # in a round
 FAULTS = [
     ("client cut",),
     ("engine killed", "engine error"),
@@ -242,17 +243,17 @@ async def play_round(chance, size, faults):
 
 
 async def run(count, seed):
-    """The outcomes of `count` streams. The parts take turns to fail, and every fifth round has a second fault."""
-    chance, outcomes = random.Random(seed), []
+    """Strikes `count` times. The parts take turns to fail, and every fifth round has a second fault."""
+    chance, outcomes, left = random.Random(seed), [], count
     kinds = [itertools.cycle(chance.sample(part, len(part))) for part in FAULTS]
     for number in itertools.count():
-        if len(outcomes) >= count:
+        if not left:
             break
         faults = [next(kinds[part := number % len(FAULTS)])]
-        if number % 5 == 4:
+        if number % 5 == 4 and left > 1:
             faults.append(chance.choice(chance.choice(FAULTS[:part] + FAULTS[part + 1 :])))
-        size = min(10, -(-count // len(FAULTS)), count - len(outcomes))
-        outcomes += await play_round(random.Random(chance.random()), size, faults)
+        left -= len(faults)
+        outcomes += await play_round(random.Random(chance.random()), STREAMS, faults)
     return outcomes
 
 

@@ -4,6 +4,6 @@ from tests import faults
 
 
 async def test_one_fault_breaks_no_stream():
-    outcomes = await faults.run(12, seed=1)
+    outcomes = await faults.run(4, seed=1)
     assert {outcome.faults[0].split()[0] for outcome in outcomes} == {"client", "engine", "proxy", "redis"}
     assert faults.wrongly_broken(outcomes) == []
