@@ -28,8 +28,12 @@ _CHAT_ONLY = (
 _DEFAULT_LIMIT = 8192  # for the completions route, if the engine does not tell its context length
 
 
-def cannot_continue(reason: str) -> ApiError:
-    return ApiError(502, "cannot_continue", f"The generation cannot be continued: {reason}.")
+class Unsuited(ApiError):
+    """This backend cannot go on with a choice, and has not been asked to. Another may be able to."""
+
+
+def cannot_continue(reason: str, kind: type[ApiError] = ApiError) -> ApiError:
+    return kind(502, "cannot_continue", f"The generation cannot be continued: {reason}.")
 
 
 def check_portable(link: Link, request: ChatRequest, choice: Choice) -> None:
@@ -43,13 +47,13 @@ def check_portable(link: Link, request: ChatRequest, choice: Choice) -> None:
     if request.has_structural_tag:
         raise cannot_continue("a structural tag cannot be resumed")
     if not profile.tokenizes or format != profile.format:
-        raise cannot_continue("no other backend has the same format and a tokenizer")
+        raise cannot_continue("no other backend has the same format and a tokenizer", Unsuited)
     if choice.view.ids and choice.ids and (request.has_media or not has_ids):
-        raise cannot_continue("the client has asked for token ids, which the other backend cannot go on with")
+        raise cannot_continue("the client has asked for token ids, which the other backend cannot go on with", Unsuited)
     if request.has_media and not (link.dialect.appends_continuation and not needs_completions(link, request)):
-        raise cannot_continue("ids cannot carry its images")
+        raise cannot_continue("ids cannot carry its images", Unsuited)
     if not has_ids and stream.evidence is Evidence.ENGINE and choice.thought and (format is None or format.routed):
-        raise cannot_continue("the engine's parser kept the raw text to itself")
+        raise cannot_continue("the engine's parser kept the raw text to itself", Unsuited)
 
 
 def without_reopening(link: Link, request: ChatRequest) -> ChatRequest:

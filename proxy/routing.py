@@ -4,6 +4,7 @@ import asyncio
 
 from backends.backend import Backend
 from backends.link import Link
+from backends.resume import Unsuited
 from middleware.errors import ApiError
 from middleware.request import ChatRequest, text_of
 from proxy.access import Caller
@@ -60,12 +61,13 @@ class Routing:
         async with self._lock:
             if self._link is not None and self._link is not link:
                 return self._link
-            if (error.status < 500 and error.status != 429) or error.code == "cannot_continue":
+            unsuited = isinstance(error, Unsuited)
+            if (error.status < 500 and error.status != 429) or (error.code == "cannot_continue" and not unsuited):
                 raise error
             if link.backend in self._failed:
                 raise error
             self._give_up_on(link.backend, error)
-            if error.code not in _UNDELIVERED:
+            if error.code not in _UNDELIVERED and not unsuited:
                 if not (self.has_spare and self._retries and self._service.pool.may_retry()):
                     raise error
                 self._retries -= 1

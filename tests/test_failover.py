@@ -229,6 +229,19 @@ async def test_a_model_that_does_not_reason(dialects):
         assert {reply.split async for _, reply, _ in sweep(client)} == {("", text)}
 
 
+async def test_a_backend_that_cannot_go_on_is_passed_over():
+    async with pool(Engine("sglang"), Engine("vllm"), Engine("vllm"), last := Engine("sglang")) as client:
+        moved = 0
+        for name in range(1000):  # sessions differ in the backend that they prefer next
+            client.session.headers["X-Session-Id"], before = str(name), len(client.engine.generations)
+            client.engine.fail_after = 8, "error"
+            assert (await client.chat(IMAGE, stream=True)).split == (SUM_THOUGHT, SUM_ANSWER)
+            moved += any("<image>" in each.prompt for each in client.engine.generations[before:])
+            if moved == 6:
+                break
+        assert any("<image>" in each.prompt for each in last.generations)
+
+
 async def test_images(dialects):
     async with pair(dialects) as client:
         assert (await broken(client, 0, IMAGE)).split == (SUM_THOUGHT, SUM_ANSWER)
