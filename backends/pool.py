@@ -53,6 +53,11 @@ class Pool:
         roomy = (backend for backend in backends if backend.load < bound)
         return max(roomy, key=lambda backend: hashlib.sha256(affinity + backend.url.encode()).digest())
 
+    def has_other(self, model: str | None, tried: Collection[Backend]) -> bool:
+        """Whether a retry may have anywhere to go. One that has not must not spend other models' budget."""
+        serving = self._listing(model) or [each for each in self.backends if each.match(model)]
+        return any(each not in tried and (each in serving or not each.models) for each in self.backends)
+
     def note_ended(self) -> None:
         self._recent(self._ended).append(time.monotonic())
 

@@ -68,7 +68,8 @@ class Routing:
                 raise error
             self._give_up_on(link.backend, error)
             if error.code not in _UNDELIVERED and not unsuited:
-                if not (self.has_spare and self._retries and self._service.pool.may_retry()):
+                pool = self._service.pool
+                if not (self._retries and pool.has_other(self._model, self._failed) and pool.may_retry()):
                     raise error
                 self._retries -= 1
             try:

@@ -308,6 +308,14 @@ async def test_the_pool_has_a_budget_of_retries():
         assert (await client.chat()).content == SUM_ANSWER
 
 
+async def test_a_model_with_one_backend_does_not_spend_the_budget():
+    async with pool(Engine("vllm"), Engine("vllm"), lone := Engine("vllm", name="other"), retry_budget=0) as client:
+        await client.chat(model="other")
+        lone.fail_after = 5, "error"
+        assert [(await client.chat(model="other")).status for _ in range(10)] == [500] * 10
+        assert (await broken(client, 5)).split == (SUM_THOUGHT, SUM_ANSWER)
+
+
 async def test_every_stream_of_a_lost_engine_moves(dialect):
     async with pair([dialect] * 2, retry_budget=0.75) as client:
         for engine in (client.engine, client.spare):
