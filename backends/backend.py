@@ -91,7 +91,10 @@ class Backend:
             async with asyncio.timeout(_READY_SECONDS):
                 if any(model.dialect is VLLM for model in self.models.values()):
                     # It goes on listing its models when its engine is dead.
-                    await self.client.read(await self.client.generate("/health", None, self.credential), 1 << 20)
+                    response = await self.client.open("/health", None, self.credential)
+                    body = await self.client.read(response, 1 << 20)
+                    if response.status >= 500:  # any other refusal is a gateway's, and says nothing of the engine
+                        raise errors.from_reply(response.status, body)
                 await self.list_models(self.credential)
             self.set_health(True)
         except (ApiError, TimeoutError) as error:

@@ -153,6 +153,16 @@ async def test_a_vllm_whose_engine_is_dead_is_down_though_it_lists_models(engine
         assert set(await spread(client, log)) == {engines[1].url}
 
 
+async def test_a_vllm_behind_a_gateway_that_hides_its_health_route_is_up(engines, log):
+    async def hidden(request, _):
+        return web.Response(status=404) if request.path == "/health" else None
+
+    engines[0].intercept = hidden
+    async with proxy_before(*engines, health_interval=0.05) as client:
+        await until(lambda: sum(request.path == "/health" for request in engines[0].requests) > 1)
+        assert set(await spread(client, log)) == {engine.url for engine in engines}
+
+
 async def test_one_callers_wrong_key_harms_nobody_else(engines, log):
     for engine in engines:
         engine.api_key = "right"
