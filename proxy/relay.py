@@ -15,6 +15,7 @@ from middleware.writer import frame
 from proxy import access, inbound
 from proxy.logs import RECORD
 from proxy.reply import json_response
+from proxy.routing import affinity_of
 from proxy.service import SERVICE
 
 _RETURNED = ("Content-Type", "Cache-Control", "Retry-After")
@@ -26,13 +27,14 @@ def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]
 
     async def relay(http: web.Request) -> web.StreamResponse:
         service, record = http.app[SERVICE], http[RECORD]
-        caller, raw = access.caller_of(http, service.settings), None
+        caller, raw, messages = access.caller_of(http, service.settings), None, None
         if http.method == "POST":
             raw, body = await inbound.json_body(http, service.settings)
             record.model = body["model"] if isinstance(body.get("model"), str) else None
+            messages = body.get("messages")
         elif len(service.pool.backends) > 1:
             return await _merged_models(service.pool.backends, caller)
-        affinity, unreachable = (caller.session or record.request_id).encode(), set[Backend]()
+        affinity, unreachable = affinity_of(caller, messages) or record.request_id.encode(), set[Backend]()
         while True:
             backend = await service.pool.choose(record.model, affinity, caller.credential, unreachable)
             record.backend = backend.url

@@ -17,14 +17,20 @@ _DOWN = ("engine_unreachable", "engine_lost")
 _AFFINITY = 4096
 
 
+def affinity_of(caller: Caller, messages: object) -> bytes:
+    """What a conversation's turns have in common. A relayed request's `messages` have not been checked."""
+    listed = messages if isinstance(messages, list) else ()
+    first = next((message for message in listed if isinstance(message, dict) and message.get("role") == "user"), {})
+    return (caller.session or text_of(first)[:_AFFINITY]).encode()
+
+
 class Routing:
     def __init__(self, service: Service, caller: Caller, request: ChatRequest, record: Record) -> None:
         self._service = service
         self._caller = caller
         self._record = record
         self._model = request.model
-        first = next((message for message in request.messages if message.get("role") == "user"), {})
-        self._affinity = (caller.session or text_of(first)[:_AFFINITY]).encode()
+        self._affinity = affinity_of(caller, request.messages)
         self._retries = service.settings.retries
         self._failed: list[Backend] = []
         self._backend: Backend | None = None

@@ -106,6 +106,19 @@ async def test_two_proxies_agree_on_where_a_conversation_goes(engines, log):
         assert len(set(by_message)) == 2
 
 
+async def test_a_relayed_conversation_stays_on_its_backend(engines, log):
+    async def relayed(messages):
+        async with client.post("/v1/messages", {"model": "tiny-think", "messages": messages}) as response:
+            await response.read()
+            return log[-1]["backend"]
+
+    async with proxy_before(*engines) as client:
+        homes = [await served_by(client, log, name) for name in NAMES]
+        assert homes == [await relayed([user(name), assistant("Yes"), user(SUM)]) for name in NAMES]
+        for malformed in (None, 1, "text", [1], [user(None)]):
+            assert await relayed(malformed) in homes
+
+
 async def test_a_busy_backend_spills_over(engines, log):
     async with proxy_before(*engines) as client:
         await spread(client, log)
