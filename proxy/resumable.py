@@ -66,6 +66,7 @@ async def _carry_on(service: Service, caller: Caller, recorder: Recorder, inheri
     record = Record(stored["request_id"], "POST", "/v1/chat/completions", 200, model=request.model, stream=True)
     record.session_id, record.taken_over = stored["session"], True
     checkpoint = orjson.loads(inheritance.checkpoint)
+    record.served_model = checkpoint.get("model")
     entries = [entry for journal in inheritance.journals for entry in orjson.loads(journal)]
     try:
         await _own(service, caller.in_session(stored["session"]), request, record, recorder, (checkpoint, entries))
@@ -85,7 +86,8 @@ async def _own(
     reply = StreamedReply(request, record.request_id, recorder, journal=recorder.journal, replaying=bool(earlier))
     exchange = Exchange(service, caller, request, reply, record, earlier)
     exchange.memory.id, exchange.memory.owner = recorder.name, recorder.owner
-    recorder.checkpoint, recorder.collect = exchange.checkpoint, reply.flush
+    recorder.checkpoint = lambda: {**exchange.checkpoint(), "model": record.served_model}
+    recorder.collect = reply.flush
 
     async def generate() -> ApiError | None:
         try:

@@ -29,7 +29,7 @@ class Routing:
         self._service = service
         self._caller = caller
         self._record = record
-        self._model = request.model
+        self._model = request.model or record.served_model  # after a takeover, our default may be another
         self._affinity = affinity_of(caller, request.messages)
         self._retries = service.settings.retries
         self._failed: list[Backend] = []

@@ -326,6 +326,23 @@ async def test_a_proxy_that_leaves_hands_over_at_any_token(dialect, parser, redi
     assert len([line for line in log if line.get("taken_over")]) == 3 * len(requests)
 
 
+async def test_a_request_that_names_no_model_keeps_its_model_across_a_takeover(redis):
+    async with (
+        Engine("vllm", rambler()) as engine,
+        Engine("vllm", rambler(), name="other") as other,
+        proxy_before(other, engine, **shared(redis)) as heir,
+    ):
+        async with replica(engine, redis) as (url, leaving):
+            engine.fail_after = 35, "hang"
+            reader = Reader([url, heir.url], {"messages": [user(RAMBLE)]})
+            await held_at(engine, 35, [reader])
+            leaving.set()
+            await until(lambda: engine.generations[-1].done)
+        engine.fail_after = None
+        check(result := await reader.result())
+    assert result.error is None and not other.generations
+
+
 async def test_a_long_journal_is_inherited_in_pages(redis, monkeypatch):
     monkeypatch.setattr(remote_streams, "PAGE", 2)
     async with Engine("vllm", rambler(), delay=0.01) as engine, proxy_before(engine, **shared(redis)) as heir:
