@@ -84,7 +84,7 @@ async def serve(settings: Settings, load: Callable[[], Settings], listener: sock
         if parent:
             loop.remove_reader(parent.sentinel)
         log.info("draining", open_requests=service.open_requests)
-        await service.drain()
+        await service.drain(lambda: _sending(runner))
         sweeper.cancel()
 
 
@@ -106,6 +106,12 @@ def _reload(service: Service, load: Callable[[], Settings]) -> None:
         return
     service.reload(new)
     log.info("reloaded", backends=[backend.url for backend in new.backends])
+
+
+def _sending(runner: web.AppRunner) -> bool:
+    """A reply's handler ends long before a slow client has all of it."""
+    connections = runner.server.connections if runner.server else []
+    return any(each.transport and each.transport.get_write_buffer_size() for each in connections)
 
 
 async def _close_mute_connections(runner: web.AppRunner, service: Service) -> None:

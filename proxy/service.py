@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -66,10 +66,10 @@ class Service:
         finally:
             self._deadlines.discard(deadline)
 
-    async def drain(self) -> None:
-        """Lets open requests finish, and ends those that are left at the deadline with an error."""
+    async def drain(self, sending: Callable[[], bool]) -> None:
+        """Lets open requests finish and be sent, and ends those that are left at the deadline with an error."""
         self.draining, now = True, asyncio.get_running_loop().time
-        await self._idle(now() + self.settings.shutdown_grace)
+        await self._idle(now() + self.settings.shutdown_grace, sending)
         self.leaving.set()  # resumable streams go first, to give up their leases
         await self._idle(now() + _LAST_WORDS)
         for deadline in self._deadlines:
@@ -80,8 +80,8 @@ class Service:
         health = {backend.url: backend.healthy for backend in self.pool.backends}
         self._gauges.set(self.open_requests, self.store.available, health)
 
-    async def _idle(self, deadline: float) -> None:
-        while self.open_requests and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
+    async def _idle(self, deadline: float, busy: Callable[[], bool] = lambda: False) -> None:
+        while (self.open_requests or busy()) and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from proxy.facts import LOGGED
@@ -258,3 +259,18 @@ def test_the_manual_lists_every_log_event_and_field():
     source = "".join(path.read_text() for name in ("backends", "proxy", "state") for path in (ROOT / name).glob("*.py"))
     events = re.findall(r'log\.(?:info|warning|error)\(\s*"(\w+)"', source)
     assert [name for name in (*events, *LOGGED) if f"`{name}`" not in manual] == []
+
+
+async def test_sigterm_waits_for_a_reply_that_is_still_being_sent():
+    async with Engine("vllm") as engine, proxy_process("--backend", engine.url) as client:
+        body = bytes(32 << 20)  # more than the sockets hold
+
+        async def intercept(request, _):
+            return web.Response(body=body) if request.path == "/v1/completions" else None
+
+        engine.intercept = intercept
+        response = await client.post("/v1/completions", {"prompt": SUM})
+        client.process.terminate()
+        await asyncio.sleep(3)  # a slow reader, whom aiohttp alone would give two seconds
+        assert len(await response.read()) == len(body)
+        assert await client.process.wait() == 0
