@@ -66,6 +66,7 @@ async def listening(app: web.Application, host: str, port: int) -> AsyncIterator
 
 async def serve(settings: Settings, load: Callable[[], Settings], listener: socket.socket) -> None:
     app, loop, stop = create_app(settings), asyncio.get_running_loop(), stop_signal()
+    app.on_response_prepare.append(_close_if_draining)
     async with serving(app, listener) as runner:
         service = app[SERVICE]
         if hasattr(signal, "SIGHUP"):
@@ -106,6 +107,13 @@ def _reload(service: Service, load: Callable[[], Settings]) -> None:
         return
     service.reload(new)
     log.info("reloaded", backends=[backend.url for backend in new.backends])
+
+
+async def _close_if_draining(request: web.Request, response: web.StreamResponse) -> None:
+    """A retry on the same connection would come back to us, and not reach another replica."""
+    if request.app[SERVICE].draining:
+        response.force_close()
+        response.headers["Connection"] = "close"
 
 
 def _sending(runner: web.AppRunner) -> bool:

@@ -143,7 +143,8 @@ async def test_sigterm(grace):
         await until(lambda: client.lines[-1]["event"] == "draining" or grace != "30")
         if grace == "30":
             assert (await client.get("/ready")).status == 503
-            assert (await client.chat()).error["code"] == "shutting_down"
+            refused = await client.chat()
+            assert (refused.error["code"], refused.headers["Connection"]) == ("shutting_down", "close")
             engine.fail_after = None
         reply = read_reply(200, chat.headers, await chat.text())
         assert reply.content == SUM_ANSWER if grace == "30" else reply.error["code"] == "shutting_down"
