@@ -46,9 +46,11 @@ def _redis(url: str) -> str:
 
 
 def _origin(origin: str) -> str:
-    if origin != "*" and not re.fullmatch(r"[a-z][\w+.-]*://[^/\s]+/?", origin):
-        raise ValueError("must be * or an origin such as https://chat.example.com")
-    return origin.rstrip("/").lower()
+    """As a browser sends it, since the two are compared exactly."""
+    origin = origin.lower().removesuffix("/")
+    if origin != "*" and not re.fullmatch(r"[a-z][\w+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
+        raise ValueError("must be * alone, or one origin in ASCII, such as https://chat.example.com")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 def _key(key: str) -> str:

@@ -46,6 +46,11 @@ def test_a_file_as_editors_save_it(toml, encoding):
     assert config.load({}, {}, toml("# é\r\nport = 7\r\n", encoding)).port == 7
 
 
+def test_origins_are_spelled_as_browsers_send_them():
+    given = ["https://A.test:443/", "http://[::1]:80", "http://a.test:443"]
+    assert config.load({"cors_origin": given}, {}).cors_origin == ("https://a.test", "http://[::1]", given[2])
+
+
 def test_variables_that_kubernetes_sets_are_not_ours():
     environ = {"THINKPROXY_PORT": "tcp://127.0.0.1:80", "THINKPROXY_SERVICE_HOST": "x", "THINKPROXY_API_KEY": ""}
     assert config.load({}, environ) == config.load({}, {})
@@ -64,6 +69,8 @@ def test_variables_that_kubernetes_sets_are_not_ours():
         (["--backend", URL, "--api-key-file", "/no/such/file"], {}, "", "--api-key-file"),
         (["--backend", URL, "--disable-route", "chat"], {}, "", "--disable-route"),
         (["--backend", URL, "--forward-header", "Host"], {}, "", "--forward-header"),
+        (["--backend", URL, "--cors-origin", "https://*.a.test"], {}, "", "--cors-origin"),
+        (["--backend", URL, "--cors-origin", "https://a.test,b.test"], {}, "", "--cors-origin"),
         (["--backend", URL], {"THINKPROXY_HEARTBEAT": "soon"}, "", "THINKPROXY_HEARTBEAT"),
         (["--backend", URL], {"THINKPROXY_API_KEYS": "SECRET"}, "", "did you mean api_key"),
         (["--backend", URL], {}, "prot = 1", "prot: no such setting; did you mean port"),
