@@ -34,8 +34,15 @@ def run(settings: Settings, load: Callable[[], Settings]) -> None:
     if not settings.redis:
         off = "remembered thinking, sessions and resumable streams"
         log.warning("state_disabled", reason=f"several workers need --redis for {off}")
-    with tempfile.TemporaryDirectory(prefix="thinkproxy-") as os.environ[metrics.DIRECTORY]:
+    with listener, _metrics_directory() as os.environ[metrics.DIRECTORY]:
         _Supervisor(settings, load, listener).run()
+
+
+def _metrics_directory() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="thinkproxy-")
+    except OSError:
+        raise SettingsError("--workers: several need a writable directory for their metrics; set TMPDIR") from None
 
 
 def _work(settings: Settings, load: Callable[[], Settings], listener: socket.socket) -> None:

@@ -83,6 +83,13 @@ def test_a_wrong_setting_stops_start_up(toml, flags, environ, text, named):
     assert result.exit_code == 2 and named in result.output and "SECRET" not in result.output
 
 
+def test_workers_on_a_read_only_file_system_say_what_they_need(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    monkeypatch.setattr("proxy.logs.configure", lambda *_: None)
+    result = CliRunner().invoke(main, ["serve", "--backend", URL, "--port", "0", "--workers", "2"])
+    assert result.exit_code == 2 and "TMPDIR" in result.output
+
+
 def test_compose_and_the_image_use_settings_that_exist():
     service = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]["proxy"]
     text = yaml.safe_dump(service) + (ROOT / "Dockerfile").read_text()
