@@ -20,6 +20,7 @@ from proxy.settings import Settings, SettingsError
 T = TypeVar("T")
 
 _BACKLOG = 4096
+_SWEEP_SECONDS = 1
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -124,11 +125,13 @@ def _sending(runner: web.AppRunner) -> bool:
 
 async def _close_mute_connections(runner: web.AppRunner, service: Service) -> None:
     """aiohttp would wait for ever for the headers of a connection's first request."""
-    mute: set[web.RequestHandler] = set()
+    mute: dict[web.RequestHandler, float] = {}  # since when
+    limit = service.settings.upload_timeout
     while runner.server:
-        await asyncio.sleep(service.settings.upload_timeout)
-        connections = set(runner.server.connections)
-        service.spoken &= connections
-        for connection in (mute & connections) - service.spoken:
-            connection.force_close()
-        mute = connections - service.spoken
+        connections, now = set(runner.server.connections), asyncio.get_running_loop().time()
+        service.spoken &= connections  # often, since until then it keeps closed ones in memory
+        mute = {connection: mute.get(connection, now) for connection in connections - service.spoken}
+        for connection, since in mute.items():
+            if now - since >= limit:
+                connection.force_close()
+        await asyncio.sleep(min(limit, _SWEEP_SECONDS))

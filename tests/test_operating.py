@@ -14,7 +14,10 @@ import yaml
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from proxy import config, server
+from proxy.app import create_app
 from proxy.facts import LOGGED
+from proxy.service import SERVICE
 from tests.harness import (
     CHAT,
     SUM,
@@ -111,6 +114,17 @@ async def test_slow_uploads_are_ended():
         reader, writer = await raw(client, b"POST /v1/chat")
         assert await asyncio.wait_for(reader.read(), 10) == b""
         writer.close()
+
+
+async def test_closed_connections_are_not_kept_for_the_upload_timeout():
+    app, listener = create_app(config.load({"upload_timeout": 3600}, {})), server.bind("127.0.0.1", 0)
+    async with server.serving(app, listener) as runner:
+        async with connected(server.url_of(listener)) as client:
+            await client.get("/health")
+            sweeper = asyncio.create_task(server._close_mute_connections(runner, app[SERVICE]))
+            assert app[SERVICE].spoken
+        await until(lambda: not app[SERVICE].spoken)
+        sweeper.cancel()
 
 
 async def test_open_streams_are_limited():
