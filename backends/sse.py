@@ -8,8 +8,7 @@ MAX_EVENT = 64 << 20
 class EventReader:
     def __init__(self) -> None:
         self._line = bytearray()  # unfinished
-        self._data: list[bytes] = []
-        self._size = 0
+        self._data = bytearray()  # not a list, in which short lines would take many times their size
 
     def feed(self, received: bytes) -> list[bytes]:
         lines = received.split(b"\n")
@@ -21,12 +20,12 @@ class EventReader:
         events = []
         for line in lines:
             if line.startswith(b"data:"):
-                self._data.append(line[5:].strip())
-                self._size += len(line)
+                self._data += line[5:].strip()
+                self._data += b"\n"
             elif self._data and line in (b"", b"\r"):
-                if data := b"\n".join(self._data):
+                if data := bytes(self._data[:-1]):
                     events.append(data)
-                self._data, self._size = [], 0
-        if self._size + len(self._line) > MAX_EVENT:
+                self._data.clear()
+        if len(self._data) + len(self._line) > MAX_EVENT:
             raise errors.malformed(f"an event of more than {MAX_EVENT >> 20} MiB")
         return events

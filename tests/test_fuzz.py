@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import tracemalloc
 
 import pytest
 
@@ -78,6 +79,18 @@ def test_damaged_bytes_give_events_or_a_clean_error():
             with contextlib.suppress(ApiError):
                 read += len(ChunkReader({}).read(event).steps)
     assert read > 1000
+
+
+def test_an_event_of_short_lines_takes_no_more_memory_than_its_bytes():
+    reader, lines = EventReader(), b"data:ab\n" * 1000
+    tracemalloc.start()
+    try:
+        for _ in range(100):
+            reader.feed(lines)
+        assert tracemalloc.get_traced_memory()[0] < 100 * len(lines)
+    finally:
+        tracemalloc.stop()
+    assert reader.feed(b"\n") == [b"\n".join([b"ab"] * 100_000)]
 
 
 @pytest.mark.parametrize("format", catalogue.built_in(), ids=lambda format: format.name)
