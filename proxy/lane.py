@@ -5,6 +5,7 @@ events that cannot change any state but for adding text and tokens. Those it tel
 the general path with the writer muted. Anything else closes it.
 """
 
+import sys
 from dataclasses import replace
 
 import orjson
@@ -76,7 +77,7 @@ class Lane:
         self._holds_newlines = holds_newlines
         self._newlines = b""  # which a marker would make padding
         self._log = bytearray()
-        self._capacity = self._room()
+        self._capacity = min(_LOG_BYTES, self._room())
 
     def carry(self, data: bytes) -> tuple[bytes, bytes]:
         """Returns the client's bytes for the leading ordinary events, and what follows those events."""
@@ -98,7 +99,7 @@ class Lane:
             entries = log[before:]
             del log[before:]
             self.settle()
-            if len(entries) > self._capacity < _LOG_BYTES:
+            if len(entries) > self._room():
                 return b"", data
             log += entries
         self._newlines = held
@@ -127,7 +128,7 @@ class Lane:
                     self.track.drain()
         finally:
             self._writer.muted = False
-        self._capacity = self._room()
+        self._capacity = min(_LOG_BYTES, self._room())
 
     def _step(self, text: str, numbers: list[list[int]]) -> Step:
         step = replace(self._like, thinking=text) if self._like.thinking else replace(self._like, text=text)
@@ -141,8 +142,8 @@ class Lane:
     def _room(self) -> int:
         choice, rules = self.track.choice, self.track.gate.rules
         if rules.limit is None or not choice.reader.thinking:
-            return _LOG_BYTES
-        return min(_LOG_BYTES, rules.limit - rules.wrap_up - choice.thinking_tokens - _MARGIN)
+            return sys.maxsize
+        return rules.limit - rules.wrap_up - choice.thinking_tokens - _MARGIN
 
 
 def _at_rest(gate: Gate) -> bool:

@@ -7,13 +7,14 @@ import re
 
 import aiohttp
 import pytest
+from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.ids import without_prompt
 from proxy.lane import Lane
 from proxy.pump import Tap
-from tests.harness import scripted
+from tests.harness import CHAT, scripted, sent
 from tests.scripted import Model, Tokenizer
 from tests.scripted.harmony import ANALYSIS, FINAL, NEXT, harmony_model
 
@@ -76,6 +77,25 @@ async def test_the_lane_agrees_with_the_general_path(dialect, seed, monkeypatch)
                 unlike = r'"id":"[^"]+"|"created":\d+'
                 assert re.sub(unlike, "", fast.raw) == re.sub(unlike, "", general.raw)
     assert carried
+
+
+async def test_one_large_read_does_not_carry_the_lane_past_a_budget(dialect):
+    model = Model()
+    async with scripted(dialect, model, step=[1] * 4 + [50] * 1000) as client:
+        await client.chat()
+        model.reply = lambda prompt, _: " done" if prompt.endswith("</think>") else "<think>\0" + " a" * 6000
+        await client.chat(stream=True, thinking_budget=50_000)
+        whole = await (await client.session.post(client.engine.url + CHAT, json=sent(client.engine))).read()
+
+        async def all_at_once(request, _):
+            if request.path != CHAT:
+                return None
+            client.engine.intercept = None
+            return web.Response(body=whole, content_type="text/event-stream")
+
+        client.engine.intercept = all_at_once
+        result = await client.chat(stream=True, thinking_budget=4500)
+    assert len(model.tokenizer.encode(result.thinking)) == result.reasoning_tokens == 4500
 
 
 @pytest.mark.parametrize("seed", range(12))
