@@ -1,5 +1,6 @@
 """Who is calling, whether they may, and which of their headers an engine sees."""
 
+import asyncio
 import hashlib
 import hmac
 from dataclasses import dataclass, replace
@@ -66,13 +67,25 @@ async def confirm_key(request: web.Request, service: Service) -> None:
     if caller.checked and any(backend.credential for backend in backends):
         return
     failure = ApiError(503, "not_ready", "No backend answers, so the key cannot be checked.")
-    for backend in sorted(backends, key=lambda backend: not backend.healthy):
-        try:
-            await backend.client.ask("/v1/models", None, caller.credential)
-            return
-        except ApiError as error:
+    # All at once, since one that hangs would outlast a takeover.
+    asked = [asyncio.create_task(_refusal(backend, caller)) for backend in backends]
+    try:
+        for reply in asyncio.as_completed(asked):
+            if (error := await reply) is None:
+                return
             failure = error if error.status in (401, 403) else failure
+    finally:
+        for task in asked:
+            task.cancel()
     raise failure
+
+
+async def _refusal(backend: Backend, caller: Caller) -> ApiError | None:
+    try:
+        await backend.client.ask("/v1/models", None, caller.credential)
+    except ApiError as error:
+        return error
+    return None
 
 
 def _key_of(request: web.Request) -> str:

@@ -94,6 +94,7 @@ async def test_a_backend_that_hangs_from_the_start_does_not_hold_up_the_others(e
     engines[0].intercept = hang
     async with proxy_before(*engines) as client, asyncio.timeout(10):
         assert (await client.chat()).content == SUM_ANSWER
+        assert (await client.get(f"/v1/streams/{'0' * 32}")).status == 404
 
 
 async def test_two_proxies_agree_on_where_a_conversation_goes(engines, log):
