@@ -26,7 +26,7 @@ _CLIENT_LEFT = 499
 @web.middleware
 async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
     service, record = request.app[SERVICE], _new_record(request)
-    service.spoken.add(request.protocol)
+    service.connections.note(request)
     try:
         response = await _admit(request, handler, service, record)
         record.status = response.status

@@ -14,13 +14,13 @@ from aiohttp import web
 
 from proxy.app import create_app
 from proxy.logs import log
+from proxy.pump import is_sending
 from proxy.service import SERVICE, Service
 from proxy.settings import Settings, SettingsError
 
 T = TypeVar("T")
 
 _BACKLOG = 4096
-_SWEEP_SECONDS = 1
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -38,6 +38,12 @@ def bind(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
     except OSError as error:
         raise SettingsError(f"cannot listen on host {host}, port {port}: {error.strerror}") from None
+
+
+def limit_stalls(listener: socket.socket, seconds: float) -> None:
+    """Has the kernel drop a client that takes no more bytes, which would otherwise keep its place for ever."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(round(seconds * 1000), 2**31 - 1))
 
 
 def url_of(listener: socket.socket) -> str:
@@ -75,7 +81,7 @@ async def serve(settings: Settings, load: Callable[[], Settings], listener: sock
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # a supervisor starts us with it blocked
         if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
             loop.add_reader(parent.sentinel, stop.set)
-        sweeper = asyncio.create_task(_close_mute_connections(runner, service))
+        sweeper = asyncio.create_task(service.connections.close_mute(runner, settings.upload_timeout))
         # A full collection stalls every stream, so spare it what start-up made, and run it less often.
         gc.freeze()
         gc.set_threshold(10_000)
@@ -86,7 +92,7 @@ async def serve(settings: Settings, load: Callable[[], Settings], listener: sock
         if parent:
             loop.remove_reader(parent.sentinel)
         log.info("draining", open_requests=service.open_requests)
-        await service.drain(lambda: _sending(runner))
+        await service.drain(lambda: is_sending(runner))
         sweeper.cancel()
 
 
@@ -115,23 +121,3 @@ async def _close_if_draining(request: web.Request, response: web.StreamResponse)
     if request.app[SERVICE].draining:
         response.force_close()
         response.headers["Connection"] = "close"
-
-
-def _sending(runner: web.AppRunner) -> bool:
-    """A reply's handler ends long before a slow client has all of it."""
-    connections = runner.server.connections if runner.server else []
-    return any(each.transport and each.transport.get_write_buffer_size() for each in connections)
-
-
-async def _close_mute_connections(runner: web.AppRunner, service: Service) -> None:
-    """aiohttp would wait for ever for the headers of a connection's first request."""
-    mute: dict[web.RequestHandler, float] = {}  # since when
-    limit = service.settings.upload_timeout
-    while runner.server:
-        connections, now = set(runner.server.connections), asyncio.get_running_loop().time()
-        service.spoken &= connections  # often, since until then it keeps closed ones in memory
-        mute = {connection: mute.get(connection, now) for connection in connections - service.spoken}
-        for connection, since in mute.items():
-            if now - since >= limit:
-                connection.force_close()
-        await asyncio.sleep(min(limit, _SWEEP_SECONDS))

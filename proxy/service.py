@@ -16,6 +16,7 @@ from backends.profile import Listed, Profile
 from middleware.errors import ApiError
 from proxy import metrics
 from proxy.catalogue import Catalogue
+from proxy.pump import Connections
 from proxy.settings import Settings
 from state.absent import AbsentStore
 from state.connection import Connection
@@ -39,7 +40,7 @@ class Service:
     leaving: asyncio.Event = field(default_factory=asyncio.Event)  # and its time is up
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
     arriving: int = 0  # bytes of request bodies
-    spoken: set[web.RequestHandler] = field(default_factory=set)  # connections that have made a request
+    connections: Connections = field(default_factory=Connections)
     _deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each request in flight
     _gauges: metrics.Gauges = field(default_factory=metrics.Gauges)
 

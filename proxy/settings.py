@@ -176,6 +176,7 @@ class Settings(Table):
     max_body_mb: int = Field(64, ge=1, description="The largest request body, in MiB.")
     max_streams: int = Field(10_000, ge=1, description="Requests that each worker may have open.")
     upload_timeout: Seconds = Field(60, description="Seconds that a request may take to arrive.")
+    send_timeout: Seconds = Field(300, description="Seconds that a client may leave its reply unread.")
 
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level to log.")
     log_format: Literal["auto", "json", "console"] = Field(

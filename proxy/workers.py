@@ -27,6 +27,7 @@ def run(settings: Settings, load: Callable[[], Settings]) -> None:
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     listener = server.bind(settings.host, settings.port)
+    server.limit_stalls(listener, settings.send_timeout)
     if settings.workers == 1:
         _work(settings, load, listener)
         return

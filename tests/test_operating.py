@@ -7,6 +7,7 @@ import os
 import re
 import resource
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -117,14 +118,31 @@ async def test_slow_uploads_are_ended():
 
 
 async def test_closed_connections_are_not_kept_for_the_upload_timeout():
-    app, listener = create_app(config.load({"upload_timeout": 3600}, {})), server.bind("127.0.0.1", 0)
+    app, listener = create_app(config.load({}, {})), server.bind("127.0.0.1", 0)
     async with server.serving(app, listener) as runner:
         async with connected(server.url_of(listener)) as client:
             await client.get("/health")
-            sweeper = asyncio.create_task(server._close_mute_connections(runner, app[SERVICE]))
-            assert app[SERVICE].spoken
-        await until(lambda: not app[SERVICE].spoken)
+            sweeper = asyncio.create_task(app[SERVICE].connections.close_mute(runner, 3600))
+            assert app[SERVICE].connections.spoken
+        await until(lambda: not app[SERVICE].connections.spoken)
         sweeper.cancel()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
+async def test_a_client_that_stops_reading_loses_its_place():
+    async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--send-timeout", "0.5") as client:
+        await client.chat()
+        answering(engine, *[{"choices": [{"delta": {"content": "a" * 10_000}, "token_ids": [50]}]}] * 3000)
+        body = json.dumps(chat_body(stream=True)).encode()
+        _, writer = await raw(client, head(len(body)) + body)
+        await until(lambda: any(line.get("error") == "client_left" for line in client.lines))
+        writer.transport.abort()
+
+
+async def test_an_engines_metrics_directory_is_not_ours(tmp_path):
+    env = {**os.environ, "PROMETHEUS_MULTIPROC_DIR": str(tmp_path / "missing")}
+    async with Engine("vllm") as engine, proxy_process("--backend", engine.url, env=env) as client:
+        assert total(await samples(client), "store_up") == 1
 
 
 async def test_open_streams_are_limited():
