@@ -191,7 +191,7 @@ INKLING = Routed(
     others={
         "call": (
             f"<|end_message|><|message_model|>add<|content_invoke_tool_json|>{CALL}<|end_message|>",
-            Split(THOUGHT, "add" + CALL),
+            Split(THOUGHT, CALL),
         )
     },
 )
@@ -215,11 +215,11 @@ FAMILIES = [
     ("deepseek_v4", "deepseek-v4", replace(DSML, tool="<｜DSML｜tool_calls>")),
     ("deepseek_v41", "deepseek-v41", replace(DSML, tool="<｜DSML｜ calls>")),
     ("ripple", "", Delimited(reopens=True, opened=False, pieces=())),
-    ("ernie45", "", replace(STRICT, wrapper=("<response>", "</response>"))),
+    ("ernie45", "", replace(THINK, wrapper=("<response>", "</response>"))),
     (
         "hunyuan_a13b",
         "",
-        Delimited(wrapper=("<answer>", "</answer>"), tool_ends=False, opened=False, pieces=()),
+        Delimited(wrapper=("<answer>", "</answer>"), opened=False, pieces=()),
     ),
     ("hy_v3 hy_v4", "hunyuan", HUNYUAN),
     ("seed_oss", "", Delimited("<seed:think>", "</seed:think>", "<seed:tool_call>")),
@@ -399,12 +399,8 @@ DIFFERENCES = [
         "",
     ),
     ("<|start|> begins a header even with no <|eom|> before it.", "no_message_end", "muse_glimmer", "muse"),
-    (
-        "Like SGLang, we need <|eom|> or <|start|> before a header.",
-        "bare_header",
-        "muse muse_glimmer musespark",
-        "",
-    ),
+    ("Like vLLM, we take a header with no <|eom|> or <|start|> before it.", "bare_header", "", "muse"),
+    ("These write Qwen's tool opener, which ends the thinking for us.", "call_in_thinking", "ernie45", ""),
 ]
 REASONS = {
     (engine, parser, case): reason
