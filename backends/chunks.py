@@ -39,7 +39,7 @@ class Update:
 class Strings:
     def __init__(self, strings: Collection[str]) -> None:
         self.pattern = re.compile(any_of(strings))
-        self.firsts = frozenset(string[0] for string in strings)
+        self.all = frozenset(strings)
 
 
 @dataclass(slots=True)

@@ -2,59 +2,74 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import orjson
 
-_HEAD = b"\0"  # stands for a stream's own beginning of an event, so that all streams can share one pattern
+_MAX_LAYOUT = 2048  # bytes; a longer event holds something that will not repeat
+_IDENTITY = re.compile(rb'(?<="id":")[^"\\]*|(?<="model":")[^"\\]*|(?<="created":)\d+')
 _IDS = re.compile(rb'"token_ids":\[[\d,]+\]')
 _COUNT = re.compile(rb'"completion_tokens":\d+')
+_OTHER_NUMBERS = re.compile(rb'(?<!"completion_tokens":)(?<!\d)\d+')
 _USAGE = b',"usage":{'
+_ESCAPED = frozenset('"\\\t\n')
+
+# Gives for each leading event that fits: its text, still in JSON; trailing newlines, if set apart; its ids or count;
+# and nothing. If bytes are left over, a last entry has only them, in the fourth place.
+Shape = Callable[[bytes], list[tuple[bytes, bytes, bytes, bytes]]]
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
-    head: bytes
-    # For each event: its text less trailing newlines, those, and its ids or count. Last, whatever is left over.
-    _find: Callable[[bytes], list[tuple[bytes, bytes, bytes, bytes]]]
+class Banned(NamedTuple):
+    """An event that holds one of these does not fit."""
 
-    def read(self, data: bytes) -> tuple[list[tuple[bytes, bytes, bytes, bytes]], bytes]:
-        """The leading events of this shape, with their texts still in JSON, and the bytes after them."""
-        found = self._find(data.replace(self.head, _HEAD))
-        return found, found.pop()[3].replace(_HEAD, self.head) if found[-1][3] else b""
+    characters: frozenset[str]
+    strings: frozenset[str]
+    ids: frozenset[int]
 
 
-def shape_of(sample: bytes, text: str, has_ids: bool, banned: str, banned_ids: Collection[int]) -> Shape | None:
-    """An event whose text has a `banned` character, or that has a banned id, is not of the shape."""
+def shape_of(sample: bytes, text: str, has_ids: bool, banned: Banned, *, newlines_apart: bool) -> Shape | None:
     delta = sample.find(b'"delta":{')
     before, found, tail = sample[delta:].partition(b'":' + orjson.dumps(text))
     if delta < 0 or not found or not before.endswith((b'"content', b'"reasoning', b'"reasoning_content')):
         return None
-    choice, usage, counts = tail.partition(_USAGE)
-    if len((_IDS if has_ids else _COUNT).findall(tail)) != 1:
+    if delta + len(before) + len(tail) > _MAX_LAYOUT or len((_IDS if has_ids else _COUNT).findall(tail)) != 1:
         return None
-    # The usage's other numbers change too, and the proxy has no use for them.
-    counts = re.sub(rb'(?<!"completion_tokens":)(?<!\d)\d+', b"#", counts)
-    tail = (
-        _IDS.sub(b'"token_ids":[@]', choice)
-        + usage
-        + _COUNT.sub(b'"completion_tokens":' + (b"#" if has_ids else b"@"), counts)
-    )
+    # The proxy has no use for the usage's other numbers, nor for the identity of any event but the first.
+    # With those left open, all streams share one pattern.
+    head = _IDENTITY.sub(b"", sample[:delta]) + before
+    choice, usage, counts = tail.partition(_USAGE)
+    counts = _COUNT.sub(b'"completion_tokens":' + (b"#" if has_ids else b"@"), _OTHER_NUMBERS.sub(b"#", counts))
+    tail = _IDS.sub(b'"token_ids":[@]', choice) + usage + counts
     if tail.count(b"@") != 1 or b"#" in choice:
         return None
-    pattern = _pattern(tail, has_ids, frozenset(banned), frozenset(banned_ids))
-    return Shape(b"data: " + sample[:delta] + before + b'":"', pattern.findall)
+    return _compile(head, tail, has_ids, banned, newlines_apart)
 
 
 @functools.lru_cache(256)
-def _pattern(tail: bytes, has_ids: bool, banned: frozenset[str], banned_ids: frozenset[int]) -> re.Pattern[bytes]:
-    plain = rb'[^"\\\x00-\x1f%b]' % re.escape(bytes({character.encode()[0] for character in banned}))
-    if banned.isdisjoint('"\\\t\n'):
-        text = rb'(%b*+(?:(?:\\["\\t]|(?:\\n)++(?!"))%b*+)*+)((?:\\n)*+)' % (plain, plain)
-    else:
-        text = rb"(%b*+)()" % plain
-    ordinary = rb"(?!(?:%b)[,\]])\d++" % b"|".join(b"%d" % token for token in sorted(banned_ids) or [-1])
+def _compile(head: bytes, tail: bytes, has_ids: bool, banned: Banned, newlines_apart: bool) -> Shape:
+    start = re.escape(head).replace(b'"created":', rb'"created":\d++')
+    for key in (b'"id":"', b'"model":"'):
+        start = start.replace(key + b'"', key + rb'[^"]*+"')
+    ordinary = rb"(?!(?:%b)[,\]])\d++" % b"|".join(b"%d" % token for token in sorted(banned.ids) or [-1])
     number = rb"(%b(?:,%b)*+)" % (ordinary, ordinary) if has_ids else rb"(\d++)"
-    rest = re.escape(tail).replace(re.escape(b"#"), rb"\d++").replace(b"@", number)
-    return re.compile(rb'%b%b"%b\n\n|(.+)' % (_HEAD, text, rest), re.DOTALL)
+    end = re.escape(tail).replace(re.escape(b"#"), rb"\d++").replace(b"@", number)
+    return re.compile(rb'data: %b":"%b"%b\n\n|(.+)' % (start, _text(banned, newlines_apart), end), re.DOTALL).findall
+
+
+def _text(banned: Banned, newlines_apart: bool) -> bytes:
+    """The pattern of a JSON string's inside, in two groups: the text, and its trailing newlines."""
+    refused, suspect = _firsts(banned.characters), _firsts(banned.strings)
+    plain = rb'[^"\\\x00-\x1f%b]*+' % re.escape(bytes(refused | suspect))
+    others, newlines = [], b""
+    if innocent := bytes(byte for byte in suspect - refused if byte >= 0x20 and chr(byte) not in _ESCAPED):
+        strings = b"|".join(re.escape(orjson.dumps(string)[1:-1]) for string in sorted(banned.strings))
+        others.append(rb"(?!%b)[%b]" % (strings, re.escape(innocent)))
+    if _firsts(_ESCAPED).isdisjoint(refused | suspect):
+        others += rb'\\["\\t]', rb'(?:\\n)++(?!")' if newlines_apart else rb"\\n"
+        newlines = rb"(?:\\n)*+"
+    return rb"(%b(?:(?:%b)%b)*+)(%b)" % (plain, b"|".join(others) or rb"(?!)", plain, newlines)
+
+
+def _firsts(strings: Iterable[str]) -> set[int]:
+    return {string.encode()[0] for string in strings}

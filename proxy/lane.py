@@ -6,7 +6,7 @@ the general path with the writer muted. Anything else closes it.
 """
 
 import sys
-from dataclasses import replace
+from itertools import chain
 
 import orjson
 
@@ -36,13 +36,14 @@ class Lane:
         if not (thinking or choice.answered) or not (choice.stream.has_ids or call.chunks.has_counts):
             return None
 
-        grammar = choice.reader.splitter.grammar
-        banned = {marker[0] for marker in (*grammar.by_text, *splitter.state.moves) if not is_symbol(marker[0])}
-        banned.update(call.chunks.unwanted.firsts if call.chunks.unwanted else ())
-        banned.update(choice.stops.firsts if choice.stops and not thinking else ())
-        shape = splice.shape_of(
-            event, step.thinking or step.text, choice.stream.has_ids, "".join(banned), grammar.by_id
-        )
+        grammar, unwanted = choice.reader.splitter.grammar, call.chunks.unwanted
+        # A token's name comes in one event. Other markers, and stop strings, can begin at the end of one.
+        names = frozenset(grammar.by_text).union(unwanted.all if unwanted else ())
+        firsts = {marker[0] for marker in splitter.state.moves if not is_symbol(marker[0])}
+        firsts.update(choice.stops.firsts if choice.stops and not thinking else ())
+        banned = splice.Banned(frozenset(firsts), names, frozenset(grammar.by_id))
+        text, may_pad = step.thinking or step.text, bool(splitter.state.moves)
+        shape = splice.shape_of(event, text, choice.stream.has_ids, banned, newlines_apart=may_pad)
         if shape is None:
             return None
         frame = b""
@@ -53,47 +54,35 @@ class Lane:
             frame = reply.preview(envelope, blank)
         if frame and frame.count(_BLANK.encode()) != 1:
             return None
-        lane = cls(shape, frame, step, track, call, reply, holds_newlines=bool(splitter.state.moves))
+        lane = cls(shape, frame, step, track, call, reply)
         return lane if lane._capacity > 0 else None
 
-    def __init__(
-        self,
-        shape: splice.Shape,
-        frame: bytes,
-        like: Step,
-        track: Track,
-        call: Call,
-        reply: Reply,
-        holds_newlines: bool,
-    ) -> None:
+    def __init__(self, shape: splice.Shape, frame: bytes, like: Step, track: Track, call: Call, reply: Reply) -> None:
         self.track = track
         self.unsettled = 0  # events that the choice has not been told of
-        self._read = shape.read
+        self._read = shape
         self._head, _, self._tail = frame.partition(_BLANK.encode())
         self._between = self._tail + self._head
         self._like = like
         self._chunks = call.chunks
         self._writer = reply.writer
-        self._holds_newlines = holds_newlines
         self._newlines = b""  # which a marker would make padding
         self._log = bytearray()
         self._capacity = min(_LOG_BYTES, self._room())
 
     def carry(self, data: bytes) -> tuple[bytes, bytes]:
         """Returns the client's bytes for the leading ordinary events, and what follows those events."""
-        events, rest = self._read(data)
+        events = self._read(data)
+        rest = events.pop()[3] if events[-1][3] else b""
         log, texts, held = self._log, [], self._newlines
         before = len(log)
-        for text, newlines, number, _ in events:
-            log += b'"%b%b",[%b],' % (text, newlines, number)
-            if not self._holds_newlines:
-                text += newlines
-            elif text:
-                text, held = held + text, newlines
+        for event in events:
+            log += b'"%b%b",[%b%b],' % event
+            if event[0]:
+                texts.append(held + event[0])
+                held = event[1]
             else:
-                held += newlines
-            if text:
-                texts.append(text)
+                held += event[1]
         if len(log) > self._capacity:
             # A token takes at least a byte of the log, so within its capacity no budget can be passed.
             entries = log[before:]
@@ -120,6 +109,8 @@ class Lane:
         texts, numbers = flat[::2], flat[1::2]
         # The last event with text, and those after it, go one by one: the general path treats them specially.
         last = next((at for at in reversed(range(len(texts))) if texts[at]), 0)
+        if self.track.choice.reader.splitter.grammar.atom_texts.search("".join(texts)):
+            last = 0  # joined, a tag that was spelled over several events would look like the token
         self._writer.muted = bool(self._head)
         try:
             for start, end in [(0, last), *((at, at + 1) for at in range(last, len(texts)))]:
@@ -131,9 +122,11 @@ class Lane:
         self._capacity = min(_LOG_BYTES, self._room())
 
     def _step(self, text: str, numbers: list[list[int]]) -> Step:
-        step = replace(self._like, thinking=text) if self._like.thinking else replace(self._like, text=text)
-        if self._like.ids:
-            step.ids = [token for ids in numbers for token in ids]
+        like = self._like
+        step = Step(like.index, choice_fields=like.choice_fields, delta_fields=like.delta_fields)
+        step.text, step.thinking = ("", text) if like.thinking else (text, "")
+        if like.ids:
+            step.ids = list(chain.from_iterable(numbers))
             step.tokens = len(step.ids)
         else:
             step.tokens = self._chunks.advance(step.index, numbers[-1][0])

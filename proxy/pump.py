@@ -129,8 +129,8 @@ def _whole_chunks(data: bytes) -> bytes | None:
         size, payload, rest = parts
         return payload if size == b"%x" % len(payload) and not rest else None
     payloads = parts[1::2]
-    sizes = [b"%x" % len(payload) for payload in payloads if payload]
-    return b"".join(payloads) if len(parts) % 2 and parts[::2] == [*sizes, b""] and all(payloads) else None
+    sizes = b"%x\r\n" * len(payloads) % tuple(map(len, payloads))
+    return b"".join(payloads) if len(parts) % 2 and b"\r\n".join(parts[::2]) == sizes and all(payloads) else None
 
 
 class Spout:
