@@ -90,6 +90,10 @@ def _thinkproxy(engine: Engine, port: int, folder: Path) -> list[object]:
     return [Path(sys.executable).with_name("thinkproxy"), "serve", "--backend", engine.url, "--port", port]
 
 
+def _bare(engine: Engine, port: int, folder: Path) -> list[object]:
+    return [sys.executable, "-m", "bench.bare", engine.url, port]
+
+
 def _nginx(engine: Engine, port: int, folder: Path) -> list[object]:
     # Under root it would take a user and a group called nobody, which not every system has.
     user, group = pwd.getpwuid(os.getuid()).pw_name, grp.getgrgid(os.getgid()).gr_name
@@ -124,6 +128,7 @@ def _litellm(engine: Engine, port: int, folder: Path) -> list[object]:
 
 COMMANDS: dict[str, Callable[[Engine, int, Path], list[object]]] = {
     "thinkproxy": _thinkproxy,
+    "bare": _bare,
     "nginx": _nginx,
     "smg": _smg,
     "vllm-router": _vllm_router,
@@ -149,7 +154,7 @@ def gateway(name: str, engine: Engine, redis: bool = False) -> Iterator[Target]:
             command = COMMANDS[name](engine, port, folder)
             if redis:
                 command += "--redis", stack.enter_context(_redis())
-            env = _OURS if name == "thinkproxy" else _RIVALS | stack.enter_context(_dead_end())
+            env = _OURS if name in ("thinkproxy", "bare") else _RIVALS | stack.enter_context(_dead_end())
             target = Target(name, port, stack.enter_context(running(command, port, GATEWAY_CORE, env)), engine)
             target.process.check_loopback()
         uvloop.run(asyncio.wait_for(_warm(target), 90))

@@ -1,0 +1,33 @@
+"""The proxy's transport and nothing else: `python -m bench.bare ENGINE_URL PORT`.
+
+It relays bytes unread, so it shows how much of the proxy's cost no tuning of the parser can remove.
+"""
+
+import asyncio
+import sys
+
+import uvloop
+from aiohttp import web
+
+from backends.client import EngineClient, new_session
+from proxy.pump import Spout, Tap
+from proxy.server import listening
+
+
+async def serve(engine: str, port: str) -> None:
+    async def relay(request: web.Request) -> web.StreamResponse:
+        spout = Spout(request)
+        with Tap(await client.generate(request.path, await request.read(), {}), spout.send) as tap:
+            while await tap.run(client.silence):
+                await spout.drain()
+        return spout.response
+
+    app = web.Application(client_max_size=64 << 20)
+    app.router.add_post("/v1/chat/completions", relay)
+    async with new_session() as session, listening(app, "127.0.0.1", int(port)):
+        client = EngineClient(session, engine, silence=600)
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(*sys.argv[1:]))
