@@ -11,19 +11,21 @@ class EventReader:
         self._data = bytearray()  # not a list, in which short lines would take many times their size
 
     def feed(self, received: bytes) -> list[bytes]:
-        lines = received.split(b"\n")
+        """An event can hold megabytes of ids, and other streams wait while it is copied. So it is copied little."""
+        lines: list[bytes | bytearray] = [*received.split(b"\n")]
         rest = lines.pop()
         if lines and self._line:
-            lines[0] = bytes(self._line) + lines[0]
-            self._line.clear()
+            self._line += lines[0]
+            lines[0], self._line = self._line, bytearray()
         self._line += rest
         events = []
         for line in lines:
             if line.startswith(b"data:"):
-                self._data += line[5:].strip()
-                self._data += b"\n"
+                if self._data:
+                    self._data += b"\n"
+                self._data += memoryview(line)[6 if line[5:6] == b" " else 5 : -1 if line.endswith(b"\r") else None]
             elif self._data and line in (b"", b"\r"):
-                if data := bytes(self._data[:-1]):
+                if data := bytes(self._data).strip():
                     events.append(data)
                 self._data.clear()
         if len(self._data) + len(self._line) > MAX_EVENT:

@@ -20,6 +20,7 @@ _SWITCHES = (
 _IN_MESSAGE = re.compile(
     r"/\w{0,8}think\w{0,8}|<\|?\w{0,8}think\w{1,8}\|?>|(?:detailed )?thinking(?: mode)?:? o(?:n|ff)\b"
 )
+_SUSPECT = re.compile(r"think(?:(?<=[\w/<|]think)|ing(?: mode)?:? o[nf])")  # begins with a literal, so it is quick
 _TAIL = 128
 
 
@@ -33,17 +34,17 @@ async def prompt_like(request: ChatRequest, profile: Profile, tokenizer: Tokeniz
     chat = {**switches, "messages": _shorten(messages)}
     if request.has_tools:
         chat["tools"] = [TOOL]
-    simpler = {**switches, "messages": [_stub("user", messages[-1:])]}
-    return await profile.remembered(chat, lambda: _render(tokenizer, chat, simpler))
+    return await profile.remembered(chat, lambda: _render(tokenizer, chat, messages[-1:], switches))
 
 
 def switches_of(request: ChatRequest) -> Json:
     return {name: request.body[name] for name in _SWITCHES if request.body.get(name) is not None}
 
 
-async def _render(tokenizer: Tokenizer, chat: Json, simpler: Json) -> list[int]:
+async def _render(tokenizer: Tokenizer, chat: Json, last: list[Json], switches: Json) -> list[int]:
     """A strict template may refuse the stand-in's shape. If it refuses the switches, so will the engine."""
-    ids = await unless_refused(lambda: tokenizer.render(chat)) or await tokenizer.render(simpler)
+    ids = await unless_refused(lambda: tokenizer.render(chat))
+    ids = ids or await tokenizer.render({**switches, "messages": [_stub("user", last)]})
     return ids[-_TAIL:]
 
 
@@ -71,9 +72,10 @@ def _switches_in(message: Json) -> list[str]:
     """The last few. The pattern is run only around the word, since a message may be megabytes long."""
     found: list[str] = []
     text = text_of(message)
-    end = len(text)
-    while len(found) < 4 and (at := text.rfind("think", 0, end)) >= 0:
-        start, end = max(at - 16, 0), at
+    for at in reversed([suspect.start() for suspect in _SUSPECT.finditer(text)]):
+        if len(found) >= 4:
+            break
+        start = max(at - 16, 0)
         found += [
             each.group() for each in _IN_MESSAGE.finditer(text, start, at + 24) if each.start() <= at < each.end()
         ]

@@ -14,6 +14,7 @@ from proxy.settings import Settings
 MAX_DEPTH = 128
 MAX_VALUES = 2_000_000  # parsed, a value takes up to thirty times its two bytes of JSON
 UPLOADS = 4  # bodies of the largest size that may be arriving at once
+_LARGE = 1 << 20
 _ORJSON_DEPTH = 254
 
 
@@ -23,19 +24,28 @@ async def json_body(http: web.Request, settings: Settings) -> tuple[bytes, Json]
     containers = raw.count(b"[") + raw.count(b"{")
     if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
         raise ApiError(413, "body_too_complex", f"The request body has more than {MAX_VALUES:,} commas and brackets.")
+    await _give_way(raw)
     try:
         body = orjson.loads(raw)
     except orjson.JSONDecodeError as error:
         raise ApiError(400, "invalid_json", f"The request body is not valid JSON: {error}.") from None
+    await _give_way(raw)
     if not isinstance(body, dict):
         raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
     if containers > MAX_DEPTH and _too_deep(body):
         raise ApiError(400, "body_too_deep", f"The request body is nested more than {MAX_DEPTH} levels deep.")
+    await _give_way(raw)
     for name, value in body.items():
         if value is not None and is_guarded(name) and name not in settings.allow_field:
             message = f"`{name}` is refused here. The proxy's operator can allow it with `--allow-field`."
             raise ApiError(400, "field_not_allowed", message, param=name)
     return raw, body
+
+
+async def _give_way(raw: bytes) -> None:
+    """Each pass over a large body takes milliseconds, so other streams get their turn between passes."""
+    if len(raw) > _LARGE:
+        await asyncio.sleep(0.001)  # a timer, since the loop may run a task that is ready again before it polls
 
 
 async def _receive(http: web.Request, service: Service) -> bytes:

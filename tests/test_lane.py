@@ -6,12 +6,14 @@ import random
 import re
 
 import aiohttp
+import orjson
 import pytest
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
 from backends.ids import without_prompt
+from backends.splice import Banned, shape_of
 from proxy.lane import Lane
 from proxy.pump import Tap
 from tests.harness import CHAT, scripted, sent
@@ -81,6 +83,28 @@ async def test_the_lane_agrees_with_the_general_path(dialect, seed, monkeypatch)
                 unlike = r'"id":"[^"]+"|"created":\d+'
                 assert re.sub(unlike, "", fast.raw) == re.sub(unlike, "", general.raw)
     assert carried
+
+
+@pytest.mark.parametrize(
+    ("text", "token", "fits"),
+    [
+        (" <", 7, True),
+        ("a<b>—", 7, True),
+        ("x</think>", 7, False),
+        ("◁think▷", 7, False),
+        ("B", 7, False),
+        ("a", 4, False),
+    ],
+)
+def test_only_what_could_matter_closes_the_lane(text, token, fits):
+    def event(text, token, created):
+        choice = {"index": 0, "delta": {"content": text}, "token_ids": [token]}
+        return orjson.dumps({"id": f"c{created}", "created": created, "choices": [choice]})
+
+    banned = Banned(frozenset("B"), frozenset({"</think>", "◁think▷"}), frozenset({4}))
+    shape = shape_of(event("Hi", 1, created=9), "Hi", True, banned, newlines_apart=True)
+    data = b"data: %b\n\n" % event(text, token, created=10)
+    assert shape(data) == [(text.encode(), b"", b"7", b"") if fits else (b"", b"", b"", data)]
 
 
 async def test_one_large_read_does_not_carry_the_lane_past_a_budget(dialect):
