@@ -51,8 +51,8 @@ def _compile(head: bytes, tail: bytes, has_ids: bool, banned: Banned, newlines_a
     start = re.escape(head).replace(b'"created":', rb'"created":\d++')
     for key in (b'"id":"', b'"model":"'):
         start = start.replace(key + b'"', key + rb'[^"]*+"')
-    ordinary = rb"(?!(?:%b)[,\]])\d++" % b"|".join(b"%d" % token for token in sorted(banned.ids) or [-1])
-    number = rb"(%b(?:,%b)*+)" % (ordinary, ordinary) if has_ids else rb"(\d++)"
+    ordinary = rb"(?!(?:%b)[,\]])(?:[1-9]\d{0,8}+|0)" % b"|".join(b"%d" % token for token in sorted(banned.ids) or [-1])
+    number = b"(%b%b)" % (ordinary, _seldom(b"," + ordinary)) if has_ids else rb"(\d{1,9}+)"
     end = re.escape(tail).replace(re.escape(b"#"), rb"\d++").replace(b"@", number)
     return re.compile(rb'data: %b":"%b"%b\n\n|(.+)' % (start, _text(banned, newlines_apart), end), re.DOTALL).findall
 
@@ -67,8 +67,13 @@ def _text(banned: Banned, newlines_apart: bool) -> bytes:
         others.append(rb"(?!%b)[%b]" % (strings, re.escape(innocent)))
     if _firsts(_ESCAPED).isdisjoint(refused | suspect):
         others += rb'\\["\\t]', rb'(?:\\n)++(?!")' if newlines_apart else rb"\\n"
-        newlines = rb"(?:\\n)*+"
-    return rb"(%b(?:(?:%b)%b)*+)(%b)" % (plain, b"|".join(others) or rb"(?!)", plain, newlines)
+        newlines = _seldom(rb"\\n") if newlines_apart else b""
+    return b"(%b%b)(%b)" % (plain, _seldom(b"(?:%b)%b" % (b"|".join(others) or b"(?!)", plain)), newlines)
+
+
+def _seldom(pattern: bytes) -> bytes:
+    """`pattern*`, but quicker where there is none: entering a repeat is costly."""
+    return b"(?:|(?:%b)++)" % pattern
 
 
 def _firsts(strings: Iterable[str]) -> set[int]:

@@ -35,9 +35,10 @@ def cases(quick: bool) -> list[Case]:
     huge = 50_000 if quick else 1_000_000
     sizes = {"prompt tokens": huge // 10, "messages": 2 * turns + 2, "reply tokens": long // 10}
     paced = partial(measures.paced, streams=streams, seconds=seconds)
+    bursts = partial(paced, burst=32, seconds=seconds * (1 if quick else 4))  # or a stream would have only five writes
     return [
         Case("paced", "Streams of 50 tokens/s", paced),
-        Case("burst", "The same, 32 events at a time", partial(paced, burst=32), tuple(COMMANDS)),
+        Case("burst", "The same, 32 events at a time", bursts, tuple(COMMANDS)),
         Case("redis", "Without Redis", paced, ("thinkproxy",), fresh=True),
         Case("redis", "With Redis and a session id", partial(paced, sessions=True), ("thinkproxy",), redis=True),
         *(

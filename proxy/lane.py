@@ -7,6 +7,7 @@ the general path with the writer muted. Anything else closes it.
 
 import sys
 from itertools import chain
+from operator import add
 
 import orjson
 
@@ -18,8 +19,9 @@ from middleware.grammar import is_symbol
 from proxy.reply import Reply
 from proxy.track import Track
 
-_LOG_BYTES = 4096  # of events, before the choice is told
+_LOG_BYTES = 16 << 10  # of events, before the choice is told
 _MARGIN = 32  # tokens, before a budget's gate would start to hold them
+_COMMA = b'","'  # the log is the inside of a JSON array of strings, four for each event
 _BLANK = "\ue000"
 
 
@@ -74,23 +76,22 @@ class Lane:
         """Returns the client's bytes for the leading ordinary events, and what follows those events."""
         events = self._read(data)
         rest = events.pop()[3] if events[-1][3] else b""
-        log, texts, held = self._log, [], self._newlines
-        before = len(log)
-        for event in events:
-            log += b'"%b%b",[%b%b],' % event
-            if event[0]:
-                texts.append(held + event[0])
-                held = event[1]
-            else:
-                held += event[1]
-        if len(log) > self._capacity:
-            # A token takes at least a byte of the log, so within its capacity no budget can be passed.
-            entries = log[before:]
-            del log[before:]
+        if not events:
+            return b"", data
+        entries = _COMMA.join(chain.from_iterable(events))
+        # A token takes at least a byte of the log, so within its capacity no budget can be passed.
+        if len(self._log) + len(entries) > self._capacity:
             self.settle()
             if len(entries) > self._room():
                 return b"", data
-            log += entries
+        self._log += entries + _COMMA
+        texts, held = [], self._newlines
+        for text, newlines, _, _ in events:
+            if text:
+                texts.append(held + text)
+                held = newlines
+            else:
+                held += newlines
         self._newlines = held
         self.unsettled += len(events)
         return self._head + self._between.join(texts) + self._tail if texts and self._head else b"", rest
@@ -100,13 +101,13 @@ class Lane:
         if not self._log:
             return
         try:
-            flat = orjson.loads(b"[" + self._log[:-1] + b"]")
+            flat = orjson.loads(b'["' + self._log + b'"]')
         except orjson.JSONDecodeError:
             raise errors.malformed("text that is not UTF-8") from None
         finally:
             self._log.clear()
             self.unsettled = 0
-        texts, numbers = flat[::2], flat[1::2]
+        texts, numbers = list(map(add, flat[0::4], flat[1::4])), flat[2::4]
         # The last event with text, and those after it, go one by one: the general path treats them specially.
         last = next((at for at in reversed(range(len(texts))) if texts[at]), 0)
         if self.track.choice.reader.splitter.grammar.atom_texts.search("".join(texts)):
@@ -121,15 +122,15 @@ class Lane:
             self._writer.muted = False
         self._capacity = min(_LOG_BYTES, self._room())
 
-    def _step(self, text: str, numbers: list[list[int]]) -> Step:
+    def _step(self, text: str, numbers: list[str]) -> Step:
         like = self._like
         step = Step(like.index, choice_fields=like.choice_fields, delta_fields=like.delta_fields)
         step.text, step.thinking = ("", text) if like.thinking else (text, "")
         if like.ids:
-            step.ids = list(chain.from_iterable(numbers))
+            step.ids = orjson.loads(f"[{','.join(numbers)}]")
             step.tokens = len(step.ids)
         else:
-            step.tokens = self._chunks.advance(step.index, numbers[-1][0])
+            step.tokens = self._chunks.advance(step.index, int(numbers[-1]))
         return step
 
     def _room(self) -> int:

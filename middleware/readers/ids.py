@@ -1,5 +1,6 @@
 """The reader for streams that carry token ids."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Self
 
@@ -19,7 +20,7 @@ class IdReader(Reader):
     def __init__(self, splitter: Splitter, stream: Stream, said: bytearray) -> None:
         super().__init__(splitter, stream, said)
         self._lagging = stream.lagging
-        self._run: list[int] = []  # ordinary ids since the last atom
+        self._run = array("I")  # ordinary ids since the last atom
         self._run_start = len(said)  # and where their text begins
         self._ids: list[int] = []  # from an atom whose place the text has not reached, onwards
         self._text = ""
@@ -31,7 +32,7 @@ class IdReader(Reader):
 
     def copy(self) -> Self:
         twin = super().copy()
-        twin._run, twin._ids = self._run.copy(), self._ids.copy()
+        twin._run, twin._ids = self._run[:], self._ids.copy()
         return twin
 
     def detach(self, origin: Splitter, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
@@ -52,7 +53,7 @@ class IdReader(Reader):
             self._align([*self._ids, *ids], self._text + step.text, out, final=final)
         else:
             if splitter.state.moves:
-                self._run += ids
+                self._run.extend(ids)
             self._push(step.text, len(ids), out)
 
     def _align(self, ids: list[int], text: str, out: list[Span], *, final: bool) -> None:
@@ -74,7 +75,7 @@ class IdReader(Reader):
             pieces += (text[:place], at), (atom.symbol, 1)
             seen.append((atom, shown))
             text = rest[len(atom.text) :] if shown or (undecided and self._lagging) else rest
-            ids, run, place = ids[at + 1 :], [], None
+            ids, run, place = ids[at + 1 :], array("I"), None
 
         for atom, shown in seen:  # no question is left, so the state may change
             self._show(atom, shown and atom.text not in self._stream.unwanted)
@@ -82,7 +83,7 @@ class IdReader(Reader):
                 self._stream.printed.add(atom.id)
         ready, self._text = (text, "") if place is None else (text[:place], text[place:])
         ordinary, self._ids = (ids, []) if at is None else (ids[:at], ids[at:])
-        run += ordinary
+        run.extend(ordinary)
         self._run = run
         self._place = None if place is None else place - len(ready)
         for piece in pieces:
@@ -90,7 +91,7 @@ class IdReader(Reader):
             self._run_start = len(self.said)
         self._push(ready, len(ordinary), out)
 
-    def _locate(self, atom: Atom, ids: list[int], at: int, text: str, run: list[int]) -> int:
+    def _locate(self, atom: Atom, ids: list[int], at: int, text: str, run: Sequence[int]) -> int:
         if not (run or at):
             return 0
         if not self._lagging:
