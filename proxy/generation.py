@@ -10,6 +10,7 @@ from middleware.gate import Cause
 from middleware.journal import Replay
 from middleware.splitter import Splitter
 from middleware.writer import usage_report
+from proxy.cycles import weakly
 from proxy.driver import Driver, together
 from proxy.job import Job
 from proxy.logs import Record
@@ -23,7 +24,7 @@ class Generation:
         self, plan: Plan, routing: Routing, reply: Reply, record: Record, listener: Callable[[Delta], None] | None
     ) -> None:
         """A `listener` hears each delta. The finish reasons then wait for `finish`, so that it can act first."""
-        self._job = Job(plan, reply, routing, self._show, reply.journal)
+        self._job = Job(plan, reply, routing, weakly(self._show), reply.journal)
         self._request = plan.request
         self._writer = reply.writer
         self._record = record

@@ -10,6 +10,7 @@ from aiohttp import web
 from middleware.errors import ApiError
 from middleware.events import Json
 from proxy import metrics
+from proxy.cycles import drop_frames
 from proxy.facts import Facts
 from proxy.routes import OPEN
 from state.store import Unavailable
@@ -32,10 +33,12 @@ RECORD = web.RequestKey("record", Record)
 
 
 def as_api_error(error: Exception, record: Record) -> ApiError:
+    if not isinstance(error, ApiError | Unavailable):
+        log.error("internal_error", request_id=record.request_id, **_describe(error))
+    drop_frames(error)
     if isinstance(error, Unavailable):
         error = ApiError(503, "store_unavailable", "Redis is down, or there are several workers and no `--redis`.")
     elif not isinstance(error, ApiError):
-        log.error("internal_error", request_id=record.request_id, **_describe(error))
         error = ApiError(500, "internal_error", f"The proxy failed. Its log has request {record.request_id}.")
     record.error = error.code
     return error

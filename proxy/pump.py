@@ -11,6 +11,7 @@ import aiohttp
 from aiohttp import web
 
 from backends import errors
+from proxy.cycles import drop_frames
 
 _CHECKS = 8  # looks at an engine in each period of silence, which spares each token a look at the clock
 _SWEEP_SECONDS = 1
@@ -44,6 +45,7 @@ class Tap(asyncio.Protocol):
     def __exit__(self, *_: object) -> None:
         self._step_aside()
         self._response.close()  # an unfinished reply loses its connection, and the engine aborts it
+        drop_frames(self._body.exception())
 
     async def run(self, silence: float) -> bool:
         """True if `feed` asked for a pause, false at the end of the body."""

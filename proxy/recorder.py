@@ -78,6 +78,10 @@ class Recorder:
                 async with asyncio.timeout(_SPACING):
                     await self._taken.wait()
 
+    def let_go(self) -> None:
+        """Of the generation, which holds the recorder in turn."""
+        self.checkpoint, self.collect = dict, bool
+
     def detach(self) -> None:
         self._client, self._attended = None, time.monotonic()
 

@@ -14,6 +14,7 @@ from middleware.fold import Fold
 from middleware.journal import Journal
 from middleware.request import ChatRequest
 from middleware.writer import DONE, Writer, frame
+from proxy.cycles import weakly
 
 _CHECKS = 3  # looks at a stream in each heartbeat interval
 
@@ -43,7 +44,7 @@ class Reply:
             "created": int(time.time()),
             "model": request.model or "",
         }
-        self.writer = Writer(request.view, identity, self._add)
+        self.writer = Writer(request.view, identity, weakly(self._add))
         self._view = request.view
         self._fold = Fold()
 

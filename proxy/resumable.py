@@ -110,5 +110,6 @@ async def _own(
         unsent = await generating
     if exchange.memory.handed_over:
         await recorder.hand_over()
+    recorder.let_go()
     record.status, record.error = record.status or 200, error.code if error else record.error
     return error or unsent

@@ -8,6 +8,7 @@ from backends.resume import Unsuited
 from middleware.errors import ApiError
 from middleware.request import ChatRequest, text_of
 from proxy.access import Caller
+from proxy.cycles import drop_frames
 from proxy.logs import Record, log
 from proxy.service import Service
 
@@ -100,6 +101,7 @@ class Routing:
         self._backend, self._record.backend = backend, backend.url
 
     def _give_up_on(self, backend: Backend, error: ApiError) -> None:
+        drop_frames(error)
         self._failed.append(backend)
         if error.code in _DOWN:
             backend.set_health(False)
