@@ -38,6 +38,11 @@ ANSWER = {
     "additionalProperties": False,
 }
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "sum", "schema": ANSWER}}
+# For a tokenizer whose thinking markers are special tokens.
+SPECIAL = {
+    "added": ("<tool_call>", "</tool_call>"),
+    "special": ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"),
+}
 
 
 def user(content):

@@ -11,6 +11,7 @@ from tests.harness import (
     OFF,
     OPENED,
     SCHEMA,
+    SPECIAL,
     SPELLED,
     SUM,
     SUM_ANSWER,
@@ -25,10 +26,6 @@ from tests.harness import (
 )
 from tests.scripted import TINY_TEMPLATE, Model, Tokenizer
 
-SPECIAL = {
-    "added": ("<tool_call>", "</tool_call>"),
-    "special": ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"),
-}
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 ENGINES = {
     "plain": {},

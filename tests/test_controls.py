@@ -13,6 +13,7 @@ from tests.harness import (
     OFF,
     OPENED,
     SCHEMA,
+    SPECIAL,
     SPELLED,
     SUM,
     SUM_ANSWER,
@@ -29,10 +30,6 @@ from tests.harness import (
 from tests.scripted import TINY_TEMPLATE, Model, Tokenizer, thinker
 from tests.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
 
-SPECIAL = {
-    "added": ("<tool_call>", "</tool_call>"),
-    "special": ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"),
-}
 ENGINES = {
     "plain": {},
     "batched": {"step": 5},

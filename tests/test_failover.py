@@ -13,6 +13,7 @@ from tests.harness import (
     DIALECTS,
     JSON_SUM,
     SCHEMA,
+    SPECIAL,
     SPELLED,
     SUM,
     SUM_ANSWER,
@@ -25,10 +26,6 @@ from tests.harness import (
 from tests.scripted import Engine, Model, Tokenizer, thinker
 from tests.scripted.harmony import harmony_model
 
-SPECIAL = {
-    "added": ("<tool_call>", "</tool_call>"),
-    "special": ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"),
-}
 PAIRS = list(itertools.product(DIALECTS, repeat=2))
 VARIANTS = {
     "plain": dict,

@@ -73,6 +73,16 @@ async def begin(client, question=SUM, headers=(), events=3):
     return response, f"/v1/streams/{response.headers['X-Stream-Id']}", "".join(seen)
 
 
+async def begin_and_outlast_a_stall(client, redis):
+    """As `begin`, for a stream that has gone on without Redis, which now knows that."""
+    response, path, seen = await begin(client, FOREVER)
+    with redis.stalled():
+        while not re.search(r"id: \d{13}", seen):
+            seen += (await response.content.readuntil(b"\n\n")).decode()
+    await until(lambda: redis.client.hget(stream_keys(redis)[0], "status") == b"broken")
+    return response, path, seen
+
+
 def after(event):
     return {**KEY, "Last-Event-ID": str(event)}
 
@@ -222,11 +232,7 @@ async def test_without_redis_a_stream_is_an_ordinary_one():
 
 async def test_a_stream_outlives_a_stalled_redis_and_is_no_longer_resumable(redis, log):
     async with scripted(settings={"redis": redis.url, "redis_timeout": 0.5}, delay=0.005) as client:
-        response, path, seen = await begin(client, FOREVER)
-        with redis.stalled():
-            while not re.search(r"id: \d{13}", seen):
-                seen += (await response.content.readuntil(b"\n\n")).decode()
-        await until(lambda: redis.client.hget(stream_keys(redis)[0], "status") == b"broken")
+        response, path, seen = await begin_and_outlast_a_stall(client, redis)
         for last in (3, re.findall(r"id: (\d+)", seen)[-1]):
             assert await refusal(client.get(path, after(last))) == (410, "stream_not_resumable")
         assert await response.content.readany() and not client.engine.generations[-1].done
@@ -236,11 +242,7 @@ async def test_a_stream_outlives_a_stalled_redis_and_is_no_longer_resumable(redi
 
 async def test_delete_cancels_a_stream_that_is_no_longer_resumable(redis):
     async with scripted(settings={"redis": redis.url, "redis_timeout": 0.5}, delay=0.005) as client:
-        response, path, seen = await begin(client, FOREVER)
-        with redis.stalled():
-            while not re.search(r"id: \d{13}", seen):
-                seen += (await response.content.readuntil(b"\n\n")).decode()
-        await until(lambda: redis.client.hget(stream_keys(redis)[0], "status") == b"broken")
+        response, path, seen = await begin_and_outlast_a_stall(client, redis)
         assert (await client.session.delete(client.url + path, headers=KEY)).status == 200
         await until(lambda: client.engine.generations[-1].aborted, 5)
         assert (await joined(seen, response)).error["code"] == "stream_cancelled"
