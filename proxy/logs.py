@@ -33,15 +33,16 @@ RECORD = web.RequestKey("record", Record)
 
 
 def as_api_error(error: Exception, record: Record) -> ApiError:
-    if not isinstance(error, ApiError | Unavailable):
+    if isinstance(error, ApiError):
+        told = error
+    elif isinstance(error, Unavailable):
+        told = ApiError(503, "store_unavailable", "Redis is down, or there are several workers and no `--redis`.")
+    else:
         log.error("internal_error", request_id=record.request_id, **_describe(error))
+        told = ApiError(500, "internal_error", f"The proxy failed. Its log has request {record.request_id}.")
     drop_frames(error)
-    if isinstance(error, Unavailable):
-        error = ApiError(503, "store_unavailable", "Redis is down, or there are several workers and no `--redis`.")
-    elif not isinstance(error, ApiError):
-        error = ApiError(500, "internal_error", f"The proxy failed. Its log has request {record.request_id}.")
-    record.error = error.code
-    return error
+    record.error = told.code
+    return told
 
 
 def configure(level: str, style: str) -> None:
