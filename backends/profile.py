@@ -87,6 +87,12 @@ class Profile:
     def format_name(self) -> str:
         return self.format.name if self.format else "none"
 
+    def output_limit(self, prompt_tokens: int, max_tokens: int | None) -> int | None:
+        """Returns the most tokens that a choice may have: `max_tokens`, or else what the context leaves."""
+        if not max_tokens and self.context and prompt_tokens:
+            return self.context - prompt_tokens - 1
+        return max_tokens
+
     async def remembered(self, question: object, ask: Callable[[], Awaitable[T]]) -> T:
         """Asks the engine only if no request has had this question, which is JSON, answered lately."""
         key = hashlib.blake2b(orjson.dumps(question, option=orjson.OPT_SORT_KEYS), digest_size=16).digest()

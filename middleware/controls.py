@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from middleware.errors import ApiError, invalid, typed
 from middleware.events import Json
-from middleware.switches import EFFORT, EFFORTS, Switch
+from middleware.switches import EFFORTS
 
 T = TypeVar("T")
 
@@ -79,19 +79,3 @@ def _agreed(said: dict[str, T | None]) -> tuple[str | None, T | None]:
         if value != given[0][1]:
             raise ApiError(400, "contradiction", f"`{name}` contradicts `{given[0][0]}`.", param=name)
     return given[0] if given else (None, None)
-
-
-def switched(body: Json, wishes: Wishes, switch: Switch | None) -> Json:
-    """The request in the terms of the model's own switch. The caller's own `chat_template_kwargs` win."""
-    effort = wishes.effort if wishes.on else None
-    if switch and switch.given(body) is not None:
-        # The engines would set other template variables from an effort, and those could win.
-        return {**body, EFFORT: effort} if effort and switch.given(body) and switch.name != EFFORT else body
-    if switch and switch.name == EFFORT and wishes.on:
-        if effort is None and switch.off is None:
-            return body
-        level = switch.nearest(effort) if effort else switch.on
-        return {**switch.put(body, level), EFFORT: level}
-    if switch and wishes.on is not None and (wishes.on or switch.off is not None):
-        body = switch.set(body, wishes.on)
-    return {**body, EFFORT: effort} if effort else body

@@ -176,4 +176,4 @@ class Driver:
         self._tracks += (self._job.begin(index, start, call.stream) for index in self._indexes)
 
     def _room(self) -> int | None:
-        return self._job.room(self._link.profile.context, self._tracks[0].choice.tokens)
+        return self._job.room(self._link.profile, self._tracks[0].choice.tokens)

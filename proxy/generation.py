@@ -94,7 +94,7 @@ class Generation:
     async def _replay(self, link: Link, checkpoint: Json, entries: list[Json]) -> None:
         job = self._job
         job.usage, job.prompt_tokens = checkpoint.get("usage", {}), checkpoint.get("prompt_tokens", 0)
-        job.apply_reserve(link.profile.context)
+        job.apply_reserve(link.profile)
         replay = Replay(
             entries, link.profile.format, link.spellings, lambda *start: job.begin(*start).choice, self._show
         )
@@ -112,7 +112,7 @@ class Generation:
         opener = await link.encode_own(grammar.mark(openers[0]), grammar) if openers else closer
         job.markers = len(opener) + len(closer)
         job.wrap_up = len(await link.encode_own(job.plan.wrap_up, grammar))
-        job.apply_reserve(link.profile.context)
+        job.apply_reserve(link.profile)
 
     def _show(self, choice: Choice, deltas: list[Delta]) -> None:
         job, running = self._job, None

@@ -106,4 +106,4 @@ class Intake:
             job.prompts[call.stream.vocabulary] = update.prompt_ids
         if length and not job.prompt_tokens:
             job.prompt_tokens = length
-            job.apply_reserve(self._link.profile.context)
+            job.apply_reserve(self._link.profile)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from backends.profile import Profile
 from middleware.choice import Choice
 from middleware.events import Delta, Json
 from middleware.gate import Rules
@@ -61,15 +62,13 @@ class Job:
         self.tracks[index] = Track(choice, rules, self.show)
         return self.tracks[index]
 
-    def room(self, context: int | None, spent: int) -> int | None:
-        """Tokens left for a choice, under `max_tokens` or else the model's context."""
-        total = self.plan.request.max_tokens
-        if not total and context and self.prompt_tokens:
-            total = context - self.prompt_tokens - 1
+    def room(self, profile: Profile, spent: int) -> int | None:
+        """Returns how many more tokens a choice may have, or None if that is not known."""
+        total = profile.output_limit(self.prompt_tokens, self.plan.request.max_tokens)
         return None if total is None else total - spent
 
-    def apply_reserve(self, context: int | None) -> None:
-        if self.plan.reserve and (room := self.room(context, self.plan.reserve + self.markers)) is not None:
+    def apply_reserve(self, profile: Profile) -> None:
+        if self.plan.reserve and (room := self.room(profile, self.plan.reserve + self.markers)) is not None:
             self.plan.budget = max(room if self.plan.budget is None else min(room, self.plan.budget), 0)
             for track in self.tracks.values():
                 track.gate.rules.limit = self.plan.budget

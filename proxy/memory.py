@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from backends.link import Link
 from backends.rendering import rendering_for
 from middleware import turns
-from middleware.controls import switched
 from middleware.errors import ApiError
 from middleware.events import Delta, Json
 from middleware.history import with_thinking
 from middleware.request import ChatRequest
+from middleware.switching import switched
 from middleware.turns import Answer, Position
 from proxy.access import Caller
 from proxy.generation import Generation

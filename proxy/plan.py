@@ -5,11 +5,11 @@ from typing import TypeVar
 
 from backends import resume
 from backends.link import Link
-from middleware.controls import switched
 from middleware.errors import ApiError, invalid
 from middleware.request import ChatRequest
 from middleware.splitter import Splitter
 from middleware.switches import EFFORT
+from middleware.switching import switched
 from proxy.settings import ModelRule, Settings
 
 T = TypeVar("T")
