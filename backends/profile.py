@@ -71,6 +71,7 @@ class Profile:
     switch: Switch | None = None
     off_by_default: bool = False
     history_field: HistoryField | None = None
+    closing: tuple[str, str] = ("", "")  # the newlines that the template writes before and after its closer
     cue: tuple[int, ...] = ()
     fingerprint: str = ""  # of the tokenizer: ids move only between backends that share it
     cues_after_tool: bool = False
