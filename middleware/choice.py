@@ -73,7 +73,7 @@ class Choice:
         said = self.reader.said_in(grammar).encode(errors="surrogatepass")
         splitter = splitter.on(grammar)
         if state:
-            splitter.state, splitter.header = grammar.states[state], ""
+            splitter.state, splitter.header = splitter.states[state], ""
         self.reader, self.stream = reader_for(splitter, stream, said), stream
         return self._present(spans, Step())
 

@@ -31,6 +31,12 @@ class Move(NamedTuple):
     pair: int = 0  # of an opener: its place among the format's openers
 
 
+class Reading(NamedTuple):
+    """What, besides the format, decides how one choice's output is read."""
+
+    atom_led: bool = False  # markers that begin with ordinary text are ignored, so ids can be read without their text
+
+
 @dataclass(frozen=True, slots=True)
 class State:
     name: str
@@ -41,6 +47,15 @@ class State:
     markers: re.Pattern[str]
     markers_or_partial: re.Pattern[str]  # also the beginning of a marker, at the end of the text
     scans_text: bool  # some marker begins with ordinary text
+
+
+class _Row(NamedTuple):
+    """A state before it is compiled. Its markers are plain text."""
+
+    name: str
+    channel: Channel
+    moves: Mapping[str, Move]
+    otherwise: str | None = None
 
 
 def is_symbol(character: str) -> bool:
@@ -64,14 +79,8 @@ class Grammar:
         self.names = {ord(atom.symbol): atom.text for atom in atoms}
         self.atom_texts = re.compile(any_of(tags))
 
-        self.states: dict[str, State] = {}
-        self._add("plain", Channel.ANSWER)
-        if format is None:
-            self.initial = self.states["plain"]
-        elif format.routed:
-            self.initial = self._add_routed(format)
-        else:
-            self.initial = self._add_delimited(format)
+        self._tables: dict[Reading, dict[str, State]] = {}
+        self.initial = "plain" if format is None else "header" if format.routed else "start"
 
         # Ids alone show where the thinking begins and ends.
         delimiters = [*self.in_use(format.start), *self.in_use(format.end)] if format else []
@@ -89,7 +98,16 @@ class Grammar:
         """Of a marker's variants, those that the vocabulary has tokens for, if any."""
         return self._with_atoms(markers) or markers
 
-    def _add_delimited(self, format: Format) -> State:
+    def states(self, reading: Reading) -> Mapping[str, State]:
+        """Returns the states by name. Every reading has the same names."""
+        if reading not in self._tables:
+            rows = [_Row("plain", Channel.ANSWER, {})]
+            if self.format:
+                rows += self._routed(self.format) if self.format.routed else self._delimited(self.format)
+            self._tables[reading] = {row.name: self._compile(row, reading) for row in rows}
+        return self._tables[reading]
+
+    def _delimited(self, format: Format) -> list[_Row]:
         opens = {marker: Move("thinking", pair=n) for n, marker in enumerate(self.in_use(format.start))}
         closes = dict.fromkeys(self.in_use(format.end), Move("closed" if format.answer_start else "answer"))
         wraps = dict.fromkeys(self.in_use(format.answer_start), Move("wrapped"))
@@ -101,51 +119,46 @@ class Grammar:
         # Out of place, only a wrapper that is a token counts: a model can muse about "<answer>" in text.
         strays = {marker: move for marker, move in (wraps | unwraps).items() if self._with_atoms((marker,))}
         leaves = {**strays, **calls, **closes}
-
-        self._add("thinking", Channel.THINKING, leaves)
-        self._add("opened", Channel.THINKING, {**opens, **leaves}, otherwise="thinking")
-        self._add("closed", Channel.ANSWER, {**strays, **wraps, **reopens}, otherwise="answer")
-        self._add("wrapped", Channel.ANSWER, {**unwraps, **reopens})
-        self._add("unwrapped", Channel.ANSWER, {**unwraps, **wraps, **reopens})
-        self._add("answer", Channel.ANSWER, {**strays, **reopens})
         # A reply may begin with a stray closer, but one that is a phrase could begin any answer.
         tags = {marker: move for marker, move in closes.items() if " " not in marker}
-        return self._add("start", Channel.ANSWER, {**strays, **wraps, **tags, **opens}, otherwise="answer")
+        return [
+            _Row("start", Channel.ANSWER, {**strays, **wraps, **tags, **opens}, otherwise="answer"),
+            _Row("opened", Channel.THINKING, {**opens, **leaves}, otherwise="thinking"),
+            _Row("thinking", Channel.THINKING, leaves),
+            _Row("closed", Channel.ANSWER, {**strays, **wraps, **reopens}, otherwise="answer"),
+            _Row("wrapped", Channel.ANSWER, {**unwraps, **reopens}),
+            _Row("unwrapped", Channel.ANSWER, {**unwraps, **wraps, **reopens}),
+            _Row("answer", Channel.ANSWER, {**strays, **reopens}),
+        ]
 
     def _with_atoms(self, markers: tuple[str, ...]) -> list[str]:
         return [marker for marker in markers if self.mark(marker) != marker]
 
-    def _add_routed(self, format: Format) -> State:
+    def _routed(self, format: Format) -> list[_Row]:
         ends = dict.fromkeys(format.message_end, Move("header"))
         starts = dict.fromkeys(format.message_start, Move("header", keep=True))
-        for name, channel in (
-            ("thinking", Channel.THINKING),
-            ("answer", Channel.ANSWER),
-            ("tool", Channel.TOOL),
-        ):
-            self._add(name, channel, {**starts, **ends})
         restarts = {marker: move for marker, move in starts.items() if not marker.endswith(format.header_end)}
         routes = dict.fromkeys(format.header_end, Move(None))
-        return self._add("header", Channel.MARKUP, {**restarts, **ends, **routes})
+        return [
+            _Row("header", Channel.MARKUP, {**restarts, **ends, **routes}),
+            _Row("thinking", Channel.THINKING, {**starts, **ends}),
+            _Row("answer", Channel.ANSWER, {**starts, **ends}),
+            _Row("tool", Channel.TOOL, {**starts, **ends}),
+        ]
 
-    def _add(
-        self,
-        name: str,
-        channel: Channel,
-        moves: Mapping[str, Move] | None = None,
-        otherwise: str | None = None,
-    ) -> State:
-        marked = {self.mark(marker): move for marker, move in (moves or {}).items()}
+    def _compile(self, row: _Row, reading: Reading) -> State:
+        marked = {self.mark(marker): move for marker, move in row.moves.items()}
+        if reading.atom_led:
+            marked = {marker: move for marker, move in marked.items() if is_symbol(marker[0])}
         firsts = {marker[0] for marker in marked}
         partials = (marker[:n] for marker in marked for n in range(1, len(marker)))
-        self.states[name] = State(
-            name,
-            channel,
+        return State(
+            row.name,
+            row.channel,
             marked,
-            otherwise,
+            row.otherwise,
             alert=re.compile(f"[{re.escape(''.join(firsts))}{_FIRST_SYMBOL}-{_LAST_SYMBOL}]"),
             markers=re.compile(any_of(marked)),
             markers_or_partial=re.compile(rf"(?P<partial>(?:{any_of(partials)})\Z)|{any_of(marked)}"),
             scans_text=not all(map(is_symbol, firsts)),
         )
-        return self.states[name]

@@ -39,6 +39,11 @@ def recount(start: Splitter, ids: Sequence[int], end_of_turn: bool, spellings: S
     return spans
 
 
+def needs_text(splitter: Splitter) -> bool:
+    """Returns whether `follow` may have to ask for the text of ids that hold no atom."""
+    return bool(splitter.held) or splitter.state.channel is Channel.MARKUP or splitter.state.scans_text
+
+
 def _ordinary(
     splitter: Splitter, run: Sequence[int], spellings: Spellings, out: list[Span], filler: str | None
 ) -> None:

@@ -4,10 +4,11 @@ It takes pieces of marked text (see `grammar.py`), each with the number of token
 spans. It holds back at most the beginning of a marker, a count of newlines, and a bounded header.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from middleware.events import Channel, Span
-from middleware.grammar import Grammar, Move, State, is_symbol
+from middleware.grammar import Grammar, Move, Reading, State, is_symbol
 
 MAX_HEADER = 256
 
@@ -18,6 +19,7 @@ class Splitter:
 
     grammar: Grammar
     state: State
+    reading: Reading
     after_marker: bool = False  # newlines are still padding
     newlines: int = 0  # trailing newlines, which the next marker would make padding
     opener: int = 0  # which of the format's pairs of markers is in use
@@ -30,8 +32,13 @@ class Splitter:
     shown: dict[int, str] = field(default_factory=dict)  # how to print an atom that is not a marker here
 
     @classmethod
-    def new(cls, grammar: Grammar, state: str | None = None) -> "Splitter":
-        return cls(grammar, grammar.states[state] if state else grammar.initial, shown=grammar.names)
+    def new(cls, grammar: Grammar, state: str | None = None, reading: Reading | None = None) -> "Splitter":
+        reading = reading or Reading()
+        return cls(grammar, grammar.states(reading)[state or grammar.initial], reading, shown=grammar.names)
+
+    @property
+    def states(self) -> Mapping[str, State]:
+        return self.grammar.states(self.reading)
 
     @property
     def thinking(self) -> bool:
@@ -56,7 +63,12 @@ class Splitter:
         if grammar is self.grammar:
             return self.copy()
         header = grammar.mark(self.header.translate(self.grammar.names))
-        return replace(self, grammar=grammar, state=grammar.states[self.state.name], header=header, shown=grammar.names)
+        state = grammar.states(self.reading)[self.state.name]
+        return replace(self, grammar=grammar, state=state, header=header, shown=grammar.names)
+
+    def with_reading(self, reading: Reading) -> "Splitter":
+        """Returns a copy that is in the same state, and reads what follows in another way."""
+        return replace(self, reading=reading, state=self.grammar.states(reading)[self.state.name])
 
     def handover(self, *, tools: bool = False) -> str:
         """The marked text that ends the thinking."""
@@ -73,9 +85,15 @@ class Splitter:
             self._route("", [])  # the prompt's own words, as of a continued message, are not output
         state = self.state
         if state.name == "thinking" and self.after_marker:
-            state = self.grammar.states.get("opened", state)
+            state = self.states.get("opened", state)
         return Splitter(
-            self.grammar, state, self.after_marker, opener=self.opener, header=self.header, shown=self.shown
+            self.grammar,
+            state,
+            self.reading,
+            self.after_marker,
+            opener=self.opener,
+            header=self.header,
+            shown=self.shown,
         )
 
     def push(self, text: str, tokens: int, out: list[Span]) -> None:
@@ -118,7 +136,7 @@ class Splitter:
             found = (state.markers if final else state.markers_or_partial).search(text, at)
             end = found.start() if found else len(text)
             if state.otherwise and text[at:end].strip():
-                self.state = self.grammar.states[state.otherwise]
+                self.state = self.states[state.otherwise]
                 continue
             if state.channel is Channel.MARKUP:
                 room = max(MAX_HEADER - len(self.header), 0)
@@ -154,7 +172,7 @@ class Splitter:
             self._end_broken_header(out, cut=False)
         self._pad(self.newlines, out)
         self.newlines = 0
-        self.state = self.grammar.states[move.target]
+        self.state = self.states[move.target]
         self.after_marker = not move.keep
         if self.thinking:
             self.opener = move.pair
@@ -183,10 +201,10 @@ class Splitter:
         if header_end and len(stray.split()) == 1:
             stray = ""  # a channel or a content type that we do not know
         header += header_end.translate(self.grammar.names)
-        self.header, self.after_marker, self.state = "", True, self.grammar.states["answer"]
+        self.header, self.after_marker, self.state = "", True, self.states["answer"]
         for route in format.routes:
             if found := route.match.search(header):
-                self.state = self.grammar.states[route.to]
+                self.state = self.states[route.to]
                 if route.to == "tool":
                     if header_end and stray:  # it must not spoil the arguments
                         out.append(Span(Channel.ANSWER, stray))

@@ -1,6 +1,7 @@
 """The fast paths give what the general ones give, and pump.py's hold on aiohttp is sound."""
 
 import asyncio
+import codecs
 import json
 import random
 import re
@@ -14,11 +15,13 @@ from hypothesis import strategies as st
 
 from backends.ids import without_prompt
 from backends.splice import Banned, shape_of
+from proxy import catalogue
 from proxy.lane import Lane
 from proxy.pump import Tap
-from tests.harness import CHAT, scripted, sent
+from tests.harness import CHAT, answering, scripted, sent
 from tests.scripted import Model, Tokenizer
 from tests.scripted.harmony import ANALYSIS, FINAL, NEXT, harmony_model
+from tests.test_batching import OPENINGS
 
 WORDS = [
     " a",
@@ -83,6 +86,44 @@ async def test_the_lane_agrees_with_the_general_path(dialect, seed, monkeypatch)
                 unlike = r'"id":"[^"]+"|"created":\d+'
                 assert re.sub(unlike, "", fast.raw) == re.sub(unlike, "", general.raw)
     assert carried
+
+
+def vllm_events(tokenizer, parts):
+    """Returns one event for each token. A part is a script, and the field that gets its text, if any does."""
+    events = []
+    for script, field in parts:
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        for token in tokenizer.script(script):
+            delta = {field: decoder.decode(tokenizer.piece(token))} if field else {}
+            events.append({"index": 0, "delta": delta, "finish_reason": None, "token_ids": [token]})
+    events.append({"index": 0, "delta": {}, "finish_reason": "stop", "token_ids": [tokenizer.ids["<|im_end|>"]]})
+    return b"".join(b"data: %b\n\n" % orjson.dumps({"id": "c", "choices": [event]}) for event in events)
+
+
+@pytest.mark.parametrize("format", catalogue.built_in(), ids=lambda format: format.name)
+async def test_the_lane_carries_every_format_with_and_without_the_engines_parser(format, monkeypatch):
+    # DeepSeek's tool openers have a token inside them, and are not tokens themselves.
+    whole = [tag for tag in format.tags if not any(part in tag and part != tag for part in format.tokens)]
+    model = Model(tokenizer=Tokenizer(added=whole))
+    opener, closer = OPENINGS.get(format.name) or format.start[0], format.handover or format.end[0]
+    thought = "".join(f" {first}{second}" for first in "abcdefghij" for second in "klmnopqrstuvwxyz") + " 🦜 a < b"
+    carried, carry = [], Lane.carry
+    monkeypatch.setattr(Lane, "carry", lambda lane, data: carried.append(1) or carry(lane, data))
+
+    async with scripted("vllm", model, settings={"models": [{"match": "*", "format": format.name}]}) as client:
+        await client.chat()
+        for markup, thinking in [(None, "reasoning"), ("content", "content")][: 1 if format.engine_only else 2]:
+            parts = [(opener, markup), (thought, thinking), (closer, markup), (thought.upper(), "content")]
+            answering(client.engine, vllm_events(model.tokenizer, parts), b"data: [DONE]\n\n")
+            carried.clear()
+            client.engine.requests.clear()
+            fast = await client.chat(stream=True)
+            assert carried and sum(request.path == "/detokenize" for request in client.engine.requests) < 60
+            with monkeypatch.context() as patch:
+                patch.setattr(Lane, "open", lambda *_: None)
+                assert fast.raw == (await client.chat(stream=True)).raw
+            assert fast.split == (thought, thought.upper())
+            assert fast.reasoning_tokens == len(model.tokenizer.script(thought)) + (format.name == "hunyuan_a13b")
 
 
 @pytest.mark.parametrize(

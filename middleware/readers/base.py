@@ -49,7 +49,10 @@ class Reader:
         return self.splitter.textless
 
     def at_rest(self) -> Splitter | None:
-        """The splitter that places text, if text with no marker in it would now go straight through."""
+        """Returns the splitter that places text, if text with no marker in it would now go straight through.
+
+        Reading such text then never raises `Unspelled`. The fast lane relies on that, since it cannot wait.
+        """
         return self.splitter if self.splitter.at_rest and not self.unplaced else None
 
     def copy(self) -> Self:

@@ -7,7 +7,7 @@ from middleware.events import Channel, Span, Step
 from middleware.formats import Format
 from middleware.grammar import Grammar
 from middleware.readers.base import Reader, Stream
-from middleware.replay import follow
+from middleware.replay import follow, needs_text
 from middleware.splitter import Splitter
 
 _FIELDS = Grammar(Format(name="fields", start=("<a>",), end=("<b>",), reopen=True), {"<a>": 0, "<b>": 1})
@@ -24,6 +24,11 @@ class EngineReader(Reader):
     def __init__(self, splitter: Splitter, stream: Stream, said: bytearray) -> None:
         super().__init__(splitter, stream, said)
         self._by_ids = stream.has_ids and splitter.grammar.atomic
+        self._reading = splitter.reading
+        # A marker that begins with ordinary text would need the text of every token. The final count finds those.
+        self._overlooks_markers = self._by_ids and splitter.states["thinking"].scans_text
+        if self._by_ids:
+            self.splitter = splitter.with_reading(splitter.reading._replace(atom_led=True))
         self._has_thought = splitter.thinking or splitter.thinking_tokens > 0
         self._fields = Splitter.new(_FIELDS, "thinking" if splitter.thinking else "answer")
         self._fields.after_marker, self._fields.newlines = splitter.after_marker, splitter.newlines
@@ -35,8 +40,9 @@ class EngineReader(Reader):
 
     def at_rest(self) -> Splitter | None:
         counter = self.splitter
-        agreed = not self._by_ids or (counter.thinking == self._fields.thinking and not counter.state.otherwise)
-        return self._fields if agreed and self._fields.at_rest else None
+        if self._by_ids and (counter.thinking != self._fields.thinking or counter.state.otherwise):
+            return None
+        return self._fields if self._fields.at_rest and not (self._by_ids and needs_text(counter)) else None
 
     def copy(self) -> Self:
         twin = super().copy()
@@ -44,7 +50,7 @@ class EngineReader(Reader):
         return twin
 
     def detach(self, origin: Splitter, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
-        splitter, fields = self.splitter.copy(), self._fields
+        splitter, fields = self.splitter.with_reading(self._reading), self._fields
         if not self._by_ids:
             splitter = origin.copy()
             follow(splitter, ids, self._stream.spellings)
@@ -97,6 +103,8 @@ class EngineReader(Reader):
     def _count(self, step: Step, ids: Sequence[int]) -> list[Span]:
         splitter = self.splitter.copy()
         spans = follow(splitter, ids, self._stream.spellings, blank=not (step.thinking + step.text).strip())
+        if self._overlooks_markers and self._has_thought and splitter.thinking:
+            splitter.exact &= splitter.grammar.by_id.keys().isdisjoint(ids)
         if step.tool_calls:
             splitter.tool_call([])
         self.splitter = splitter
