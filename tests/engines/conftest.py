@@ -19,14 +19,3 @@ def engine(request):
 async def client(engine):
     async with proxy_before(engine) as client:
         yield client
-
-
-@pytest.fixture(scope="session", params=["vllm", "sglang", "sglang+parser"])
-def harmony(request):
-    """The harmony model. vLLM's own harmony parser needs the real architecture, so it cannot run here."""
-    name, _, parser = request.param.partition("+")
-    flags = ["--reasoning-parser", "gpt-oss", "--tool-call-parser", "gpt-oss"] if parser else []
-    # vLLM refuses `tools` without some tool parser. This one finds nothing in harmony, and passes it on.
-    with rig.serve(name, "harmony", rig.TOOL_PARSER[name] if name == "vllm" else flags) as running:
-        running.parser = bool(parser)
-        yield running

@@ -8,7 +8,6 @@ import pytest
 from tests.engines.truth import decode, generated_ids, truth
 from tests.harness import (
     CHINESE,
-    FOREVER,
     JSON_SUM,
     OPENED,
     SCHEMA,
@@ -103,18 +102,6 @@ async def test_a_model_that_ends_its_turn_while_thinking(client, log):
     # The bias makes it end every turn at once, so this shows the closing and the leg, not an answer.
     reply = await client.both(logit_bias={"2": 100}, answer_reserve=5, max_tokens=40, **OPENED)
     assert (reply.usage["completion_tokens"], log[-1]["leg_causes"]) == (2, "no_answer")
-
-
-async def test_harmony_budget_and_schema(harmony):
-    async with proxy_before(harmony) as client:
-        reply = await client.both(FOREVER, thinking_budget=10, logprobs=True, max_tokens=60)
-        assert (reply.reasoning_tokens, reply.content, reply.finish) == (10, "I stopped thinking.", "stop")
-        assert (await client.both(reasoning_effort="none", max_tokens=60)).reasoning_tokens == 0
-        for budget in (None, 10):
-            reply = await client.both(JSON_SUM, response_format=SCHEMA, thinking_budget=budget, max_tokens=80)
-            assert reply.thinking and list(json.loads(reply.content)) == ["answer"]
-        reply = await client.both(WEATHER, tools=TOOLS, thinking_budget=3, max_tokens=60)
-        assert reply.reasoning_tokens == 3 and (reply.content or reply.calls)
 
 
 async def test_an_echo_is_not_output(client):

@@ -1,42 +1,28 @@
-"""Formats of special tokens on the real engines, with no configuration."""
+"""Detection on the real engines, with no configuration."""
+
+from dataclasses import replace
 
 import pytest
 
 from tests.engines import rig
-from tests.engines.truth import decode, generated_ids, truth
-from tests.harness import CHINESE, OFF, SPELLED, SUM, TOOLS, WEATHER, checked, proxy_before
-
-MESSAGE, END = 5, 6
-# SGLang keeps <|call|> for its tool parser only under the real model's id.
-KEEP_CALL = {"no_stop_trim": True}
+from tests.engines.puppet.families import FAMILIES
+from tests.engines.puppet.folder import template_of
+from tests.harness import OFF, checked, proxy_before
 
 
 @pytest.mark.parametrize("name", rig.ENGINES)
-async def test_renamed_special_markers(name, log):
-    with rig.serve(name, "inner") as engine:
+async def test_renamed_special_markers_and_several_tokens_a_chunk(name, log):
+    qwen, opener, closer = FAMILIES["qwen3"], "<|inner_prefix|>", "<|inner_suffix|>"
+    family = replace(qwen, special=[*qwen.special, opener, closer], plain=[], opener=opener + "\n", closer=closer)
+    files = {"chat_template.jinja": template_of(qwen).replace("<think>", opener).replace("</think>", closer)}
+    with rig.serve_puppet(name, family, tool_parser=False, files=files, flags=["--stream-interval", "4"]) as engine:
         async with proxy_before(engine) as client:
-            for question in (SUM, CHINESE):
-                expected, reply = await truth(client, question), await client.both(question)
-                assert reply.split == (expected.thinking, expected.content)
-                assert (reply.reasoning_tokens, log[-1]["format"]) == (expected.reasoning_tokens, "apertus")
-            assert (await client.both(**OFF)).thinking == ""
-
-
-@pytest.mark.parametrize("question", [SUM, CHINESE, SPELLED])
-async def test_harmony(harmony, question, log):
-    async with proxy_before(harmony) as client:
-        ids = await generated_ids(client, question)
-        thought, answer = ids[ids.index(MESSAGE) + 1 : ids.index(END)], ids[len(ids) - ids[::-1].index(MESSAGE) : -1]
-        reply = await client.both(question)
-        assert reply.split == (await decode(client, thought), await decode(client, answer))
-        assert (reply.reasoning_tokens, reply.estimated, log[-1]["format"]) == (len(thought), False, "harmony")
-
-
-async def test_harmony_tool_call(harmony):
-    async with proxy_before(harmony) as client:
-        reply = await client.both(WEATHER, tools=TOOLS, **(KEEP_CALL if harmony.parser else {}))
-        assert (reply.calls, reply.finish) == ([["get_weather", '{"city": "Paris"}']], "tool_calls")
-        assert (reply.split, reply.reasoning_tokens) == (("I need the weather tool.", ""), 6)
+            tag = engine.script(thought="A parrot 🦜 says 五.", answer="你好 🎉")
+            reply = await client.both(tag)
+            assert (reply.split, log[-1]["format"]) == (("A parrot 🦜 says 五.", "你好 🎉"), "apertus")
+            written = engine.transcripts(tag)[0].pieces
+            assert reply.reasoning_tokens == [closer.encode() in piece for piece in written].index(True) - 1
+            assert (await client.both(tag, **OFF)).split == ("", "你好 🎉")
 
 
 async def test_check(engine):

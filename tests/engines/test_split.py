@@ -6,7 +6,6 @@ import json
 import openai
 import pytest
 
-from tests.engines import rig
 from tests.engines.truth import ask, truth
 from tests.harness import (
     CHINESE,
@@ -20,7 +19,6 @@ from tests.harness import (
     WEATHER,
     assistant,
     chat_body,
-    proxy_before,
     user,
 )
 
@@ -123,12 +121,3 @@ async def test_relayed_routes(client):
     body = {"model": "tiny-think", "prompt": "<think>"}
     assert await (await client.post("/tokenize", body)).json() == await ask(client, "/tokenize", body)
     assert [(await client.get(path)).status for path in ("/ready", "/v1/models", "/server_info")] == [200, 200, 404]
-
-
-@pytest.mark.parametrize("name", rig.ENGINES)
-async def test_special_markers_and_several_tokens_a_step(name):
-    with rig.serve(name, "special", ["--stream-interval", "4"]) as engine:
-        async with proxy_before(engine) as client:
-            for case, (question, fields) in CASES.items():
-                if (name, case) != ("sglang", "spelled-closer"):  # counts cannot tell inside one step
-                    await check(client, question, fields)

@@ -5,7 +5,10 @@ import contextlib
 import signal
 import sys
 
-from .cache import ENGINES, MODELS, set_up
+from tests.engines.puppet.families import FAMILIES
+
+from .cache import ENGINES, set_up
+from .puppets import serve_puppet
 from .server import SERVED_NAME, serve
 
 
@@ -19,21 +22,27 @@ def main():
         "serve", help="run one engine until interrupted", epilog="Anything after -- goes to the engine."
     )
     run.add_argument("engine", choices=ENGINES)
-    run.add_argument("--model", choices=MODELS, default="plain")
+    run.add_argument("--family", choices=FAMILIES, help="serve the puppet as this family, not the trained model")
+    run.add_argument("--reasoning-parser", action="store_true", help="turn on the engine's parser for the family")
+    run.add_argument("--no-tool-parser", action="store_true", help="leave the family's tool parser off")
     run.add_argument("--port", type=int, help="default: any free port")
     args = parser.parse_args(own)
     if args.command is None:
         set_up()
         return
+    if not args.family and (args.reasoning_parser or args.no_tool_parser):
+        parser.error("the parser options need --family; for the trained model, give the engine's own flags after --")
 
     # The engine has a process group of its own, so it would outlive an unhandled signal.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     print(f"Starting {args.engine}, which can take a minute or two", flush=True)
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        serve(args.engine, args.model, flags, port=args.port) as engine,
-    ):
+    if args.family:
+        parsers = {"tool_parser": not args.no_tool_parser, "reasoning_parser": args.reasoning_parser}
+        running = serve_puppet(args.engine, args.family, **parsers, flags=flags, port=args.port)
+    else:
+        running = serve(args.engine, flags, port=args.port)
+    with contextlib.suppress(KeyboardInterrupt), running as engine:
         print(f"Serving {SERVED_NAME} at {engine.url} (log: {engine.log})", flush=True)
         status = engine.process.wait()
         sys.exit(f"{engine.name} exited with status {status}:\n{engine.log_tail()}")

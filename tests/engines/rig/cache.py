@@ -14,13 +14,8 @@ from . import install
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 ENGINES = ("vllm", "sglang")
-# Each model's script in models/, and the model whose weights it borrows. In build order.
-MODELS = {
-    "plain": ("think", None),
-    "special": ("rename", "plain"),
-    "inner": ("rename", "plain"),
-    "harmony": ("harmony", None),
-}
+MODEL = "plain"  # the trained one
+PIECES = (*ENGINES, MODEL)  # in build order
 
 
 def engine_version(name):
@@ -33,8 +28,8 @@ def engine_python(name):
     return ready(name) / "bin" / "python"
 
 
-def model_path(name):
-    return ready(name)
+def model_path():
+    return ready(MODEL)
 
 
 def cache_folder():
@@ -42,8 +37,8 @@ def cache_folder():
 
 
 def folder(piece):
-    if piece not in (*ENGINES, *MODELS):
-        raise ValueError(f"{piece!r} is none of {', '.join([*ENGINES, *MODELS])}")
+    if piece not in PIECES:
+        raise ValueError(f"{piece!r} is none of {', '.join(PIECES)}")
     return cache_folder() / (piece if piece in ENGINES else f"models/{piece}")
 
 
@@ -53,9 +48,8 @@ def digest(piece):
         plugin = [install.PLUGIN / "pyproject.toml", *sorted(install.PLUGIN.rglob("*.py"))]
         files = plugin if piece == "vllm" else [install.STUB]
     else:
-        script, lender = MODELS[piece]
-        inputs = [piece, digest(lender) if lender else ""]
-        files = [HERE / "models" / f"{name}.py" for name in (script, "examples", "training")]
+        inputs = [piece, ""]
+        files = [HERE / "models" / f"{name}.py" for name in ("think", "examples", "training")]
     inputs += [file.read_text(encoding="utf-8") for file in files]
     return hashlib.sha256("\0".join(inputs).encode()).hexdigest()
 
@@ -78,17 +72,15 @@ def build(piece):
     if piece in ENGINES:
         getattr(install, piece)(folder(piece), engine_version(piece))
         return
-    script, lender = MODELS[piece]
     # vLLM's environment already has torch and transformers.
-    command = [engine_python("vllm"), "-m", f"{__package__}.models.{script}", folder(piece)]
-    subprocess.run(command + ([ready(lender)] if lender else []), check=True, cwd=ROOT)
+    subprocess.run([engine_python("vllm"), "-m", f"{__package__}.models.think", folder(piece)], check=True, cwd=ROOT)
 
 
 def set_up():
     cache_folder().mkdir(parents=True, exist_ok=True)
     with (cache_folder() / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # checkouts share the cache
-        for piece in (*ENGINES, *MODELS):
+        for piece in PIECES:
             if is_current(piece):
                 print(f"{piece}: up to date", flush=True)
                 continue

@@ -1,4 +1,4 @@
-"""Starts and stops one engine on loopback."""
+"""Starts and stops one engine on loopback, with the trained model unless `puppets.py` starts it."""
 
 import contextlib
 import http.client
@@ -69,14 +69,14 @@ class Engine:
             except (OSError, http.client.HTTPException):
                 return False
 
-    def _wait_until_ready(self):
+    def wait_until_ready(self):
         deadline = time.monotonic() + START_SECONDS
         while not self._healthy():
             if (status := self.process.poll()) is not None:
                 raise RuntimeError(f"{self.name} exited with status {status}:\n{self.log_tail()}")
             if time.monotonic() > deadline:
                 raise RuntimeError(f"{self.name} was not ready in {START_SECONDS} s:\n{self.log_tail()}")
-            time.sleep(0.5)
+            time.sleep(0.1)
 
 
 def claim_port(port):
@@ -85,8 +85,8 @@ def claim_port(port):
         return probe.getsockname()[1]
 
 
-def environment(name, scratch):
-    env = {"OMP_NUM_THREADS": "1", **os.environ}
+def environment(name, scratch, inherited=os.environ):
+    env = {"OMP_NUM_THREADS": "1", **inherited}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # without cached bytecode every start takes minutes
     env |= {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "TMPDIR": str(scratch)}
     if name == "vllm":
@@ -102,11 +102,11 @@ def environment(name, scratch):
 
 
 @contextlib.contextmanager
-def serve(name, model="plain", flags=(), env=None, port=None):
-    """Run an engine for the length of the block. `flags` and `env` override the rig's own."""
+def serve(name, flags=(), env=None, port=None):
+    """Runs an engine with the trained model for the length of the block. `flags` and `env` override the rig's own."""
     port = claim_port(port)
     command = [engine_python(name).with_name(name), "serve"]
-    command += [model_path(model)] if name == "vllm" else ["--model-path", model_path(model)]
+    command += [model_path()] if name == "vllm" else ["--model-path", model_path()]
     command += ["--served-model-name", SERVED_NAME, "--host", "127.0.0.1", "--port", str(port)]
     command += [*shlex.split(CPU_FLAGS[name]), *flags]
     with tempfile.TemporaryDirectory(prefix=f"{name}-", ignore_cleanup_errors=True) as scratch:
@@ -122,7 +122,7 @@ def serve(name, model="plain", flags=(), env=None, port=None):
             )
         engine = Engine(name, port, process, log)
         try:
-            engine._wait_until_ready()
+            engine.wait_until_ready()
             yield engine
         finally:
             engine._stop()

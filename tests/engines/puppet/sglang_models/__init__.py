@@ -1,0 +1,1 @@
+"""The package that `SGLANG_EXTERNAL_MODEL_PACKAGE` names."""
