@@ -75,7 +75,8 @@ def main(engine):
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the engines log to both
     for module in PRELOADED[engine]:
-        import_module(module)
+        with contextlib.suppress(ModuleNotFoundError):  # an old release lacks some, and a server reports any it needs
+            import_module(module)
     gc.freeze()  # so that a server's collections do not copy every page that it shares
     servers = []  # none is waited for, so that no id can pass to another process before the end
     try:

@@ -1,6 +1,7 @@
 """A vLLM platform with no device, whose worker is the puppet."""
 
 from vllm.platforms.interface import Platform, PlatformEnum
+from vllm.version import __version_tuple__ as release
 
 
 class PuppetPlatform(Platform):
@@ -31,6 +32,10 @@ class PuppetPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        vllm_config.parallel_config.worker_cls = f"{__package__}.vllm_worker.Worker"
+        worker = "Worker"
+        if release < (0, 13):
+            worker = "OldWorker"
+            vllm_config.cache_config.block_size = 16  # that release leaves it to the platform
+        vllm_config.parallel_config.worker_cls = f"{__package__}.vllm_worker.{worker}"
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.cache_config.enable_prefix_caching = False

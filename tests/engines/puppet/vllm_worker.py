@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+from vllm.v1.worker import worker_base
 
 from .reply import Puppet, Reply
 
@@ -25,7 +25,7 @@ def is_allowed(token, mask):
     return mask is None or bool(int(mask[token // 32]) >> (token % 32) & 1)
 
 
-class Worker(WorkerBase):
+class Worker(worker_base.WorkerBase):
     def init_device(self):
         self.device = torch.device("cpu")
         self.sequences = {}
@@ -43,7 +43,7 @@ class Worker(WorkerBase):
         return ["LBNHC"]
 
     def compile_or_warm_up_model(self):
-        return CompilationTimes(0.0, 0.0)
+        return worker_base.CompilationTimes(0.0, 0.0)
 
     def _nothing(self, *args, **kwargs):
         return None
@@ -54,11 +54,11 @@ class Worker(WorkerBase):
         for request_id in step.finished_req_ids:
             self.sequences.pop(request_id, None)
         for request in step.scheduled_new_reqs:
-            self.sequences[request.req_id] = self._begin(request.prefill_token_ids, request.sampling_params)
+            self.sequences[request.req_id] = self._begin(self._prompt_ids(request), request.sampling_params)
         for request_id, count in step.num_scheduled_tokens.items():
             self.sequences[request_id].unread -= count
         self.batch = list(step.num_scheduled_tokens)
-        return None if self.batch else ModelRunnerOutput(req_ids=[])
+        return None if self.batch else self._output([])
 
     def sample_tokens(self, grammar):
         self.puppet.pause()
@@ -66,6 +66,12 @@ class Worker(WorkerBase):
         if grammar:
             masks = dict(zip(grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=False))
         tokens = [self._step(self.sequences[request_id], masks.get(request_id)) for request_id in self.batch]
+        return self._output(tokens)
+
+    def _prompt_ids(self, request):
+        return request.prefill_token_ids
+
+    def _output(self, tokens):
         return ModelRunnerOutput(req_ids=self.batch, sampled_token_ids=tokens)
 
     def _begin(self, prompt_ids, params):
@@ -84,3 +90,25 @@ class Worker(WorkerBase):
             sequence.reply.add(tokens[-1])
         sequence.unread += len(tokens)
         return tokens
+
+
+class OldWorker(Worker):
+    """The same worker, with the interface that vLLM 0.12 expects."""
+
+    def get_kv_cache_spec(self):
+        return {}
+
+    compile_or_warm_up_model = initialize_cache = Worker._nothing
+
+    def _prompt_ids(self, request):
+        return request.prompt_token_ids
+
+    def _output(self, tokens):
+        return ModelRunnerOutput(
+            req_ids=self.batch,
+            req_id_to_index={request_id: index for index, request_id in enumerate(self.batch)},
+            sampled_token_ids=tokens,
+            logprobs=None,
+            prompt_logprobs_dict={},
+            pooler_output=[],
+        )

@@ -1,6 +1,7 @@
 """Runs the real vLLM and SGLang on a CPU, on loopback. `python -m tests.engines.rig` builds them once.
 
 `serve_puppet` starts an engine with the puppet, a scripted model that has a real family's template and markers.
+With `old=True` it starts an old release of the engine, which is built on first use.
 
 `serve` starts one with a tiny model that was taught to reason, for what needs real logits or sampling.
 It knows only the prompts in `models/examples.py`. Training may differ between processors,

@@ -23,6 +23,7 @@ def main():
     )
     run.add_argument("engine", choices=ENGINES)
     run.add_argument("--family", choices=FAMILIES, help="serve the puppet as this family, not the trained model")
+    run.add_argument("--old", action="store_true", help="serve the puppet in the engine's old release")
     run.add_argument("--reasoning-parser", action="store_true", help="turn on the engine's parser for the family")
     run.add_argument("--no-tool-parser", action="store_true", help="leave the family's tool parser off")
     run.add_argument("--port", type=int, help="default: any free port")
@@ -30,8 +31,8 @@ def main():
     if args.command is None:
         set_up()
         return
-    if not args.family and (args.reasoning_parser or args.no_tool_parser):
-        parser.error("the parser options need --family; for the trained model, give the engine's own flags after --")
+    if not args.family and (args.old or args.reasoning_parser or args.no_tool_parser):
+        parser.error("those options need --family; for the trained model, give the engine's own flags after --")
 
     # The engine has a process group of its own, so it would outlive an unhandled signal.
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -39,7 +40,7 @@ def main():
     print(f"Starting {args.engine}, which can take a minute or two", flush=True)
     if args.family:
         parsers = {"tool_parser": not args.no_tool_parser, "reasoning_parser": args.reasoning_parser}
-        running = serve_puppet(args.engine, args.family, **parsers, flags=flags, port=args.port)
+        running = serve_puppet(args.engine, args.family, old=args.old, **parsers, flags=flags, port=args.port)
     else:
         running = serve(args.engine, flags, port=args.port)
     with contextlib.suppress(KeyboardInterrupt), running as engine:

@@ -16,9 +16,13 @@ ROOT = HERE.parents[2]
 ENGINES = ("vllm", "sglang")
 MODEL = "plain"  # the trained one
 PIECES = (*ENGINES, MODEL)  # in build order
+# Releases that lack much of what the proxy uses. They serve only the puppet, and are built when first wanted.
+OLD_RELEASES = {"old_vllm": "0.12.0", "old_sglang": "0.5.9"}
 
 
 def engine_version(name):
+    if name in OLD_RELEASES:
+        return OLD_RELEASES[name]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     (pin,) = project["optional-dependencies"][name]
     return pin.removeprefix(f"{name}==")
@@ -26,6 +30,12 @@ def engine_version(name):
 
 def engine_python(name):
     return ready(name) / "bin" / "python"
+
+
+def old_engine_python(name):
+    """Gives the interpreter of an engine's old release, which is built first if need be."""
+    set_up([f"old_{name}"])
+    return engine_python(f"old_{name}")
 
 
 def model_path():
@@ -37,9 +47,9 @@ def cache_folder():
 
 
 def folder(piece):
-    if piece not in PIECES:
-        raise ValueError(f"{piece!r} is none of {', '.join(PIECES)}")
-    return cache_folder() / (piece if piece in ENGINES else f"models/{piece}")
+    if piece not in (known := (*PIECES, *OLD_RELEASES)):
+        raise ValueError(f"{piece!r} is none of {', '.join(known)}")
+    return cache_folder() / (f"models/{piece}" if piece == MODEL else piece)
 
 
 def digest(piece):
@@ -47,6 +57,10 @@ def digest(piece):
         inputs = [engine_version(piece), *map(inspect.getsource, (install.Venv, getattr(install, piece)))]
         plugin = [install.PLUGIN / "pyproject.toml", *sorted(install.PLUGIN.rglob("*.py"))]
         files = plugin if piece == "vllm" else [install.STUB]
+    elif piece in OLD_RELEASES:
+        recipe = (install.Venv, install.for_puppet, getattr(install, piece))
+        inputs = [engine_version(piece), *map(inspect.getsource, recipe)]
+        files = [install.STUB]
     else:
         inputs = [piece, ""]
         files = [HERE / "models" / f"{name}.py" for name in ("think", "examples", "training")]
@@ -69,18 +83,18 @@ def ready(piece):
 
 
 def build(piece):
-    if piece in ENGINES:
+    if piece != MODEL:
         getattr(install, piece)(folder(piece), engine_version(piece))
         return
     # vLLM's environment already has torch and transformers.
     subprocess.run([engine_python("vllm"), "-m", f"{__package__}.models.think", folder(piece)], check=True, cwd=ROOT)
 
 
-def set_up():
+def set_up(pieces=PIECES):
     cache_folder().mkdir(parents=True, exist_ok=True)
     with (cache_folder() / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # checkouts share the cache
-        for piece in PIECES:
+        for piece in pieces:
             if is_current(piece):
                 print(f"{piece}: up to date", flush=True)
                 continue

@@ -8,7 +8,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from .cache import ROOT, engine_python
+from .cache import ROOT, engine_python, old_engine_python
 from .server import environment
 
 PLUGIN_ENVIRONMENT = {
@@ -24,14 +24,15 @@ PLUGIN_ENVIRONMENT = {
 class ForkServer:
     """Our side of `puppet/fork_server.py`. `env` is in force while the engine is imported."""
 
-    def __init__(self, name, env=None):
+    def __init__(self, name, env=None, old=False):
+        python = old_engine_python(name) if old else engine_python(name)
         self.name = name
         self._lock = threading.Lock()
         self._scratch = tempfile.TemporaryDirectory(prefix=f"{name}-", ignore_cleanup_errors=True)
         self._log = Path(self._scratch.name, "import.log")
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [engine_python(name), "-m", "tests.engines.puppet.fork_server", name],
+                [python, "-m", "tests.engines.puppet.fork_server", name],
                 env=environment(name, self._scratch.name) | PLUGIN_ENVIRONMENT | (env or {}),
                 cwd=self._scratch.name,
                 stdin=subprocess.PIPE,

@@ -63,3 +63,38 @@ def sglang(path, version):
     venv.uv("--no-deps", f"sglang=={version}")
     venv.uv(*venv.requirements("sglang", without=gpu_only))
     shutil.copy(STUB, venv.packages)
+
+
+def old_vllm(path, version):
+    for_puppet(path, "vllm", version, unused="flashinfer.*|ninja|ray")
+
+
+def old_sglang(path, version):
+    gpu_only = "cuda-.*|nvidia-.*|flashinfer.*|quack-kernels|sgl-kernel|ninja"
+    unused = "datasets|decord2|hf-transfer|modelscope|outlines|py-spy|timm"
+    venv = for_puppet(path, "sglang", version, unused=f"{gpu_only}|{unused}")
+    venv.uv("dill", "jsonschema", "triton")  # it imports these, and gets them through packages that are left out
+    # It imports these modules as it starts, and calls none of them for a text model.
+    # The real torchvision cannot be loaded beside a CPU build of torch.
+    kernels = STUB.read_text()
+    stubs = {
+        "sgl_kernel/__init__.py": kernels,
+        "sgl_kernel/kvcacheio.py": kernels,
+        "torchvision/__init__.py": "",
+        "torchvision/transforms/__init__.py": "",
+        "torchvision/transforms/functional.py": "InterpolationMode = None\n",
+    }
+    for name, text in stubs.items():
+        (venv.packages / name).parent.mkdir(exist_ok=True)
+        (venv.packages / name).write_text(text)
+
+
+def for_puppet(path, engine, version, *, unused):
+    """Installs a release that will only serve the puppet. That needs no kernels, so any build of torch will do."""
+    bare = "xgrammar|compressed-tensors"  # their dependencies would bring another torch
+    venv = Venv(path)
+    venv.pip("--no-compile", "torch==2.13.0")
+    venv.uv("--no-deps", f"{engine}=={version}")
+    venv.uv(*venv.requirements(engine, without=f"torch.*|{unused}|{bare}"), "loguru")
+    venv.uv("--no-deps", *venv.requirements(engine, without=f"(?!{bare}).*"))
+    return venv

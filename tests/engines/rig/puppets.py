@@ -20,6 +20,8 @@ FLAGS = {
     "--disable-overlap-schedule --disable-radix-cache --sleep-on-idle --skip-server-warmup "
     "--context-length {context} --max-total-tokens {pool} --max-running-requests 64",
 }
+# The old SGLang's default grammar backend has no code that applies a mask on a CPU.
+OLD_FLAGS = {"vllm": [], "sglang": ["--grammar-backend", "llguidance"]}
 
 
 class PuppetEngine(Engine):
@@ -38,8 +40,8 @@ class PuppetEngine(Engine):
 
 
 @functools.cache
-def shared_fork_server(name):
-    server = ForkServer(name)
+def shared_fork_server(name, old):
+    server = ForkServer(name, old=old)
     atexit.register(server.close)
     return server
 
@@ -59,6 +61,7 @@ def serve_puppet(
     name,
     family="qwen3",
     *,
+    old=False,
     tool_parser=True,
     reasoning_parser=False,
     flags=(),
@@ -72,12 +75,16 @@ def serve_puppet(
 
     `flags` come after the rig's own. `files` changes the model's folder: by file name, it has keys to set in a JSON
     file, or the whole text of a file. With `env`, the engine is imported anew, so the start is slower.
+    With `old`, it is the release that `OLD_RELEASES` names, which has parsers for only the older families.
     """
     family = FAMILIES[family] if isinstance(family, str) else family
     if (settings := family.on(name)) is None:
         raise ValueError(f"The puppet does not play {family.name} on {name}.")
     with contextlib.ExitStack() as stack:
-        forks = stack.enter_context(contextlib.closing(ForkServer(name, env))) if env else shared_fork_server(name)
+        if env:
+            forks = stack.enter_context(contextlib.closing(ForkServer(name, env, old)))
+        else:
+            forks = shared_fork_server(name, old)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"{name}-", ignore_cleanup_errors=True)))
         folder, log, port = scratch / "model", scratch / "engine.log", claim_port(port)
         tokenizer = cached_tokenizer(family, cache_folder() / "tokenizers", engine_python("vllm"))
@@ -85,7 +92,7 @@ def serve_puppet(
 
         command = [word.format(folder=folder, context=context, pool=32 * context) for word in FLAGS[name].split()]
         command += ["--served-model-name", SERVED_NAME, "--host", "127.0.0.1", "--port", str(port)]
-        command += ["--dtype", "float32", *settings.get("flags", [])]
+        command += ["--dtype", "float32", *settings.get("flags", []), *(OLD_FLAGS[name] if old else [])]
         command += [*parser_flags(name, settings, tool_parser, reasoning_parser), *flags]
         log.touch()
         own_env = environment(name, scratch, inherited={}) | {"PUPPET_FOLDER": str(folder)} | (env or {})
