@@ -10,6 +10,7 @@ from middleware.presenter import PRIVATE, Presenter
 from middleware.readers import Stream, reader_for
 from middleware.replay import recount
 from middleware.request import View
+from middleware.seams import Seams
 from middleware.splitter import Splitter
 from middleware.stops import StopMatcher
 
@@ -25,12 +26,14 @@ class Choice:
         view: View,
         stops: StopMatcher | None = None,
         min_tokens: int = 0,
+        engine_stops: Sequence[str] = (),
     ) -> None:
+        """`stops` matches the stop strings that are left to the proxy. The engine was given `engine_stops`."""
         self.index = index
         self.start = start
         self.stream = stream
         self.stops = stops
-        self.reader = reader_for(start, stream)
+        self.reader = reader_for(start, stream, stops=engine_stops)
         self.presenter = Presenter(index, view)
         self.ids = array("I")
         self.tokens = 0
@@ -39,7 +42,10 @@ class Choice:
         self.end_of_turn = False
         self.answered = False
         self.called = False  # the engine has reported a tool call
+        self.cuts = 0  # times that the proxy has closed the thinking
         self.view = view
+        self._seams = None if view.exact_text or start.reading.legacy else Seams()
+        self._engine_stops = engine_stops
         self._min_tokens = min_tokens
 
     @property
@@ -48,7 +54,7 @@ class Choice:
 
     @property
     def phase(self) -> str:
-        if self.reader.thinking or not (self.answered or self.reader.splitter.state.name in ("answer", "plain")):
+        if self.reader.thinking or (not self.answered and self.reader.splitter.state.name in ("start", "header")):
             return "thinking"
         return "tool_call" if self.called or self.presenter.calls else "answer"
 
@@ -63,6 +69,9 @@ class Choice:
             spans = self._switch_to_engine(step)
         else:
             spans = self.reader.read(step)
+        if step.cut:
+            self.cuts += 1
+            self.reader.splitter.expect_second_closer()
         self.tokens += step.tokens
         self.ids.extend(step.ids or ())
         return self._present(spans, step)
@@ -74,7 +83,7 @@ class Choice:
         splitter = splitter.on(grammar)
         if state:
             splitter.state, splitter.header = splitter.states[state], ""
-        self.reader, self.stream = reader_for(splitter, stream, said), stream
+        self.reader, self.stream = reader_for(splitter, stream, said, self._engine_stops), stream
         return self._present(spans, Step())
 
     def learn_ids(self, ids: Sequence[int]) -> None:
@@ -111,6 +120,8 @@ class Choice:
                 self.thought += span.text.encode()
             elif span.tool or span.text.strip():
                 self.answered = True
+            if self._seams and span.text:
+                self._seams.mend(span)
         if self.stops:
             final = bool(step.finish or step.tool_calls)
             spans = self.stops.filter(spans, armed=self.tokens > self._min_tokens, final=final)

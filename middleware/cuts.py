@@ -1,18 +1,26 @@
 """Where to cut a choice's tokens, and what text the cut leaves to show. Any of these may raise `Unspelled`."""
 
+import re
+from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from middleware.choice import Choice
 from middleware.events import Channel, Json, Step, logprob_entry
 from middleware.gate import Rules
-from middleware.grammar import Grammar
+from middleware.grammar import Grammar, any_of
 from middleware.replay import recount
 from middleware.spelling import Spellings
+from middleware.splitter import Splitter
 from middleware.stops import Hit
 
 BROKEN = "\ufffd"
 _CHARACTER = 4  # tokens, at most
 _OVERLAP = 32
+_SEARCHED = 16  # places to try for a cut, for each question to the engine
+_STOPS = (".", "!", "?")
+_FULL_ENDS = ("\n", "\u3002", "\uff01", "\uff1f")  # a newline, and the stops of Chinese and Japanese
+_PUNCTUATION = re.compile(any_of(_STOPS + _FULL_ENDS))
 
 
 def place(choice: Choice, ids: Sequence[int], rules: Rules, grammar: Grammar, spellings: Spellings) -> tuple[int, bool]:
@@ -22,8 +30,7 @@ def place(choice: Choice, ids: Sequence[int], rules: Rules, grammar: Grammar, sp
     thinking = [at for at, channel in enumerate(channels) if channel is Channel.THINKING]
     over = rules.limit is not None and len(thinking) > rules.limit
     if over:
-        limit = rules.limit or 0
-        keep = thinking[limit - rules.wrap_up if rules.wrap_up <= limit else limit]
+        keep = _at_limit(choice, ids, thinking, rules, spellings)
     else:
         keep = after_thinking = max(thinking[-1] + 1 if thinking else 0, choice.tokens)
         while keep < len(channels) and channels[keep] is Channel.MARKUP:
@@ -31,6 +38,58 @@ def place(choice: Choice, ids: Sequence[int], rules: Rules, grammar: Grammar, sp
         if channels[keep : keep + 1] == [Channel.TOOL]:
             keep = after_thinking
     return max(whole_characters(ids, keep, spellings), choice.tokens), over
+
+
+def _at_limit(choice: Choice, ids: Sequence[int], thinking: list[int], rules: Rules, spellings: Spellings) -> int:
+    """Returns how many ids to keep of thinking that has passed its limit. `thinking` has the places of its tokens."""
+    limit = rules.limit or 0
+    shown = min(bisect_left(thinking, choice.tokens), limit)
+    most = limit
+    if rules.wrap_up and rules.wrap_up <= limit - shown:
+        most -= rules.wrap_up
+    elif 0 < rules.newlines < limit and not spellings.of([ids[thinking[limit - 1]]])[0].endswith("\n"):
+        most = max(limit - rules.newlines, shown)
+    if rules.leeway:
+        least = max(limit - rules.wrap_up - rules.leeway, shown, 1)
+        for end in range(most, least - 1, -_SEARCHED):
+            ends = thinking[max(end - _SEARCHED + 1, least) : end + 1]
+            if (found := _last_sentence_end(ids, ends, spellings)) is not None:
+                return found
+    return thinking[most]
+
+
+def _last_sentence_end(ids: Sequence[int], places: list[int], spellings: Spellings) -> int | None:
+    """Returns the last of `places` that follows the end of a line or sentence."""
+    if not _PUNCTUATION.search(spellings.of(ids[max(places[0] - _CHARACTER, 0) : places[-1]])[0]):
+        return None
+    texts = spellings.of(*(run for at in places for run in (ids[max(at - _CHARACTER, 0) : at], ids[at : at + 1])))
+    for at, before, after in reversed(list(zip(places, texts[::2], texts[1::2], strict=True))):
+        # A full stop inside a number or a name ends nothing.
+        if before.endswith(_FULL_ENDS) or (before.endswith(_STOPS) and after[:1].isspace()):
+            return at
+    return None
+
+
+class Closing(NamedTuple):
+    """The marked text with which the proxy ends the thinking."""
+
+    before: str  # newlines, which are tokens of the thinking
+    marker: str
+    after: str
+
+
+def closing(splitter: Splitter, newlines: tuple[str, str], *, tools: bool = False) -> Closing:
+    """`newlines` are those that the template writes around its closer. A format's own `handover` overrides them."""
+    marker, format = splitter.handover(tools=tools), splitter.grammar.format
+    if not (format and format.handover):
+        return Closing(newlines[0], marker, newlines[1])
+    rest = marker.lstrip("\n")
+    return Closing(marker.removesuffix(rest), rest, "")
+
+
+def last_words(wrap_up: str, closing: Closing) -> str:
+    """Returns the operator's phrase, ended as the template ends thinking."""
+    return wrap_up + closing.before if wrap_up and not wrap_up.endswith("\n") else wrap_up
 
 
 def whole_characters(ids: Sequence[int], keep: int, spellings: Spellings) -> int:
@@ -61,9 +120,9 @@ def catch_up(choice: Choice, ids: Sequence[int], held: list[Step], grammar: Gram
     return Step(text=whole[given:], tokens=len(ids) - read, ids=ids[read:], logprobs=kept)
 
 
-def inserted(ids: Sequence[int], text: str, spellings: Spellings, *, logprobs: bool) -> Step:
+def inserted(ids: Sequence[int], text: str, spellings: Spellings, *, logprobs: bool, cut: bool) -> Step:
     """Tokens of our own, which were certain."""
-    step = Step(text=text, tokens=len(ids), ids=ids)
+    step = Step(text=text, tokens=len(ids), ids=ids, cut=cut)
     if logprobs:
         texts = spellings.of(*([token] for token in ids))
         step.logprobs = [{**logprob_entry(token, 0.0), "top_logprobs": []} for token in texts]

@@ -38,6 +38,8 @@ class Step:
     finish: str | None = None
     end_of_turn: bool = False  # the choice's last token is a stop token
     stop_token: int | None = None  # that token, if the engine names it
+    cut: bool = False  # the proxy wrote this step, to end the thinking
+    events: int = 0  # if the fast lane has joined several of the engine's events into this step, how many
     choice_fields: Json = field(default_factory=dict)  # fields that we only pass on
     delta_fields: Json = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ Near a limit, a copy of the choice's reader scouts ahead. If the thinking ends i
 and nothing was lost. If not, the gate closes. So the choice itself is never rolled back.
 """
 
+import re
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from middleware.events import Channel, Step
 from middleware.readers import Reader
 
 _MARGIN = 4  # tokens, so that a cut can back up to the start of a character
+_LARGE_BUDGET = 200  # from this size on, a cut backs up to the end of a line or sentence
+_MAX_BACKING_UP = 512  # tokens, which bounds how many the gate holds for it
+_SENTENCE_END = re.compile(r"\n|[.!?]\s|[\u3002\uff01\uff1f]")
 
 
 class Cause(StrEnum):
@@ -29,12 +33,28 @@ class Cause(StrEnum):
 class Rules:
     limit: int | None = None  # on thinking tokens
     wrap_up: int = 0  # of those, the number that the closing phrase needs
+    newlines: int = 0  # and the number for the template's newlines before the closer, if there is no such phrase
     until_answer: bool = False  # a grammar is waiting for the answer
     must_answer: bool = False
     stop_tokens: Collection[int] = ()  # the caller's, which end the choice whatever state it is in
     # Kept back until the end, so that they can start again if the engine is lost.
     hold_calls: bool = False
     hold_answer: bool = False
+
+    @property
+    def leeway(self) -> int:
+        """The number of tokens by which a cut may back up to the end of a line or sentence."""
+        limit = self.limit or 0
+        return min(limit // 10, _MAX_BACKING_UP) if limit >= _LARGE_BUDGET else 0
+
+    @property
+    def latest_cut(self) -> int:
+        """The most thinking tokens that leave room for whatever the proxy adds to the thinking."""
+        return (self.limit or 0) - max(self.wrap_up, self.newlines)
+
+    @property
+    def earliest_cut(self) -> int:
+        return self.latest_cut - self.leeway
 
 
 class Gate:
@@ -80,6 +100,8 @@ class Gate:
             self._release(step)
             if not (self._may_think() or self.held):
                 self._scout = None
+        elif not self.cause and self.rules.leeway:
+            self._release_sentence(scout)
 
     def _hold(self, step: Step) -> None:
         self.held.append(step)
@@ -94,6 +116,17 @@ class Gate:
             self.ready += self.held
             self.held.clear()
             self._held_tokens = 0
+
+    def _release_sentence(self, scout: Reader) -> None:
+        """If a line or sentence ends in the last step, a cut will not back up further, so earlier steps can go."""
+        if len(self.held) < 2 or not scout.thinking or self._calling or (self._answered and self.rules.hold_answer):
+            return
+        before, last = self.held[-2:]
+        earlier = before.thinking + before.text
+        in_time = scout.splitter.thinking_tokens + scout.unplaced <= self.rules.latest_cut - _MARGIN
+        if in_time and earlier and _SENTENCE_END.search(earlier[-1].strip("\n") + last.thinking + last.text):
+            self.ready += self.held[:-1]
+            self.held, self._held_tokens = [last], last.tokens
 
     def _needs_scout(self, step: Step) -> bool:
         rules = self.rules
@@ -114,7 +147,7 @@ class Gate:
     def _near_limit(self, reader: Reader, more: int) -> bool:
         rules = self.rules
         spent = reader.splitter.thinking_tokens + reader.unplaced + more
-        return rules.limit is not None and spent > rules.limit - rules.wrap_up - _MARGIN
+        return rules.limit is not None and spent > rules.earliest_cut - _MARGIN
 
     def _in_doubt(self, scout: Reader) -> bool:
         if (self.rules.until_answer and not scout.thinking) or (self.rules.hold_answer and self._answered):

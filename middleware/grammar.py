@@ -29,11 +29,14 @@ class Move(NamedTuple):
     target: str | None  # None: wherever the header routes the message
     keep: bool = False  # the marker stays in the text that follows it
     pair: int = 0  # of an opener: its place among the format's openers
+    irregular: bool = False  # an engine's own parser may not make this move
 
 
 class Reading(NamedTuple):
     """What, besides the format, decides how one choice's output is read."""
 
+    tools: bool = True  # the request has tools, so a tool opener ends the thinking
+    legacy: bool = False  # the rules of a journal that names none: the thinking begins again only with `reopen`
     atom_led: bool = False  # markers that begin with ordinary text are ignored, so ids can be read without their text
 
 
@@ -79,6 +82,8 @@ class Grammar:
         self.names = {ord(atom.symbol): atom.text for atom in atoms}
         self.atom_texts = re.compile(any_of(tags))
 
+        tool_openers = "".join(self.mark(marker) for marker in format.tool_start) if format else ""
+        self.tool_ids = frozenset(atom.id for atom in atoms if atom.symbol in tool_openers)
         self._tables: dict[Reading, dict[str, State]] = {}
         self.initial = "plain" if format is None else "header" if format.routed else "start"
 
@@ -103,32 +108,49 @@ class Grammar:
         if reading not in self._tables:
             rows = [_Row("plain", Channel.ANSWER, {})]
             if self.format:
-                rows += self._routed(self.format) if self.format.routed else self._delimited(self.format)
+                rows += self._routed(self.format) if self.format.routed else self._delimited(self.format, reading)
             self._tables[reading] = {row.name: self._compile(row, reading) for row in rows}
         return self._tables[reading]
 
-    def _delimited(self, format: Format) -> list[_Row]:
+    def _delimited(self, format: Format, reading: Reading) -> list[_Row]:
+        closed = "answer" if reading.legacy and not format.answer_start else "closed"
         opens = {marker: Move("thinking", pair=n) for n, marker in enumerate(self.in_use(format.start))}
-        closes = dict.fromkeys(self.in_use(format.end), Move("closed" if format.answer_start else "answer"))
-        wraps = dict.fromkeys(self.in_use(format.answer_start), Move("wrapped"))
+        closes = dict.fromkeys(self.in_use(format.end), Move(closed))
+        wraps = dict.fromkeys(self.in_use(format.answer_start), Move("wrapping"))
+        unwraps = dict.fromkeys(self.in_use(format.answer_end), Move("unwrapped"))
         # A format lists the tool openers of several families. The vocabulary shows which is this model's.
         openers = self._with_atoms(format.tool_start) if self._with_atoms(format.end) else format.tool_start
-        calls = dict.fromkeys(openers, Move("answer", keep=True))
+        calls = dict.fromkeys(openers if reading.tools else (), Move("answer", keep=True))
         reopens = opens if format.reopen else {}
-        unwraps = dict.fromkeys(self.in_use(format.answer_end), Move("unwrapped"))
+        rewraps = dict.fromkeys(wraps, Move("wrapped"))
         # Out of place, only a wrapper that is a token counts: a model can muse about "<answer>" in text.
-        strays = {marker: move for marker, move in (wraps | unwraps).items() if self._with_atoms((marker,))}
+        strays = {marker: move for marker, move in (rewraps | unwraps).items() if self._with_atoms((marker,))}
         leaves = {**strays, **calls, **closes}
         # A reply may begin with a stray closer, but one that is a phrase could begin any answer.
         tags = {marker: move for marker, move in closes.items() if " " not in marker}
+        # Until the answer has begun, an opener begins the thinking again, and a further closer is dropped.
+        again = {marker: move._replace(irregular=True) for marker, move in (tags | opens).items()}
+        if reading.legacy:
+            again = reopens
+
+        # After a cut, the model may finish its thought and write the closer itself. That one closer is dropped.
+        # A model that first writes an opener or a call is past its thought, so any closer after that is text.
+        inside_wrapper = any(marker in (format.handover or "") for marker in format.answer_start)
+        answer, ends = ("wrapped", unwraps) if inside_wrapper else ("answer", strays)
+        quotes = dict.fromkeys(opens, Move(answer, keep=True))
+        recloses = dict.fromkeys(closes, Move("reclosed"))
         return [
             _Row("start", Channel.ANSWER, {**strays, **wraps, **tags, **opens}, otherwise="answer"),
             _Row("opened", Channel.THINKING, {**opens, **leaves}, otherwise="thinking"),
             _Row("thinking", Channel.THINKING, leaves),
-            _Row("closed", Channel.ANSWER, {**strays, **wraps, **reopens}, otherwise="answer"),
+            _Row("closed", Channel.ANSWER, {**strays, **wraps, **again}, otherwise="answer"),
+            _Row("wrapping", Channel.ANSWER, {**unwraps, **again}, otherwise="wrapped"),
             _Row("wrapped", Channel.ANSWER, {**unwraps, **reopens}),
-            _Row("unwrapped", Channel.ANSWER, {**unwraps, **wraps, **reopens}),
+            _Row("unwrapped", Channel.ANSWER, {**unwraps, **rewraps, **reopens}),
             _Row("answer", Channel.ANSWER, {**strays, **reopens}),
+            _Row("cut", Channel.ANSWER, {**ends, **wraps, **recloses, **again}, otherwise="overrun"),
+            _Row("overrun", Channel.ANSWER, {**ends, **calls, **quotes, **reopens, **recloses}),
+            _Row("reclosed", Channel.ANSWER, {**ends, **rewraps, **reopens, **recloses}, otherwise=answer),
         ]
 
     def _with_atoms(self, markers: tuple[str, ...]) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any
 from middleware.choice import Choice
 from middleware.events import Delta, Evidence, Json, Step
 from middleware.formats import Format
-from middleware.grammar import Grammar
+from middleware.grammar import Grammar, Reading
 from middleware.readers import Stream
 from middleware.spelling import Spellings
 from middleware.splitter import Splitter
@@ -35,6 +35,7 @@ class JournaledChoice(Choice):
             "after_marker": start.after_marker,
             "opener": start.opener,
             "header": header,
+            "reading": {"tools": start.reading.tools, "legacy": start.reading.legacy},
         }
         self._note("begin", {**_described(stream, start.grammar), **place})
 
@@ -88,7 +89,8 @@ class Replay:
     def _apply(self, index: int, entry: Json) -> None:
         if given := entry.get("begin"):
             stream, grammar = self._opened(given)
-            start = Splitter.new(grammar, given["state"])
+            # The client has what the rules of the journal's writer gave, so those rules stay in force.
+            start = Splitter.new(grammar, given["state"], Reading(**given.get("reading", {"legacy": True})))
             start.after_marker, start.opener = given["after_marker"], given["opener"]
             start.header = grammar.mark(given["header"])
             self._choices[index] = self._begin(index, start, stream)

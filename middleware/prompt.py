@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from middleware.grammar import Grammar
+from middleware.grammar import Grammar, Reading
 from middleware.spelling import Spellings
 from middleware.splitter import Splitter
 
@@ -19,9 +19,10 @@ def starting_state(
     *,
     continued: bool = False,
     after_tool: bool = False,
+    tools: bool = True,
 ) -> Splitter:
     """`cue` is the run of ids with which the template hands the turn to the model."""
-    splitter = Splitter.new(grammar)
+    splitter = Splitter.new(grammar, reading=Reading(tools=tools))
     if grammar.format is None:
         return splitter
     turn = after_cue(cue, prompt, len(prompt) if continued else _MAX_LEAD_IN)

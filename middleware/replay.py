@@ -11,7 +11,6 @@ from middleware.splitter import Splitter
 
 _ORDINARY = "\0"  # stands for text that holds no marker
 _FAN = 8  # tokens to spell, or parts to cut a run into, for each question to the engine
-_BLANK_RUN = 4  # more tokens than this are not just the whitespace before a marker
 
 
 def follow(splitter: Splitter, ids: Sequence[int], spellings: Spellings, *, blank: bool = False) -> list[Span]:
@@ -22,8 +21,10 @@ def follow(splitter: Splitter, ids: Sequence[int], spellings: Spellings, *, blan
     out: list[Span] = []
     atoms, start = splitter.grammar.by_id, 0
     for at in [n for n, token in enumerate(ids) if token in atoms]:
-        _ordinary(splitter, ids[start:at], spellings, out, filler=None)
-        splitter.push(atoms[ids[at]].symbol, 1, out)
+        symbol = atoms[ids[at]].symbol
+        filler = None if _needs_blank_before(splitter, symbol) else _ORDINARY
+        _ordinary(splitter, ids[start:at], spellings, out, filler)
+        splitter.push(symbol, 1, out)
         start = at + 1
     _ordinary(splitter, ids[start:], spellings, out, filler="\n" if blank else _ORDINARY)
     return [span for span in out if span.tokens]
@@ -44,6 +45,15 @@ def needs_text(splitter: Splitter) -> bool:
     return bool(splitter.held) or splitter.state.channel is Channel.MARKUP or splitter.state.scans_text
 
 
+def _needs_blank_before(splitter: Splitter, symbol: str) -> bool:
+    """Returns whether an atom means something else after whitespace than after other text."""
+    state = splitter.state
+    if splitter.held or state.scans_text:
+        return True  # the run may itself hold a marker, and lead to any state
+    later = splitter.states[state.otherwise or state.name].moves
+    return any(marker[0] == symbol and later.get(marker) != move for marker, move in state.moves.items())
+
+
 def _ordinary(
     splitter: Splitter, run: Sequence[int], spellings: Spellings, out: list[Span], filler: str | None
 ) -> None:
@@ -51,9 +61,13 @@ def _ordinary(
     at = 0
     while at < len(run):
         state, left = splitter.state, len(run) - at
-        could_be_blank = state.otherwise and filler is None and left <= _BLANK_RUN
-        if splitter.held or state.channel is Channel.MARKUP or could_be_blank:
+        if splitter.held or state.channel is Channel.MARKUP:
             at += _spell(splitter, run[at : at + _FAN], spellings, out)
+        elif state.otherwise and filler is None and not state.scans_text:
+            first = run[at : at + _FAN]
+            blank = not spellings.of(first)[0].strip()
+            splitter.push("\n" if blank else _ORDINARY, len(first), out)
+            at += len(first)
         elif not state.scans_text:
             splitter.push(filler or _ORDINARY, left, out)
             return

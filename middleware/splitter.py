@@ -11,6 +11,7 @@ from middleware.events import Channel, Span
 from middleware.grammar import Grammar, Move, Reading, State, is_symbol
 
 MAX_HEADER = 256
+MAX_UNSEEN_BLANKS = 4  # more tokens without text than this are not whitespace, but a call that the engine holds back
 
 
 @dataclass(slots=True)
@@ -29,6 +30,7 @@ class Splitter:
     textless: int = 0  # tokens that wait for their text, as the first bytes of a character do
     thinking_tokens: int = 0
     exact: bool = True  # false once a piece of several tokens has crossed the edge of the thinking
+    irregular: bool = False  # true once it has made a move that an engine's own parser may not make
     shown: dict[int, str] = field(default_factory=dict)  # how to print an atom that is not a marker here
 
     @classmethod
@@ -47,7 +49,7 @@ class Splitter:
     @property
     def undecided(self) -> bool:
         """Neither thinking nor an answer is under way."""
-        return self.state.name in ("start", "closed", "header")
+        return self.state.name in ("start", "closed", "wrapping", "header")
 
     @property
     def at_rest(self) -> bool:
@@ -78,6 +80,11 @@ class Splitter:
         written = (tools and format.tool_handover) or format.handover
         return self.grammar.mark(written or closers[min(self.opener, len(closers) - 1)])
 
+    def expect_second_closer(self) -> None:
+        """Notes that the proxy wrote the closer that was just read, so the model may still write its own."""
+        if self.state.name in ("closed", "wrapping", "answer") and "cut" in self.states:
+            self.state = self.states["cut"]
+
     def for_output(self) -> "Splitter":
         """Having read the end of a prompt, the splitter for what the model writes next."""
         self._scan([], final=True)
@@ -101,6 +108,8 @@ class Splitter:
             self.textless += tokens
             return
         if self.textless and is_symbol(text[0]):
+            if self.textless > MAX_UNSEEN_BLANKS:
+                self._begin_answer()
             self._place_textless(out)
         tokens += self.textless
         self.textless = 0
@@ -119,6 +128,7 @@ class Splitter:
         if self.thinking:
             self.exact = False
             self._move("", Move("answer"), out)
+        self._begin_answer()
         self._release_newlines(out)
 
     def finish(self, out: list[Span], *, cut: bool = False) -> None:
@@ -127,6 +137,11 @@ class Splitter:
         if self.state.channel is Channel.MARKUP:
             self._end_broken_header(out, cut=cut)
         self._release_newlines(out)
+
+    def _begin_answer(self) -> None:
+        """Leaves a state that waits for the answer's first text, when the engine has kept that text to itself."""
+        if self.state.otherwise and not self.thinking and self.state.name != "start":
+            self.state = self.states[self.state.otherwise]
 
     def _scan(self, out: list[Span], *, final: bool) -> None:
         text, at = self.held, 0
@@ -170,8 +185,11 @@ class Splitter:
                 self.header += marker
                 return
             self._end_broken_header(out, cut=False)
+        if move.keep and self.state.channel is self.states[move.target].channel:
+            self._release_newlines(out)  # the marker is only more text
         self._pad(self.newlines, out)
         self.newlines = 0
+        self.irregular |= move.irregular
         self.state = self.states[move.target]
         self.after_marker = not move.keep
         if self.thinking:

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from middleware.events import Channel, Span
+from middleware.events import Channel, Json, Span
+
+
+def engine_stops(body: Json) -> list[str]:
+    """Returns the stop strings in a request for the engine, which itself refuses any that are malformed."""
+    given = body.get("stop")
+    return [stop for stop in (given if isinstance(given, list) else [given]) if stop and isinstance(stop, str)]
 
 
 class Hit(NamedTuple):

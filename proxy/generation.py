@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from backends.link import Link
+from middleware import cuts
 from middleware.choice import Choice
 from middleware.events import Delta, Json
 from middleware.gate import Cause
@@ -107,11 +108,13 @@ class Generation:
     async def _measure_insertions(self, link: Link) -> None:
         job, grammar = self._job, link.profile.grammar
         assert grammar.format is not None
-        closer = await link.encode_own(Splitter.new(grammar).handover(), grammar)
+        closing = cuts.closing(Splitter.new(grammar), link.profile.closing)
+        closer = await link.encode_own(closing.marker, grammar)
         openers = grammar.in_use(grammar.format.start)
         opener = await link.encode_own(grammar.mark(openers[0]), grammar) if openers else closer
-        job.markers = len(opener) + len(closer)
-        job.wrap_up = len(await link.encode_own(job.plan.wrap_up, grammar))
+        job.markers = len(opener) + len(closer) + len(await link.encode_own(closing.after, grammar))
+        job.newlines = len(await link.encode_own(closing.before, grammar))
+        job.wrap_up = len(await link.encode_own(cuts.last_words(job.plan.wrap_up, closing), grammar))
         job.apply_reserve(link.profile)
 
     def _show(self, choice: Choice, deltas: list[Delta]) -> None:

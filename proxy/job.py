@@ -10,7 +10,7 @@ from middleware.gate import Rules
 from middleware.journal import Journal, JournaledChoice
 from middleware.readers import Stream
 from middleware.splitter import Splitter
-from middleware.stops import StopMatcher
+from middleware.stops import StopMatcher, engine_stops
 from proxy.lane import Lane
 from proxy.plan import Plan
 from proxy.reply import Reply
@@ -35,7 +35,8 @@ class Job:
     prompts: dict[str, Sequence[int]] = field(default_factory=dict)  # the prompt's ids, by vocabulary
     uncounted: int = 0  # tokens in the engines' usage that their streams did not show
     markers: int = 0  # tokens that opening and closing the thinking take
-    wrap_up: int = 0
+    wrap_up: int = 0  # tokens of the operator's closing phrase
+    newlines: int = 0  # tokens that the template writes before its closer
 
     @property
     def accepted(self) -> bool:
@@ -46,13 +47,16 @@ class Job:
         keep = bool(body.get("include_stop_str_in_output") or body.get("no_stop_trim"))
         view = replace(plan.request.view, ids=plan.request.view.ids and stream.has_ids)
         stops = StopMatcher(plan.stops, keep=keep) if plan.stops else None
-        options = index, start, stream, view, stops, body.get("min_tokens") or 0
+        if not (plan.request.has_tools or start.reading.legacy):
+            start = start.with_reading(start.reading._replace(tools=False))
+        options = index, start, stream, view, stops, body.get("min_tokens") or 0, engine_stops(body)
         choice = Choice(*options) if self.journal is None else JournaledChoice(self.journal, *options)
         # Nobody sees a whole reply before its end, so its calls and grammars can always start again.
         unseen = not plan.request.stream and self.routing.has_spare
         rules = Rules(
             limit=plan.budget,
             wrap_up=self.wrap_up,
+            newlines=self.newlines,
             until_answer=plan.defer_grammar,
             must_answer=bool(plan.reserve),
             stop_tokens=body.get("stop_token_ids") or (),

@@ -124,7 +124,7 @@ class Lane:
 
     def _step(self, text: str, numbers: list[str]) -> Step:
         like = self._like
-        step = Step(like.index, choice_fields=like.choice_fields, delta_fields=like.delta_fields)
+        step = Step(like.index, events=len(numbers), choice_fields=like.choice_fields, delta_fields=like.delta_fields)
         step.text, step.thinking = ("", text) if like.thinking else (text, "")
         if like.ids:
             step.ids = orjson.loads(f"[{','.join(numbers)}]")
@@ -137,7 +137,7 @@ class Lane:
         choice, rules = self.track.choice, self.track.gate.rules
         if rules.limit is None or not choice.reader.thinking:
             return sys.maxsize
-        return rules.limit - rules.wrap_up - choice.thinking_tokens - _MARGIN
+        return rules.earliest_cut - choice.thinking_tokens - _MARGIN
 
 
 def _at_rest(gate: Gate) -> bool:

@@ -1,6 +1,7 @@
 """One choice on its way through the legs: passes its steps on, and makes its cuts."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from middleware.events import Delta, Evidence, Step
 from middleware.gate import Cause, Gate, Rules
 from middleware.grammar import Grammar
 from middleware.readers import Stream
+from middleware.stops import engine_stops
 from proxy.plan import Plan
 
 
@@ -103,15 +105,8 @@ class Track:
             return  # the ids show that the stream's coarser evidence was wrong, so the thinking goes on
         self.gate.rules = replace(gate.rules, until_answer=False, must_answer=False)
 
-        splitter = choice.reader.splitter
-        if splitter.thinking:
-            request = plan.request
-            tools = request.has_tools and not request.constrained and self.causes.count(Cause.BUDGET) <= 1
-            closing = [splitter.handover(tools=tools)]
-            spare = (gate.rules.limit or 0) - choice.thinking_tokens
-            if over and gate.rules.wrap_up and gate.rules.wrap_up <= spare:
-                closing.insert(0, plan.wrap_up)
-            await self._insert(link, plan, closing, room())
+        if choice.reader.thinking:
+            await self._write_closing(link, plan, room, over=over)
         if not choice.finish and (left := room()) is not None and left <= 0:
             await self.finish(link, "length")
 
@@ -185,17 +180,37 @@ class Track:
         await link.resolve(lambda: self._read(step))
         await link.resolve(lambda: choice.recount(grammar))
 
-    async def _insert(self, link: Link, plan: Plan, texts: list[str], room: int | None) -> None:
-        body, grammar = plan.request.body, link.profile.grammar
-        for marked in texts:
-            ids, text = await link.encode_own(marked, grammar), marked.translate(grammar.names)
-            stops = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop") or []
-            met = [*(stop for stop in stops if stop in text), *(t for t in ids if t in self.gate.rules.stop_tokens)]
-            if met or (room is not None and len(ids) > room):
-                await self.finish(link, "stop" if met else "length", met[0] if met else None)
-                return
-            await self._write_own(link, ids, text, logprobs=bool(body.get("logprobs")))
-            room = None if room is None else room - len(ids)
+    async def _write_closing(self, link: Link, plan: Plan, room: Callable[[], int | None], *, over: bool) -> None:
+        """Ends the thinking as the template would. `over` says that the thinking has passed its limit."""
+        choice, rules, request = self.choice, self.gate.rules, plan.request
+        # A hand-over that allows a call also allows more thinking, so the model is offered it only once.
+        tools = request.has_tools and not request.constrained and not choice.cuts
+        closing = cuts.closing(choice.reader.splitter, link.profile.closing, tools=tools)
+        spare = sys.maxsize if rules.limit is None else rules.limit - choice.thinking_tokens
+        if over and 0 < rules.wrap_up <= spare:
+            await self._insert(link, plan, cuts.last_words(plan.wrap_up, closing), room())
+        elif spare == rules.newlines or (spare > rules.newlines and not choice.reader.said.endswith(b"\n")):
+            await self._insert(link, plan, closing.before, room(), optional=True)
+        await self._insert(link, plan, closing.marker, room(), cut=True)
+        await self._insert(link, plan, closing.after, room(), optional=True)
 
-    async def _write_own(self, link: Link, ids: list[int], text: str, *, logprobs: bool) -> None:
-        await link.resolve(lambda: self._read(cuts.inserted(ids, text, link.spellings, logprobs=logprobs)))
+    async def _insert(
+        self, link: Link, plan: Plan, marked: str, room: int | None, *, optional: bool = False, cut: bool = False
+    ) -> None:
+        """Writes text of our own. If that would end the choice, optional text is left out instead."""
+        if not marked or self.choice.finish:
+            return
+        grammar = link.profile.grammar
+        ids, text = await link.encode_own(marked, grammar), marked.translate(grammar.names)
+        stops = engine_stops(plan.request.body)
+        met: list[str | int] = [
+            *(stop for stop in stops if stop in text),
+            *(t for t in ids if t in self.gate.rules.stop_tokens),
+        ]
+        if optional and (met or (room is not None and len(ids) >= room)):
+            return
+        if met or (room is not None and len(ids) > room):
+            await self.finish(link, "stop" if met else "length", met[0] if met else None)
+            return
+        logprobs = bool(plan.request.body.get("logprobs"))
+        await link.resolve(lambda: self._read(cuts.inserted(ids, text, link.spellings, logprobs=logprobs, cut=cut)))

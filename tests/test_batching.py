@@ -11,7 +11,7 @@ from backends.sse import EventReader
 from middleware.choice import Choice
 from middleware.events import Evidence, Step
 from middleware.formats import Format
-from middleware.grammar import Grammar
+from middleware.grammar import Grammar, Reading
 from middleware.readers import Stream
 from middleware.request import View
 from middleware.spelling import Spellings, Unspelled
@@ -21,12 +21,14 @@ from tests.scripted import Tokenizer
 
 THINK = Format(name="think", start="<think>", end="</think>", tool_start="<tool_call>")
 WORDS = ["a", " b", "\n", "\n\n", " ", "<", "🦜", " 你", "x y z"]
+AGAIN = "</think>\0\n\0<think>"
 HEADER_WORDS = ["analysis", "final", " to=functions.f", "long " * 60]
 OPENINGS = {
     "harmony": "<|channel|>analysis<|message|>",
     "muse": " to=self<|message|>",
     "inkling": "<|content_thinking|>",
 }
+LAGS = st.sampled_from([0, 0, 3, 20])
 sizes = st.lists(st.integers(1, 7), min_size=1, max_size=6)
 
 
@@ -55,7 +57,7 @@ def steps_of(tokenizer, ids, batches, evidence, lag=0, skip_special=False):
             return
 
 
-def split(format, tokenizer, script, batches, evidence, state=None, **options):
+def split(format, tokenizer, script, batches, evidence, tools=True, **options):
     """Returns the thinking, the answer, the calls and the settled count."""
     ids = [*tokenizer.script(script), tokenizer.add("<|stop|>", special=True)]
     spellings = Spellings({})
@@ -70,7 +72,7 @@ def split(format, tokenizer, script, batches, evidence, state=None, **options):
 
     grammar = Grammar(format, {} if evidence is Evidence.TEXT else tokenizer.ids)
     stream = Stream(evidence, spellings, evidence is Evidence.IDS, lagging=bool(options.get("lag")))
-    choice = Choice(0, Splitter.new(grammar, state), stream, View(ids=True))
+    choice = Choice(0, Splitter.new(grammar, reading=Reading(tools)), stream, View(ids=True))
     deltas = [d for step in steps_of(tokenizer, ids, batches, evidence, **options) for d in resolve(choice.read, step)]
     if evidence is Evidence.IDS:
         assert [token for delta in deltas for token in delta.ids] == ids
@@ -82,28 +84,51 @@ def split(format, tokenizer, script, batches, evidence, state=None, **options):
     return thinking, answer, "".join(f"{c.get('name', '')}{c['arguments']}" for c in calls), choice.thinking_tokens
 
 
-def by_the_contract(tokenizer, script, opened):
+def by_the_contract(tokenizer, script, tools=True):
     """The <think> rules, written out plainly."""
     ids, opener, closer, call = tokenizer.script(script), *(tokenizer.ids[tag] for tag in THINK.markers)
-    first = next((n for n, token in enumerate(ids) if tokenizer.decode([token]) not in ("\n", "\n\n")), len(ids))
-    if ids[first : first + 1] == [opener]:
-        before, ids, opened = first * opened, ids[first + 1 :], True
-    elif ids[first : first + 1] == [closer] and not opened:
-        return "", tokenizer.decode(ids[first + 1 :]).lstrip("\n"), "", 0
-    else:
-        before = 0
-    if not opened:
-        return "", tokenizer.decode(ids), "", 0
-    end = next((n for n, token in enumerate(ids) if token in (closer, call)), len(ids))
-    thinking, answer = tokenizer.decode(ids[:end]), tokenizer.decode(ids[end:]).removeprefix("</think>")
-    return thinking.strip("\n") if ids[end:] else thinking.lstrip("\n"), answer.lstrip("\n"), "", before + end
+
+    def until(ids, wanted):
+        at = next((n for n, token in enumerate(ids) if wanted(token)), len(ids))
+        return ids[:at], ids[at:]
+
+    def until_text(ids):
+        return until(ids, lambda token: tokenizer.piece(token).strip())
+
+    def joined(pieces):
+        """Each piece is its text, and whether a marker stands before it and after it."""
+        whole, dropped = "", 0
+        for text, after_marker, before_marker in pieces:
+            rest = text.lstrip("\n") if after_marker else text
+            body = rest.rstrip("\n") if before_marker else rest
+            dropped += len(text) - len(rest)
+            if body:
+                whole, dropped = whole + "\n" * min(dropped, 2) * bool(whole.strip()) + body, 0
+            dropped += len(rest) - len(body)
+        return whole
+
+    thinking, answer, count, after_marker = [], [], 0, False
+    while (marker := until_text(ids)[1][:1]) in ([opener], [closer]):
+        blank, ids = until_text(ids)
+        answer.append((tokenizer.decode(blank), after_marker, True))
+        ids, after_marker = ids[1:], True
+        if marker == [opener]:
+            thought, ids = until(ids, lambda token: token == closer or (tools and token == call))
+            thinking.append((tokenizer.decode(thought), True, bool(ids)))
+            count += len(thought)
+            if ids[:1] != [closer]:
+                break
+            ids = ids[1:]
+    return joined(thinking), joined([*answer, (tokenizer.decode(ids), after_marker, False)]), "", count
 
 
 @settings(max_examples=1500)
-@given(outputs(*THINK.markers, *map(spelled, THINK.markers)), st.booleans(), sizes, st.sampled_from([0, 0, 3, 20]))
-def test_ids_give_the_contract_in_any_batching(script, opener, batches, lag):
+@given(outputs(*THINK.markers, AGAIN, *map(spelled, THINK.markers)), st.booleans(), sizes, LAGS, st.booleans())
+def test_ids_give_the_contract_in_any_batching(script, opener, batches, lag, tools):
     tokenizer, script = Tokenizer(), ("<think>" if opener else "w\0") + script
-    assert split(THINK, tokenizer, script, batches, Evidence.IDS, lag=lag) == by_the_contract(tokenizer, script, False)
+    assert split(THINK, tokenizer, script, batches, Evidence.IDS, tools, lag=lag) == by_the_contract(
+        tokenizer, script, tools
+    )
 
 
 @settings(max_examples=500)
@@ -112,20 +137,20 @@ def test_markers_without_text_are_found_in_any_batching(script, batches, lag):
     tokenizer, script = Tokenizer(added=["<tool_call>"], special=["<think>", "</think>"]), "<think>w\0" + script
     expected = split(THINK, tokenizer, script, [1], Evidence.IDS, skip_special=True)
     assert split(THINK, tokenizer, script, batches, Evidence.IDS, lag=lag, skip_special=True) == expected
-    assert expected[::3] == by_the_contract(tokenizer, script, False)[::3]
+    assert expected[::3] == by_the_contract(tokenizer, script)[::3]
 
 
 @settings(max_examples=500)
-@given(outputs(*THINK.markers), sizes, st.sampled_from([Evidence.COUNTS, Evidence.TEXT]))
+@given(outputs(*THINK.markers, AGAIN), sizes, st.sampled_from([Evidence.COUNTS, Evidence.TEXT]))
 def test_counts_and_text_give_the_contract_in_any_batching(script, batches, evidence):
     tokenizer, script = Tokenizer(), "<think>" + script
-    assert split(THINK, tokenizer, script, batches, evidence) == by_the_contract(tokenizer, script, False)
+    assert split(THINK, tokenizer, script, batches, evidence) == by_the_contract(tokenizer, script)
 
 
 @given(outputs(*THINK.markers, *map(spelled, THINK.markers)))
 def test_counts_tell_spelled_tags_at_one_token_a_step(script):
     tokenizer, script = Tokenizer(), "<think>" + script
-    assert split(THINK, tokenizer, script, [1], Evidence.COUNTS) == by_the_contract(tokenizer, script, False)
+    assert split(THINK, tokenizer, script, [1], Evidence.COUNTS) == by_the_contract(tokenizer, script)
 
 
 @pytest.mark.parametrize("tokens", [True, False], ids=["tokens", "text"])

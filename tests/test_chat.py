@@ -184,6 +184,9 @@ async def test_tool_call_ends_the_thinking(dialect, closed, step, parsed):
         dialect, Model(reply=f"<think>I need it{closed}{call}"), tool_parser=parsed, step=step
     ) as client:
         reply = await client.both(WEATHER, **({"tools": TOOLS} if parsed else {}))
+        if not parsed and closed == "\n":  # with no tools in the request, the opener ends nothing
+            assert reply.split == (f"I need it\n{call}", "")
+            return
         assert reply.split == ("I need it", "" if parsed else call)
         assert reply.reasoning_tokens == (4 if closed == "\n" else 3)
         if parsed:

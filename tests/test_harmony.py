@@ -17,6 +17,15 @@ CASES = {
         f"<|channel|>commentary to=functions.f<|message|>1{NEXT}<|channel|>commentary to=functions.g<|message|>2",
         "", "", [["f", "1"], ["g", "2"]], 0,
     ),
+    "stray-word-between-calls": (
+        f"<|channel|>commentary to=functions.f<|message|>1<|end|>commentary<|start|>assistant{CALL}",
+        "", "", [["f", "1"], ["get_weather", '{"city": "Paris"}']], 0,
+    ),
+    "stray-word-in-a-calls-header": (
+        "<|channel|>commentary to=functions.f<|message|>1<|end|>commentary<|channel|>commentary to=g<|message|>2",
+        "", "", [["f", "1"], ["g", "2"]], 0,
+    ),
+    "interrupted-answer": (f"{FINAL}a\n{NEXT}{ANALYSIS}b{NEXT}{FINAL}c", "b", "a\nc", [], 1),
     "marker-glued-to-name": (
         "<|channel|>commentary to=functions.f<|channel|>commentary<|message|>{}<|call|>", "", "", [["f", "{}"]], 0,
     ),

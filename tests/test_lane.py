@@ -97,7 +97,7 @@ def vllm_events(tokenizer, parts):
             delta = {field: decoder.decode(tokenizer.piece(token))} if field else {}
             events.append({"index": 0, "delta": delta, "finish_reason": None, "token_ids": [token]})
     events.append({"index": 0, "delta": {}, "finish_reason": "stop", "token_ids": [tokenizer.ids["<|im_end|>"]]})
-    return b"".join(b"data: %b\n\n" % orjson.dumps({"id": "c", "choices": [event]}) for event in events)
+    return b"".join(b"data: %b\n\n" % orjson.dumps({"id": "c", "created": 1, "choices": [event]}) for event in events)
 
 
 @pytest.mark.parametrize("format", catalogue.built_in(), ids=lambda format: format.name)

@@ -1,14 +1,20 @@
 """One reader for each kind of evidence. Each decides which tags are real, and feeds the splitter."""
 
+from collections.abc import Sequence
+
 from middleware.events import Evidence
 from middleware.readers.base import Reader, Stream
-from middleware.readers.engine import EngineReader
+from middleware.readers.corrected import CorrectedReader
 from middleware.readers.ids import IdReader
+from middleware.readers.joined import JoinedReader
 from middleware.splitter import Splitter
 
 __all__ = ["Reader", "Stream", "reader_for"]
 
 
-def reader_for(start: Splitter, stream: Stream, said: bytes | bytearray = b"") -> Reader:
-    kind = {Evidence.IDS: IdReader, Evidence.ENGINE: EngineReader}.get(stream.evidence, Reader)
+def reader_for(start: Splitter, stream: Stream, said: bytes | bytearray = b"", stops: Sequence[str] = ()) -> Reader:
+    """`stops` are the stop strings that the engine was given."""
+    if stream.evidence is Evidence.COUNTS and stops and not start.reading.legacy:
+        return JoinedReader(start.copy(), stream, bytearray(said), stops)
+    kind = {Evidence.IDS: IdReader, Evidence.ENGINE: CorrectedReader}.get(stream.evidence, Reader)
     return kind(start.copy(), stream, bytearray(said))

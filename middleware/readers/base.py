@@ -86,8 +86,11 @@ class Reader:
     def _feed(self, step: Step, out: list[Span]) -> None:
         if step.tool_calls and not step.text:
             self.splitter.tool_call(out)  # this step's tokens are the call's
-        self._push(self.splitter.grammar.mark(step.text), step.tokens - self._silent_end(step), out)
+        self._push(self._marked(step), step.tokens - self._silent_end(step), out)
         self._last_tokens = step.tokens or self._last_tokens
+
+    def _marked(self, step: Step) -> str:
+        return self.splitter.grammar.mark(step.text)
 
     def _push(self, text: str, tokens: int, out: list[Span]) -> None:
         self.said += text.encode(errors="surrogatepass")

@@ -8,7 +8,7 @@ from middleware.formats import Format
 from middleware.grammar import Grammar
 from middleware.readers.base import Reader, Stream
 from middleware.replay import follow, needs_text
-from middleware.splitter import Splitter
+from middleware.splitter import MAX_UNSEEN_BLANKS, Splitter
 
 _FIELDS = Grammar(Format(name="fields", start=("<a>",), end=("<b>",), reopen=True), {"<a>": 0, "<b>": 1})
 _OPEN, _CLOSE = (atom.symbol for atom in _FIELDS.by_id.values())
@@ -29,6 +29,7 @@ class EngineReader(Reader):
         self._overlooks_markers = self._by_ids and splitter.states["thinking"].scans_text
         if self._by_ids:
             self.splitter = splitter.with_reading(splitter.reading._replace(atom_led=True))
+        self._unseen = 0  # tokens since the last step that had text or an atom
         self._has_thought = splitter.thinking or splitter.thinking_tokens > 0
         self._fields = Splitter.new(_FIELDS, "thinking" if splitter.thinking else "answer")
         self._fields.after_marker, self._fields.newlines = splitter.after_marker, splitter.newlines
@@ -53,7 +54,7 @@ class EngineReader(Reader):
         splitter, fields = self.splitter.with_reading(self._reading), self._fields
         if not self._by_ids:
             splitter = origin.copy()
-            follow(splitter, ids, self._stream.spellings)
+            follow(splitter, ids, self._stream.spellings, blank=fields.after_marker)
         if splitter.thinking == fields.thinking:
             splitter.after_marker, splitter.newlines = fields.after_marker, fields.newlines
         else:
@@ -100,9 +101,19 @@ class EngineReader(Reader):
             self.splitter.thinking_tokens = fields.thinking_tokens
         return out + counted
 
-    def _count(self, step: Step, ids: Sequence[int]) -> list[Span]:
+    def _follow(self, step: Step, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
+        """Returns a copy of the splitter that has read `ids`, and the spans of their tokens."""
         splitter = self.splitter.copy()
-        spans = follow(splitter, ids, self._stream.spellings, blank=not (step.thinking + step.text).strip())
+        # Once the thinking has closed, text that the engine calls thinking came from earlier tokens.
+        closed = self._has_thought and not (splitter.thinking and splitter.grammar.by_id.keys().isdisjoint(ids))
+        text = step.text if closed else step.thinking + step.text
+        blank = not text.strip() and self._unseen <= MAX_UNSEEN_BLANKS
+        return splitter, follow(splitter, ids, self._stream.spellings, blank=blank)
+
+    def _count(self, step: Step, ids: Sequence[int]) -> list[Span]:
+        splitter, spans = self._follow(step, ids)
+        unseen = not (step.thinking or step.text) and splitter.state is self.splitter.state
+        self._unseen = self._unseen + len(ids) if unseen else 0
         if self._overlooks_markers and self._has_thought and splitter.thinking:
             splitter.exact &= splitter.grammar.by_id.keys().isdisjoint(ids)
         if step.tool_calls:

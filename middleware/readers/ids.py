@@ -26,6 +26,10 @@ class IdReader(Reader):
         self._text = ""
         self._place: int | None = None  # of that atom, in `_text`
 
+    def continue_run(self, ids: Sequence[int], start: int) -> None:
+        """Takes over from another reader, which has read `ids` since the last atom. Their text begins at `start`."""
+        self._run, self._run_start = array("I", ids), start
+
     @property
     def unplaced(self) -> int:
         return self.splitter.textless + len(self._ids)
@@ -50,13 +54,14 @@ class IdReader(Reader):
         if self._ids and not (step.text or final):
             self._ids += ids
         elif self._ids or (splitter.state.moves and not splitter.grammar.by_id.keys().isdisjoint(ids)):
-            self._align([*self._ids, *ids], self._text + step.text, out, final=final)
+            self._align([*self._ids, *ids], self._text + step.text, out, final=final, complete=step.end_of_turn)
         else:
             if splitter.state.moves:
                 self._run.extend(ids)
             self._push(step.text, len(ids), out)
 
-    def _align(self, ids: list[int], text: str, out: list[Span], *, final: bool) -> None:
+    def _align(self, ids: list[int], text: str, out: list[Span], *, final: bool, complete: bool = False) -> None:
+        """With `final`, no more text will come. With `complete`, no stop string has cut the end of it off."""
         atoms = self.splitter.grammar.by_id
         run, place = self._run, self._place
         pieces: list[tuple[str, int]] = []
@@ -74,7 +79,7 @@ class IdReader(Reader):
             self._lagging |= late and shown
             pieces += (text[:place], at), (atom.symbol, 1)
             seen.append((atom, shown))
-            text = rest[len(atom.text) :] if shown or (undecided and self._lagging) else rest
+            text = rest[len(atom.text) :] if shown or (undecided and self._lagging and not complete) else rest
             ids, run, place = ids[at + 1 :], array("I"), None
 
         for atom, shown in seen:  # no question is left, so the state may change

@@ -1,0 +1,128 @@
+"""Corrects an engine's own reasoning parser where a marker stands in an odd place."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+from middleware.events import Channel, Span, Step
+from middleware.readers.base import Reader, Stream
+from middleware.readers.engine import EngineReader
+from middleware.readers.ids import IdReader
+from middleware.splitter import Splitter
+
+_AFTER_CUT = ("cut", "overrun", "reclosed")
+
+
+class CorrectedReader(EngineReader):
+    """Believes the engine's split until the engine is likely to get it wrong, and from then on splits by itself.
+
+    Engines' parsers leave a second thought in the answer, pass on a closer that follows a cut, and end the thinking
+    at a tool opener even if there are no tools. From such a marker on, the engine's two fields are joined again,
+    and given to a reader of raw text.
+    """
+
+    def __init__(self, splitter: Splitter, stream: Stream, said: bytearray) -> None:
+        super().__init__(splitter, stream, said)
+        format, state = splitter.grammar.format, splitter.state.name
+        self._corrects = bool(format and not (format.routed or format.engine_only or splitter.reading.legacy))
+        self._raw: Reader | None = None
+        self._run = array("I")  # ordinary ids since the last atom
+        self._run_bytes = 0  # the length of the text that the engine has sent for them
+        self._answered = not (splitter.thinking or splitter.undecided)
+        if self._corrects and stream.has_ids and (state in _AFTER_CUT or (self._by_ids and state == "closed")):
+            self._take_over(IdReader(splitter, stream, said))
+
+    @property
+    def thinking(self) -> bool:
+        return self._raw.thinking if self._raw else super().thinking
+
+    @property
+    def unplaced(self) -> int:
+        return self._raw.unplaced if self._raw else super().unplaced
+
+    def at_rest(self) -> Splitter | None:
+        return self._raw.at_rest() if self._raw else super().at_rest()
+
+    def copy(self) -> Self:
+        twin = super().copy()
+        twin._run = self._run[:]
+        if self._raw:
+            twin._take_over(self._raw.copy())
+        return twin
+
+    def detach(self, origin: Splitter, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
+        return self._raw.detach(origin, ids) if self._raw else super().detach(origin, ids)
+
+    def read(self, step: Step) -> list[Span]:
+        if self._raw:
+            return self._raw.read(_joined(step))
+        if not self._corrects:
+            return super().read(step)
+        return self._read_by_ids(step) if self._by_ids else self._read_by_text(step)
+
+    def _take_over(self, raw: Reader) -> None:
+        self._raw, self.splitter, self.said = raw, raw.splitter, raw.said
+
+    def _read_by_ids(self, step: Step) -> list[Span]:
+        ids, atoms = step.ids or (), self.splitter.grammar.by_id
+        if atoms.keys().isdisjoint(ids):
+            spans = super().read(step)
+            self._run.extend(ids)
+            self._run_bytes += len((step.thinking + step.text).encode())
+            return spans
+        if self._has_odd_marker(step, ids):
+            if not self._stream.lagging:
+                return self._take_over_by_ids(step)
+            self.splitter.exact = False  # the engine's text is behind, so only the count can be corrected
+        spans = super().read(step)
+        self._run = array("I", ids[max(at for at, token in enumerate(ids) if token in atoms) + 1 :])
+        self._run_bytes = len((step.thinking if self.thinking else step.text).encode()) if self._run else 0
+        return spans
+
+    def _has_odd_marker(self, step: Step, ids: Sequence[int]) -> bool:
+        splitter, spans = self._follow(step, ids)
+        if splitter.irregular or self._reading.tools:
+            return splitter.irregular
+        channels = (span.channel for span in spans for _ in range(span.tokens))
+        tool_ids = splitter.grammar.tool_ids
+        return any(token in tool_ids and to is Channel.THINKING for token, to in zip(ids, channels, strict=False))
+
+    def _take_over_by_ids(self, step: Step) -> list[Span]:
+        splitter, _ = self.detach(self.splitter, ())
+        said, spans = self.said.copy(), []
+        if self._fields.thinking and not splitter.thinking:  # the closer has come, but no text after it
+            said += splitter.handover().encode(errors="surrogatepass")
+            spans.append(Span(Channel.THINKING, "\n" * self._fields.newlines, padding=True))
+        raw = IdReader(splitter, self._stream, said)
+        raw.continue_run(self._run, len(said) - self._run_bytes)
+        spans += raw.read(_joined(step))
+        self._take_over(raw)
+        return spans
+
+    def _read_by_text(self, step: Step) -> list[Span]:
+        """Where ids alone do not show the markers, an opener is looked for at the start of the engine's answer."""
+        if self._answered or not step.text.strip():
+            return super().read(step)
+        self._answered = True
+        if not self._begins_with_opener(step.text.lstrip()):
+            return super().read(step)
+        spans = super().read(Step(thinking=step.thinking)) if step.thinking else []
+        self._turn_to(False, spans)
+        splitter = self.splitter.copy()
+        splitter.state, splitter.exact = splitter.states["closed"], False
+        splitter.after_marker, splitter.newlines = self._fields.after_marker, self._fields.newlines
+        splitter.textless = self._fields.textless
+        self._take_over(raw := Reader(splitter, self._stream, self.said))
+        return spans + raw.read(replace(step, thinking=""))
+
+    def _begins_with_opener(self, text: str) -> bool:
+        grammar = self.splitter.grammar
+        assert grammar.format is not None
+        openers = tuple(grammar.in_use(grammar.format.start))
+        # A parser for a format with `reopen` may do so later, so it is overruled only once it has missed an opener.
+        return text.startswith(openers) or (not grammar.format.reopen and any(o.startswith(text) for o in openers))
+
+
+def _joined(step: Step) -> Step:
+    return replace(step, text=step.thinking + step.text, thinking="") if step.thinking else step
