@@ -42,6 +42,16 @@ PRELOADED = {
 }
 
 
+def preload(engine):
+    """Imports the modules in `PRELOADED`, except those that an old release does not have yet."""
+    for module in PRELOADED[engine]:
+        try:
+            import_module(module)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}."):  # what is missing is something that the module needs
+                raise
+
+
 def run_vllm(flags):
     sys.argv = ["vllm", "serve", *flags]
     import_module("vllm.entrypoints.cli.main").main()
@@ -74,9 +84,7 @@ def become_server(engine, flags, env, log):
 def main(engine):
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the engines log to both
-    for module in PRELOADED[engine]:
-        with contextlib.suppress(ModuleNotFoundError):  # an old release lacks some, and a server reports any it needs
-            import_module(module)
+    preload(engine)
     gc.freeze()  # so that a server's collections do not copy every page that it shares
     servers = []  # none is waited for, so that no id can pass to another process before the end
     try:
