@@ -1,10 +1,6 @@
 """The one kind of failure that clients see."""
 
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-
-_KINDS = {bool: "true or false", int: "an integer", str: "a string", dict: "an object", list: "an array"}
+from typing import Any
 
 
 class ApiError(Exception):
@@ -26,10 +22,3 @@ class ApiError(Exception):
 
 def invalid(param: str, problem: str) -> ApiError:
     return ApiError(400, "invalid_value", f"`{param}` {problem}.", param=param)
-
-
-def typed(fields: dict[str, Any], name: str, kind: type[T], prefix: str = "") -> T | None:
-    value = fields.get(name)
-    if value is not None and type(value) is not kind:
-        raise invalid(prefix + name, f"must be {_KINDS[kind]}")
-    return value

@@ -3,14 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from middleware.controls import CONTROL_FIELDS, Wishes, read_wishes
-from middleware.errors import invalid, typed
+from middleware.coercion import with_proper_types
+from middleware.controls import Wishes, read_wishes, without_controls
+from middleware.errors import invalid
 from middleware.events import Json
 
 ReasoningField = Literal["reasoning_content", "reasoning", "inline"]
 
 MAX_CHOICES = 128
 GRAMMAR_FIELDS = ("response_format", "structured_outputs", "regex", "ebnf")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "refusal")
 
 
@@ -97,35 +99,27 @@ class ChatRequest:
         return choice == "required" or (isinstance(choice, dict) and choice.get("type") == "function")
 
 
-def parse(body: Json, *, field: ReasoningField, exact_text: bool, always_usage: bool) -> ChatRequest:
-    messages = typed(body, "messages", list)
-    if not messages or not all(isinstance(message, dict) for message in messages):
-        raise invalid("messages", "must be an array of one or more objects")
-    n = typed(body, "n", int)
-    if n is not None and not 1 <= n <= MAX_CHOICES:
+def parse(given: Json, *, field: ReasoningField, exact_text: bool, always_usage: bool) -> ChatRequest:
+    """Checks a request, and gives the fields that the proxy reads their proper types. `given` is not changed."""
+    wishes = read_wishes(given)
+    body = with_proper_types(without_controls(given))
+    body["messages"] = _checked_messages(body.get("messages"))
+    n, stream, options = body.get("n", 1), body.get("stream", False), body.get("stream_options", {})
+    if not 1 <= n <= MAX_CHOICES:
         raise invalid("n", f"must be from 1 to {MAX_CHOICES}")
-    for name in ("max_tokens", "max_completion_tokens", "min_tokens", "seed"):
-        typed(body, name, int)
-    typed(body, "model", str)
-    typed(body, "stop_token_ids", list)
-    typed(body, "response_format", dict)
-    typed(body, "structured_outputs", dict)
-    typed(body, "chat_template_kwargs", dict)
-    typed(body, "continue_final_message", bool)
-    stream = bool(typed(body, "stream", bool))
-    options = typed(body, "stream_options", dict) or {}
-    wishes = read_wishes(body)
     view = View(
         field=field,
         hide_thinking=wishes.hide,
         exact_text=exact_text,
-        ids=bool(typed(body, "return_token_ids", bool)),
-        usage=bool(typed(options, "include_usage", bool, "stream_options.")) or always_usage or not stream,
-        running_usage=stream and bool(typed(options, "continuous_usage_stats", bool, "stream_options.")),
+        ids=body.get("return_token_ids", False),
+        usage=options.get("include_usage", False) or always_usage or not stream,
+        running_usage=stream and options.get("continuous_usage_stats", False),
     )
-    body = {name: value for name, value in body.items() if name not in CONTROL_FIELDS}
-    body["messages"] = [_under_both_names(message) for message in messages]
-    return ChatRequest(body, view, stream, n or 1, wishes)
+    request = ChatRequest(body, view, stream, n, wishes)
+    if field == "inline" and (request.constrained or request.has_structural_tag):
+        # Tags in `content` would break the grammar that the client is going to parse it by.
+        return replace(request, view=replace(view, field="reasoning_content"))
+    return request
 
 
 def text_of(message: Json) -> str:
@@ -134,6 +128,29 @@ def text_of(message: Json) -> str:
         texts = (part.get("text") if isinstance(part, dict) else part for part in content)
         return "\n".join(text for text in texts if isinstance(text, str))
     return content if isinstance(content, str) else ""
+
+
+def _checked_messages(messages: object) -> list[Json]:
+    if not (isinstance(messages, list) and messages and all(isinstance(message, dict) for message in messages)):
+        raise invalid("messages", "must be an array of one or more objects")
+    return [_under_both_names(_checked_message(message, at)) for at, message in enumerate(messages)]
+
+
+def _checked_message(message: Json, at: int) -> Json:
+    role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls")
+    if not isinstance(role, str):
+        raise invalid(f"messages[{at}].role", "must be a string")
+    if not (content is None or isinstance(content, str) or _is_list_of(content, (dict, str))):
+        raise invalid(f"messages[{at}].content", "must be a string, an array of parts, or null")
+    if calls and not _is_list_of(calls, (dict,)):
+        raise invalid(f"messages[{at}].tool_calls", "must be an array of objects")
+    if role not in _ROLES and role.lower() in _ROLES:  # SGLang takes these in any case
+        return {**message, "role": role.lower()}
+    return message
+
+
+def _is_list_of(value: object, kinds: tuple[type, ...]) -> bool:
+    return isinstance(value, list) and all(isinstance(each, kinds) for each in value)
 
 
 def _under_both_names(message: Json) -> Json:

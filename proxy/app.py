@@ -1,8 +1,9 @@
 """The HTTP application and its routes."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from middleware.errors import ApiError
 from proxy import envelope, metrics, service
@@ -24,19 +25,27 @@ def create_app(settings: Settings) -> web.Application:
     app = web.Application(middlewares=[envelope.around])
     app.cleanup_ctx.append(run_service)
     app.on_response_prepare.append(envelope.before_headers)
-    app.router.add_get("/health", _health)
-    app.router.add_get("/ready", _ready)
-    app.router.add_get("/metrics", _metrics)
-    app.router.add_post("/v1/chat/completions", chat_completions)
-    app.router.add_get("/v1/sessions/{id:[^/]+}", get_session)
-    app.router.add_delete("/v1/sessions/{id:[^/]+}", delete_session)
-    app.router.add_get("/v1/streams/{id}", get_stream, allow_head=False)
-    app.router.add_delete("/v1/streams/{id}", delete_stream)
+    for method, path, handler in _routes(settings):
+        # The engines redirect a path with a trailing slash. Serving it spares clients that do not follow redirects.
+        app.router.add_route(method, path, handler)
+        app.router.add_route(method, f"{path}/", handler)
+    return app
+
+
+def _routes(settings: Settings) -> Iterator[tuple[str, str, Handler]]:
+    for method in ("GET", "HEAD"):
+        yield method, "/health", _health
+        yield method, "/ready", _ready
+        yield method, "/metrics", _metrics
+        yield method, "/v1/sessions/{id:[^/]+}", get_session
+    yield "POST", "/v1/chat/completions", chat_completions
+    yield "DELETE", "/v1/sessions/{id:[^/]+}", delete_session
+    yield "GET", "/v1/streams/{id}", get_stream
+    yield "DELETE", "/v1/streams/{id}", delete_stream
     for name, routes in RELAYED.items():
         if name not in settings.disable_route:
             for method, path in routes:
-                app.router.add_route(method, path, relay_to(path))
-    return app
+                yield method, path, relay_to(path)
 
 
 async def _health(_: web.Request) -> web.Response:

@@ -5,6 +5,7 @@ from typing import cast, get_args
 from aiohttp import web
 
 from middleware import request as chat_request
+from middleware.controls import asks_for_inline
 from middleware.errors import invalid
 from middleware.request import ChatRequest, ReasoningField
 from proxy import access, inbound, resumable
@@ -23,7 +24,7 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     body = (await inbound.json_body(http, settings))[1]
     request = chat_request.parse(
         body,
-        field=_reasoning_field(http) or settings.reasoning_field,
+        field=_reasoning_field(http) or ("inline" if asks_for_inline(body) else None) or settings.reasoning_field,
         exact_text=settings.exact_text,
         always_usage=settings.always_usage,
     )

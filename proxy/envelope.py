@@ -55,7 +55,8 @@ async def before_headers(request: web.Request, response: web.StreamResponse) -> 
 def _new_record(request: web.Request) -> Record:
     given, resource = request.headers.get("X-Request-Id", ""), request.match_info.route.resource
     request_id = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
-    record = request[RECORD] = Record(request_id, request.method, resource.canonical if resource else None)
+    route = resource.canonical.removesuffix("/") if resource else None
+    record = request[RECORD] = Record(request_id, request.method, route)
     if trace := _TRACEPARENT.match(request.headers.get("traceparent", "")):
         record.traceparent = trace.group()
     return record

@@ -1,11 +1,13 @@
 """Reads and vets a client's request body, within the limits."""
 
 import asyncio
+import codecs
 
 import orjson
 from aiohttp import web
 
 from backends.dialects import is_guarded
+from middleware.coercion import coerced
 from middleware.errors import ApiError
 from middleware.events import Json
 from proxy.service import SERVICE, Service
@@ -19,8 +21,8 @@ _ORJSON_DEPTH = 254
 
 
 async def json_body(http: web.Request, settings: Settings) -> tuple[bytes, Json]:
-    """The body as it came and as parsed. Nothing that we cannot vet reaches an engine."""
-    raw = await _receive(http, http.app[SERVICE])
+    """Returns the body as bytes that can be relayed, and as parsed. Nothing that we cannot vet reaches an engine."""
+    raw = (await _receive(http, http.app[SERVICE])).removeprefix(codecs.BOM_UTF8)
     containers = raw.count(b"[") + raw.count(b"{")
     if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
         raise ApiError(413, "body_too_complex", f"The request body has more than {MAX_VALUES:,} commas and brackets.")
@@ -35,11 +37,18 @@ async def json_body(http: web.Request, settings: Settings) -> tuple[bytes, Json]
     if containers > MAX_DEPTH and _too_deep(body):
         raise ApiError(400, "body_too_deep", f"The request body is nested more than {MAX_DEPTH} levels deep.")
     await _give_way(raw)
-    for name, value in body.items():
-        if value is not None and is_guarded(name) and name not in settings.allow_field:
+    guarded = [name for name in body if is_guarded(name) and name not in settings.allow_field]
+    for name in guarded:
+        # The field is removed even so: SGLang can rank a priority of 0 above a request that has none.
+        if not _asks_for_nothing(name, body.pop(name)):
             message = f"`{name}` is refused here. The proxy's operator can allow it with `--allow-field`."
             raise ApiError(400, "field_not_allowed", message, param=name)
-    return raw, body
+    return orjson.dumps(body) if guarded else raw, body
+
+
+def _asks_for_nothing(name: str, value: object) -> bool:
+    """Whether a guarded field holds only its default, as it does from clients that send every field they know."""
+    return value in (None, "", [], {}) or (name == "priority" and coerced(value, int) == 0)
 
 
 async def _give_way(raw: bytes) -> None:

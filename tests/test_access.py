@@ -45,7 +45,7 @@ async def test_a_route_can_be_turned_off():
     [
         "/flush_cache", "/server_info", "/invocations", "/generate", "/v1/load_lora_adapter", "//flush_cache",
         "/v1/models/../../flush_cache", "/v1/completions/%2e%2e/%2e%2e/flush_cache", "/v1/completions%2f..%2fx",
-        "/v1/completions;/x", "/v1/completions/", "/V1/completions", "/v1/responses/x/cancel",
+        "/v1/completions;/x", "/v1/completions//", "/V1/completions", "/v1/responses/x/cancel",
     ],
 )  # fmt: skip
 async def test_no_other_path_reaches_the_engine(path):
@@ -62,7 +62,7 @@ async def test_guarded_fields_are_refused_on_every_route():
     async with scripted() as client:
         for path in POSTS:
             for name in GUARDED:
-                response = await client.post(path, chat_body(**{name: 0}))
+                response = await client.post(path, chat_body(**{name: 1}))
                 assert (response.status, (await response.json())["error"]["param"]) == (400, name)
         assert client.engine.requests == []
 

@@ -350,10 +350,10 @@ async def test_sglang_takes_any_model_name_and_vllm_does_not(dialect):
         ({"messages": "hello"}, "messages"),
         ({"messages": [1]}, "messages"),
         ({"n": 0}, "n"),
-        ({"n": True}, "n"),
+        ({"n": "two"}, "n"),
         ({"model": 1}, "model"),
-        ({"include_reasoning": "no"}, "include_reasoning"),
-        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+        ({"include_reasoning": "maybe"}, "include_reasoning"),
+        ({"stream_options": {"include_usage": 2}}, "stream_options.include_usage"),
         ({"headers": {"X-Reasoning-Field": "thoughts"}}, "X-Reasoning-Field"),
     ],
 )

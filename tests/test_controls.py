@@ -97,15 +97,14 @@ async def test_effort_goes_to_the_nearest_level_that_the_template_takes(dialect)
         ({"reasoning_effort": "lots"}, "reasoning_effort"),
         ({"thinking_budget": -2}, "thinking_budget"),
         ({"thinking_budget": 1.5}, "thinking_budget"),
-        ({"thinking": True}, "thinking"),
-        ({"thinking": {"type": "on"}}, "thinking.type"),
-        ({"reasoning": {"max_tokens": "9"}}, "reasoning.max_tokens"),
+        ({"thinking": "lots"}, "thinking"),
+        ({"reasoning": {"max_tokens": "nine"}}, "reasoning.max_tokens"),
         ({"answer_reserve": -1}, "answer_reserve"),
         ({"enable_thinking": True, "reasoning_effort": "none"}, "reasoning_effort"),
         ({"enable_thinking": False, "thinking_budget": 9}, "thinking_budget"),
         ({"thinking_budget": 8, "thinking_token_budget": 9}, "thinking_token_budget"),
         ({"include_reasoning": True, "reasoning": {"exclude": True}}, "reasoning.exclude"),
-        ({"stop": [""]}, "stop"),
+        ({"stop": [1]}, "stop"),
     ],
 )
 async def test_bad_values_and_contradictions(fields, param):
