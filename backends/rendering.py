@@ -4,8 +4,10 @@ from backends.errors import unless_refused
 from backends.link import Link
 from backends.samples import QUESTION, TOOL, tool_round
 from backends.standin import switches_of
+from middleware.events import Json
 from middleware.history import with_thinking
 from middleware.request import ChatRequest
+from middleware.switching import switched
 from middleware.turns import Position, Rendering
 
 _THOUGHT = "Zebra"
@@ -15,8 +17,7 @@ async def rendering_for(link: Link, request: ChatRequest) -> Rendering:
     field, format = link.profile.history_field, link.profile.format
     if field is None or format is None:
         return Rendering()
-    chat = {**switches_of(request), **({"tools": [TOOL]} if request.has_tools else {})}
-    chat.pop("add_generation_prompt", None)
+    chat = options_of(request, link)
 
     async def ask() -> Rendering:
         call, result = tool_round()
@@ -31,7 +32,7 @@ async def rendering_for(link: Link, request: ChatRequest) -> Rendering:
         }
         positions, lead, trail = set(), 0, 0
         for position, messages in conversations.items():
-            before, found, after = (await _text(link, {**chat, "messages": messages})).partition(_THOUGHT)
+            before, found, after = (await prompt_text(link, {**chat, "messages": messages})).partition(_THOUGHT)
             if found:
                 positions.add(position)
                 own = before.rpartition(format.start[0])[2] if format.start else before  # a marker may end in one
@@ -41,6 +42,14 @@ async def rendering_for(link: Link, request: ChatRequest) -> Rendering:
     return await link.profile.remembered(["rendering", chat], ask)
 
 
-async def _text(link: Link, chat: dict[str, object]) -> str:
+def options_of(request: ChatRequest, link: Link) -> Json:
+    """Returns the fields that make a sample conversation render as this request's own will."""
+    options = switches_of(request.with_body(switched(request.body, request.wishes, link.profile.switch)))
+    options.pop("add_generation_prompt", None)
+    return {**options, "tools": [TOOL]} if request.has_tools else options
+
+
+async def prompt_text(link: Link, chat: Json) -> str:
+    """Returns the rendered prompt, which is empty if the template refuses the conversation."""
     ids = await unless_refused(lambda: link.tokenizer.render(chat))
     return await link.tokenizer.decode(ids) if ids else ""

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from backends import fitting
 from backends.errors import EngineError
 from backends.link import Link
 from middleware.errors import ApiError
@@ -82,8 +83,9 @@ class Exchange:
                 link = await self._routing.instead_of(link, error)
 
     async def _with_memory(self, link: Link) -> Generation:
-        restored = await self.memory.restore(self._request, link)
-        if restored is not self._request:
+        request = await fitting.with_keep_variable(fitting.with_thinking_gathered(self._request, link), link)
+        restored = await self.memory.restore(request, link)
+        if restored is not request:
             try:
                 return await self._run(restored, link)
             except EngineError as error:
@@ -92,9 +94,11 @@ class Exchange:
                     raise
                 outcomes = self._record.restore or {}
                 outcomes["overflow"] = outcomes.pop("restored", 0)
-        return await self._run(self._request, link)
+        return await self._run(request, link)
 
     async def _run(self, request: ChatRequest, link: Link) -> Generation:
+        # This comes after the restoring, which recognises turns by the messages as the client has them.
+        request = await fitting.with_instructions_fitted(request, link)
         plan = await make_plan(request, link, self._settings)
         self._record.skipped = ",".join(plan.skipped) or None
         listener = self.memory.hear if self.memory.writes or self._reply.journal else None

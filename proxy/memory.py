@@ -10,12 +10,13 @@ from middleware import turns
 from middleware.errors import ApiError
 from middleware.events import Delta, Json
 from middleware.history import with_thinking
+from middleware.naming import Name, Question, Turn, questions_of
 from middleware.request import ChatRequest
-from middleware.switching import switched
 from middleware.turns import Answer, Position
 from proxy.access import Caller
 from proxy.generation import Generation
 from proxy.logs import Record
+from proxy.recall import recall
 from proxy.service import Service
 from state.store import COUNTS, Miss, Report, Unavailable
 
@@ -42,7 +43,9 @@ class Memory:
         self._began = time.monotonic()
         self._positions: frozenset[Position] = frozenset()  # at which its reply would be rendered with its thinking
         self._model = ""
-        self._question = b""
+        self._question = Question([], {})
+        # Callers with no key share their turns, so they must know the whole question to get one.
+        self._by_lines = not caller.anonymous
         self._answers: defaultdict[int, Answer] = defaultdict(Answer)
         self._generation: Generation | None = None
 
@@ -54,28 +57,29 @@ class Memory:
         """Returns the same object if nothing was put back."""
         if not self._service.settings.remember:
             return request
-        as_sent = request.with_body(switched(request.body, request.wishes, link.profile.switch))
         try:
-            self._model, rendering = link.profile.model, await rendering_for(link, as_sent)
+            self._model, rendering = link.profile.model, await rendering_for(link, request)
         except ApiError:  # the request itself may well succeed
             return request
+        questions = questions_of(request.messages)
         if not request.continued:  # or what is generated is only the end of a turn
-            self._positions, self._question = rendering.positions, turns.question_of(request.messages)
+            self._positions, self._question = rendering.positions, questions[-1]
             if not (request.has_tools or any(message.get("role") == "tool" for message in request.messages)):
                 self._positions -= {Position.TEXT_CALL}  # or every answer would be stored
         if self._caller.anonymous and _shows_prompt(request.body):  # it could read another caller's thinking
             return request
         messages = list(request.messages)
-        wanted = list(turns.rendered_turns(self._model, messages[:-1] if request.continued else messages, rendering))
+        wanted = turns.rendered_turns(messages[:-1] if request.continued else messages, rendering)
         if not wanted:
             return request
         outcomes: Counter[str] = Counter()
+        earlier = [Turn(self._model, questions[at], messages[at]) for at in wanted]
         try:
-            found = await self._service.store.recall(self._caller.scope, [name for _, name in wanted])
+            found = await recall(self._service.store, self._caller.scope, earlier, by_lines=self._by_lines)
         except Unavailable:
             self._record.restore = {"unavailable": len(wanted)}
             return request
-        for (at, _), thought in zip(wanted, found, strict=True):
+        for at, thought in zip(wanted, found, strict=True):
             if isinstance(thought, Miss):
                 outcomes["client" if messages[at].get("reasoning_content") else thought.value] += 1
             elif turns.lacks(messages[at], thought):
@@ -124,19 +128,20 @@ class Memory:
 
     def _add_thoughts(self, report: Report) -> None:
         assert self._generation is not None
-        seen: defaultdict[str, set[str]] = defaultdict(set)
+        seen: defaultdict[Name, set[str]] = defaultdict(set)
         for choice in self._generation.choices:
             if not (choice.finish and choice.index in self._answers):
                 continue
             message, thought = self._answers[choice.index].message(), choice.thought.decode()
             kinds = self._positions & turns.CALLS if message["tool_calls"] else self._positions - turns.CALLS
             if kinds and (message["tool_calls"] or message["content"]):
-                seen[turns.name_of(self._model, self._question, message)].add(thought if thought.strip() else "")
+                for name in Turn(self._model, self._question, message).names_to_store(by_lines=self._by_lines):
+                    seen[name].add(thought if thought.strip() else "")
         for name, thoughts in seen.items():
             if thoughts == {""}:
-                report.thoughtless.append(name)
+                report.thoughtless.append(name.key)
             else:  # an empty thought marks choices that gave one answer for different reasons
-                report.thoughts[name] = thoughts.pop() if len(thoughts) == 1 else ""
+                report.thoughts[name.key] = name.record(thoughts.pop()) if len(thoughts) == 1 else ""
 
 
 def _shows_prompt(body: Json) -> bool:

@@ -29,6 +29,7 @@ from tests.harness import (
     user,
 )
 from tests.scripted import TINY_TEMPLATE, Engine, Model
+from tests.scripted.constraints import tool_call
 
 KEY = bearer("alice")
 PLAN = "I need the weather tool."
@@ -88,9 +89,99 @@ async def test_anything_else_is_another_turn(store):
         for headers in (bearer("bob"), {}, {**KEY, "X-Tenant": "t"}, {**bearer("bob"), "X-Api-Key": "alice"}):
             assert PLAN not in await prompt_for(other, messages, headers)
         assert PLAN not in await prompt_for(other, sent_back(reply, '{"city": "Rome"}'))
-        assert PLAN not in await prompt_for(other, [user("And the weather?"), *messages[1:]])
         reply.choices[0].call_ids = ["call_0"]
-        assert PLAN not in await prompt_for(other, sent_back(reply))
+        assert PLAN not in await prompt_for(other, [user("And the weather?"), *sent_back(reply)[1:]])
+
+
+NOTE = "<system-reminder>\nBe brief.\n</system-reminder>"
+
+
+def with_id(reply, change):
+    messages = sent_back(reply)
+    call = messages[1]["tool_calls"][0]
+    call["id"] = change(call["id"])
+    return messages
+
+
+async def test_a_call_is_found_whatever_happens_to_its_id(store, dialect):
+    async with replicas(store, dialect) as (one, other):
+        reply = await one.chat(f"{WEATHER}\n{NOTE}", tools=TOOLS, headers=KEY)
+        for change in (stripped, lambda given: given[:9], lambda _: "call_0", lambda _: None):
+            assert PLAN in await prompt_for(other, with_id(reply, change), max_tokens=1)
+
+
+def stripped(call_id):
+    return call_id.replace("-", "").replace("_", "")
+
+
+async def test_a_call_that_keeps_its_id_is_found_whatever_happens_to_the_text(dialect):
+    async with replicas({}, dialect) as (one, _):
+        reply = await one.chat(f"It is noon. {WEATHER}", tools=TOOLS, headers=KEY)
+        _, call, result = with_id(reply, lambda given: f"toolu_{stripped(given)}")
+        assert PLAN in await prompt_for(one, [user("A summary."), {**call, "content": "(calling)"}, result])
+
+
+async def test_only_their_ids_tell_two_equal_calls_apart(store, log):
+    async with replicas(store) as (one, other):
+        first = await one.chat(WEATHER, tools=TOOLS, headers=KEY)
+        one.engine.model.reply = "<think>\nOnce more.\n</think>\n\n" + tool_call("get_weather", {"city": "Paris"})
+        second = await one.chat(WEATHER, tools=TOOLS, headers=KEY)
+        assert PLAN in await prompt_for(other, with_id(first, stripped), max_tokens=1)
+        assert "Once more." in await prompt_for(other, with_id(second, stripped), max_tokens=1)
+        assert "<think>" not in await prompt_for(other, with_id(first, lambda _: "call_0"), max_tokens=1)
+        assert log[-1]["restore"] == {"ambiguous": 1}
+
+
+async def test_one_thought_is_not_given_to_two_turns(log):
+    async with replicas({}) as (one, _):
+        messages = with_id(await one.chat(WEATHER, tools=TOOLS, headers=KEY), lambda _: "call_0")
+        assert PLAN not in await prompt_for(one, [*messages, *messages[1:]])
+        assert log[-1]["restore"] == {"ambiguous": 2}
+
+
+@pytest.mark.parametrize(
+    ("injected", "needs_key"),
+    [
+        ([user(f"{NOTE}\n{SUM} <environment_details>noon</environment_details>")], False),
+        ([user([{"type": "text", "text": SUM}, {"type": "text", "text": NOTE}])], False),
+        ([user(NOTE), user(SUM), user(NOTE)], False),
+        ([user(f"Context: none.\n\n{SUM}\nKeep it short.")], True),
+        ([user(SUM), user("Keep it short.")], True),
+    ],
+)
+async def test_an_answer_is_found_after_an_agent_adds_or_removes_text(injected, needs_key):
+    for headers in (KEY, {}):
+        for then, now in ((injected, [user(SUM)]), ([user(SUM)], injected)):
+            async with replicas({}) as (one, _):
+                await one.chat(headers=bearer("warm"))
+                one.engine.model.reply = f"<think>\n{SUM_THOUGHT}\n</think>\n\n{SUM_ANSWER}"
+                await one.chat(messages=then, headers=headers)
+                prompt = await prompt_for(one, [*now, *LATER[1:]], headers, max_tokens=1)
+                assert (SUM_THOUGHT in prompt) == (bool(headers) or not needs_key)
+
+
+async def test_the_same_answer_to_another_question_is_another_turn(store):
+    async with replicas(store) as (one, other):
+        await one.chat(f"Add up.\n{SUM}", headers=KEY)
+        assert SUM_THOUGHT in await prompt_for(other, [user(SUM), assistant(SUM_ANSWER + NOTE), user("Why?")])
+        assert SUM_THOUGHT not in await prompt_for(other, [user("Add up.\nWhat is 1 + 4?"), *LATER[1:]])
+
+
+@pytest.mark.parametrize(
+    ("call_id", "name"),
+    [
+        ("chatcmpl-tool-0123456789abcdef", "835601a28818fc7567b5720a11a1e30d"),
+        ("f:0", "0d4359398f68da055c2949ae0b49b4fb"),
+    ],
+)
+async def test_a_call_that_the_first_release_stored_is_found(redis, call_id, name):
+    """The names are the ones that release 5e0a671 gives these turns."""
+    key = f"thinkproxy:v1:{{241e3f4b69f4773eb0034b020c2fd0e9}}:turn:{name}"
+    redis.client.set(key, '{"v":1,"thinking":"An old plan."}')
+    call = {"id": call_id, "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}
+    messages = [user(f"{WEATHER} {NOTE}"), assistant("Wait.", tool_calls=[call]), {"role": "tool", "content": "Sun"}]
+    async with replicas({"redis": redis.url, "redis_timeout": 5}) as (one, _):
+        assert "An old plan." in await prompt_for(one, messages)
 
 
 @pytest.mark.parametrize(
@@ -137,10 +228,11 @@ async def test_restoring_that_overflows_the_context_is_undone(store, dialect, lo
 
 
 async def test_what_was_used_longest_ago_goes_first(store):
-    async with replicas(store, settings={"scope_mb": 700 / 2**20}) as (one, other):
+    async with replicas(store, settings={"scope_mb": 1000 / 2**20}) as (one, other):
         turns = []
-        for _ in range(3):
-            turns.append(sent_back(await one.chat(WEATHER, tools=TOOLS, headers=KEY)))
+        for number in range(3):
+            question = f"{WEATHER} {number}"
+            turns.append([user(question), *sent_back(await one.chat(question, tools=TOOLS, headers=KEY))[1:]])
             await asyncio.sleep(0.005)
             await prompt_for(other, turns[0], max_tokens=1)
         assert [PLAN in await prompt_for(other, turn, max_tokens=1) for turn in turns] == [True, False, True]

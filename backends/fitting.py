@@ -1,0 +1,138 @@
+"""Fits a request's conversation to the model's template.
+
+What the template does is learned through the engine's /tokenize, when a request first needs to know. If that fails,
+the request goes on as it was sent, and the next one asks again.
+"""
+
+from backends.errors import unless_refused
+from backends.link import Link
+from backends.rendering import options_of, prompt_text
+from backends.samples import QUESTION, tool_round
+from middleware import instructions, returned
+from middleware.errors import ApiError
+from middleware.events import Json
+from middleware.history import HistoryField, with_thinking
+from middleware.instructions import Placement
+from middleware.request import ChatRequest
+
+# The variables by which templates keep the thinking of earlier turns, each with the value that keeps it.
+_KEEP_VARIABLES = {
+    "preserve_thinking": True,
+    "preserved_thinking": True,
+    "clear_thinking": False,
+    "truncate_history_thinking": False,
+    "drop_thinking": False,
+}
+_ANSWER = {"role": "assistant", "content": "Hi"}
+_WORDS = ("Zebra", "Walrus", "Pelican")  # which no template writes by itself
+_ENDING = 2  # tokens at the end of a prompt that show whether it cues the model's turn
+
+
+def with_thinking_gathered(request: ChatRequest, link: Link) -> ChatRequest:
+    """Returns the request with each earlier turn's thinking in one place, from which the template gets it once."""
+    profile = link.profile
+    # Without knowing where the template reads thinking, we leave the content as the client shaped it.
+    parts = profile.format is not None and profile.renders
+    # A template that reads no field may still know these tags, if they are the model's own.
+    own_tags = profile.format is not None and returned.OPENER in profile.format.start
+    tags = parts and (profile.history_field is not None or not own_tags)
+    messages = [
+        returned.gathered(message, parts=parts, tags=tags) if message["role"] == "assistant" else message
+        for message in request.messages
+    ]
+    if request.continued or messages[-1].get("prefix"):
+        messages[-1] = request.messages[-1]  # the model goes on from exactly this text
+    return request.with_body({**request.body, "messages": messages})
+
+
+async def with_keep_variable(request: ChatRequest, link: Link) -> ChatRequest:
+    """Returns the request with its wish to keep or drop earlier thinking set in the template's own variable.
+
+    No variable is added that leaves the prompt as it is, since vLLM refuses them all with a Mistral tokenizer.
+    """
+    keep, field = request.wishes.keep, link.profile.history_field
+    if keep is None or field is None:
+        return request
+    options = options_of(request, link)
+    try:
+        wanted = await link.profile.remembered(
+            ["keep", keep, options], lambda: _keep_variable(link, options, field, keep=keep)
+        )
+    except ApiError:
+        return request
+    if not wanted:
+        return request
+    variables = {**wanted, **request.body.get("chat_template_kwargs", {})}
+    return request.with_body({**request.body, "chat_template_kwargs": variables})
+
+
+async def with_instructions_fitted(request: ChatRequest, link: Link) -> ChatRequest:
+    """Returns the request with its system and developer messages where the template will render them."""
+    if not link.profile.renders or instructions.are_ordinary(request.messages):
+        return request
+    options = options_of(request, link)
+    known: dict[Placement, bool] = {}
+
+    async def is_taken(placement: Placement) -> bool:
+        if placement not in known:
+            question = ["placement", *placement, options]
+            known[placement] = await link.profile.remembered(question, lambda: _takes(link, options, placement))
+        return known[placement]
+
+    try:
+        return request.with_body({**request.body, "messages": await instructions.fitted(request.messages, is_taken)})
+    except ApiError:
+        return request
+
+
+async def _keep_variable(link: Link, options: Json, field: HistoryField, *, keep: bool) -> Json:
+    """Finds the variable that changes whether earlier thinking is rendered. Returns it with its value, or nothing."""
+    call, result = tool_round()
+    call, answer = with_thinking(field, call, _WORDS[0]), with_thinking(field, _ANSWER, _WORDS[0])
+    given = options.get("chat_template_kwargs", {})
+
+    async def thoughts_rendered(variable: Json) -> int:
+        chat = {**options, "messages": [QUESTION, call, result, answer, QUESTION]}
+        if variable:
+            chat["chat_template_kwargs"] = {**variable, **given}
+        return (await prompt_text(link, chat)).count(_WORDS[0])
+
+    without = await thoughts_rendered({})
+    for name, keeping in _KEEP_VARIABLES.items():
+        variable = {name: keeping if keep else not keeping}
+        rendered = await thoughts_rendered(variable)
+        if rendered > without if keep else rendered < without:
+            return variable
+    return {}
+
+
+async def _takes(link: Link, options: Json, placement: Placement) -> bool:
+    """Whether the template renders messages with this placement, and still cues the model's turn after them."""
+    messages = _sample(placement)
+    bare = [message for message in messages if message["content"] not in _WORDS]
+    usual = await unless_refused(lambda: link.tokenizer.render({**options, "messages": bare}))
+    if usual is None:
+        return True  # the template objects to something else, so nothing speaks against the placement
+    ids = await unless_refused(lambda: link.tokenizer.render({**options, "messages": messages}))
+    if ids is None:
+        return False
+    if ids[-_ENDING:] != usual[-_ENDING:]:
+        after_question = await link.tokenizer.render({**options, "messages": [QUESTION]})
+        if ids[-_ENDING:] != after_question[-_ENDING:]:
+            return False
+    text = await link.tokenizer.decode(ids)
+    return all(message["content"] in text for message in messages if message["content"] in _WORDS)
+
+
+def _sample(placement: Placement) -> list[Json]:
+    """Returns a conversation that has the placement twice, since some templates keep only one such message."""
+    first = [{"role": placement.first_role, "content": _WORDS[0]}] if placement.first_role else []
+    one, other = ({"role": placement.role, "content": word} for word in _WORDS[1:])
+    conversations: dict[str, list[Json]] = {
+        "nothing": [one, QUESTION, _ANSWER, QUESTION],
+        "instructions": [one, other, QUESTION, _ANSWER, QUESTION],
+        "user": [QUESTION, one, _ANSWER, QUESTION, other],
+        "assistant": [QUESTION, _ANSWER, one, QUESTION, _ANSWER, other, QUESTION],
+        "tool": [QUESTION, *tool_round(), one, *tool_round("f5g6h7i8j"), other],
+    }
+    return [*first, *conversations[placement.after]]
