@@ -132,9 +132,10 @@ async def test_the_local_store_is_bounded_over_all_scopes():
 async def test_a_key_of_the_wrong_type_is_no_outage(redis, damaged, log):
     async with scripted(settings={"redis": redis.url, "redis_timeout": 5}) as client:
         await client.chat(headers=IN_SESSION)
-        (key,) = redis.client.keys("*}:" + damaged)
-        redis.client.delete(key)
-        redis.client.rpush(key, "junk")
+        keys = redis.client.keys("*}:" + damaged)
+        assert redis.client.delete(*keys)
+        for key in keys:
+            redis.client.rpush(key, "junk")
         assert await remembers(client)
         assert (await client.get("/v1/sessions/s", KEY)).status == (503 if damaged == "session:*" else 200)
         assert (await client.session.delete(client.url + "/v1/sessions/s", headers=KEY)).status == 200
