@@ -5,13 +5,16 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+import orjson
 import structlog
 
 from backends import errors
+from backends.call import CHAT
 from backends.client import EngineClient, Headers
 from backends.dialects import VLLM, dialect_of
 from backends.errors import EngineError
 from backends.profile import Listed, Profile
+from backends.samples import PLAIN
 from middleware.errors import ApiError
 from middleware.events import Json
 
@@ -21,6 +24,7 @@ Probe = Callable[[EngineClient, Listed, Headers], Awaitable[Profile]]
 
 _REFUSED = (401, 403)
 _READY_SECONDS = 3
+_FIRST_RETRY_SECONDS = 5
 
 
 @dataclass(slots=True)
@@ -41,6 +45,8 @@ class Backend:
         self.models: dict[str, Listed] = {}
         self._profiles: dict[str, Profile] = {}
         self._attempts: dict[str, _Attempt] = {}
+        self._retry_seconds: dict[str, float] = {}  # for provisional profiles; it doubles with each probe
+        self._takes_any_name = False
         self._losses = 0
         self._stale = False  # the list of models, which routing still uses while the engine is away
 
@@ -54,9 +60,7 @@ class Backend:
 
     async def profile(self, model: str | None, caller: Headers) -> Profile:
         """`caller` holds the credential that probes use if the backend has none of its own."""
-        if self._losses != self.client.losses:
-            self._losses = self.client.losses
-            self._stale, self._profiles = True, {}
+        self._forget_if_restarted()
         headers = self.credential or caller
         try:
             name = await self._listed(model, headers)
@@ -69,7 +73,7 @@ class Backend:
             if self.credential:
                 raise ApiError(502, "backend_key_refused", "The engine refuses the proxy's key for it.") from None
             raise
-        if time.monotonic() - known.born > self._max_age:
+        if time.monotonic() - known.born > min(self._retry_seconds.get(name, self._max_age), self._max_age):
             known.born = time.monotonic()
             self._attempt(name, headers)  # nobody waits: the old profile serves until there is a new one
         return known
@@ -81,7 +85,8 @@ class Backend:
         return listed
 
     async def list_models(self, headers: Headers) -> list[str]:
-        self.models = {model.name: model for model in map(_listed, await self.model_cards(headers))}
+        cards = await self.model_cards(headers)
+        self.models = {model.name: model for model in (_listed(card, cards) for card in cards)}
         self._stale = False
         return list(self.models)
 
@@ -105,6 +110,28 @@ class Backend:
         for attempt in self._attempts.values():
             attempt.task.cancel()
 
+    def chat_models(self) -> list[str]:
+        """Returns the listed models, without those that were seen to refuse chat, such as embedding models."""
+        return [name for name in self.models if name not in self._profiles or self._profiles[name].refusal is None]
+
+    async def takes_unlisted(self, model: str, headers: Headers) -> bool:
+        """Asks the engine for one token under a name that it does not list.
+
+        vLLM may load an adapter on its first use, or may have been told to take any name.
+        """
+        body = orjson.dumps({**PLAIN, "model": model, "max_tokens": 1})
+        try:
+            await self.client.read(await self.client.generate(CHAT, body, headers), 1 << 20)
+            self._takes_any_name = model not in await self.list_models(headers)
+        except ApiError:
+            return False
+        return True
+
+    def _forget_if_restarted(self) -> None:
+        if self._losses != self.client.losses:
+            self._losses = self.client.losses
+            self._stale, self._profiles, self._takes_any_name = True, {}, False
+
     async def _listed(self, model: str | None, headers: Headers) -> str:
         """Profiles are kept under listed names alone, so clients cannot make the cache grow."""
         if self._stale or (name := self.match(model)) is None:
@@ -114,6 +141,8 @@ class Backend:
                 log.warning("probe_failed", backend=self.url, status=error.status, error=error.code)
                 raise
             name = self.match(model)
+        if name is None and model and await self.takes_unlisted(model, headers):
+            name = self.match(model)
         if name is None:
             raise errors.no_such_model(model)
         return name
@@ -122,7 +151,7 @@ class Backend:
         if model in self.models:
             return model
         for name, listed in self.models.items():
-            if not model or not (listed.dialect or VLLM).checks_model:
+            if not model or self._takes_any_name or not (listed.dialect or VLLM).checks_model:
                 return name
         return None
 
@@ -153,6 +182,11 @@ class Backend:
             raise
         finally:
             del self._attempts[name]
+        if profile.provisional:
+            self._forget_if_restarted()  # a gateway may refuse a route by closing the connection, as a restart does
+            self._retry_seconds[name] = 2 * self._retry_seconds.get(name, _FIRST_RETRY_SECONDS / 2)
+        else:
+            self._retry_seconds.pop(name, None)
         self._profiles[name] = profile
         log.info(
             "model_probed",
@@ -166,8 +200,10 @@ class Backend:
         return profile
 
 
-def _listed(entry: Json) -> Listed:
-    context = entry.get("max_model_len")
+def _listed(entry: Json, cards: list[Json]) -> Listed:
+    """An adapter's card has no context length, but it names the model whose length applies."""
+    parent = next((card for card in cards if entry.get("parent") and card.get("id") == entry["parent"]), {})
+    context = entry.get("max_model_len") or parent.get("max_model_len")
     return Listed(
         str(entry.get("id")), dialect_of(entry.get("owned_by")), context if isinstance(context, int) else None
     )

@@ -34,12 +34,13 @@ class Call:
 def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings, *, may_cut: bool = False) -> Call:
     """With `may_cut`, the call also asks for all that is needed if we end it early."""
     wire, dialect = profile.wire, profile.wire.dialect
-    body = dialect.own_grammar(request.body)
+    body = wire.own_grammar(request.body)
     if may_cut and not request.stream:
         body = {name: value for name, value in body.items() if name not in dialect.unstreamable(body)}
-    streamed = request.stream or not dialect.unstreamable(body)
+    ids_need_whole = wire.drops_ids and request.view.ids and not may_cut
+    streamed = request.stream or not (dialect.unstreamable(body) or ids_need_whole)
 
-    has_ids = wire.has_ids or (wire.has_final_ids and not streamed)
+    has_ids = wire.has_ids or ((wire.has_final_ids or wire.drops_ids) and not streamed)
     has_counts = wire.has_counts and streamed and not has_ids
     lagging = streamed and dialect.text_lags_with_stop and bool(body.get("stop"))
     engine_splits = profile.engine_splits(tools=request.has_tools)
@@ -55,7 +56,9 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings, *, m
         for_cut = may_cut and wire.asks_for_ids and (wire.details_prompt or not wire.splits)
         running = {"continuous_usage_stats": True} if has_counts or for_cut else {}
         body["stream_options"] = {**options, "include_usage": True, **running}
-    if wire.asks_for_ids:
+    if wire.drops_ids and streamed:
+        body.pop("return_token_ids", None)
+    elif wire.asks_for_ids:
         body.update(dialect.stream_flags if streamed else dialect.whole_flags)
         if engine_splits and "separate_reasoning" in dialect.stream_flags:
             body["separate_reasoning"] = True
@@ -67,12 +70,15 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings, *, m
 
     client_wants_special = body.get("skip_special_tokens") is False
     # With ids on the stream, a marker needs no text. Leaving it out keeps all other special tokens out too.
-    ask_special = profile.hides_markers and not (wire.has_ids or engine_splits or client_wants_special)
+    needs_text = profile.hides_markers and not (wire.has_ids or engine_splits)
+    ask_special = (needs_text or wire.delays_markers) and not client_wants_special
     may_echo = dialect.echoes_broken_prompt and echo.avoid(body)
     # SGLang keeps them for a request with tools, whose calls may be made of them.
     unwanted = ask_special and not request.has_tools
     if ask_special:
         body["skip_special_tokens"] = False
+    if not (wire.keeps_special or client_wants_special):
+        body.pop("skip_special_tokens", None)
 
     return Call(
         CHAT,
@@ -89,7 +95,7 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings, *, m
             spellings,
             has_ids,
             lagging,
-            unwanted=(profile.special or ()) if unwanted else (),
+            unwanted=(profile.token_ids if wire.delays_markers else profile.special or ()) if unwanted else (),
             printed=profile.printed[body.get("skip_special_tokens") is False or bool(body.get("tools"))],
             vocabulary=profile.fingerprint,
         ),

@@ -127,6 +127,8 @@ class ChunkReader:
             del entry["top_logprobs"][self.top_logprobs :]  # that route adds the chosen token to them
         if self.unwanted:
             step.text = self.unwanted.pattern.sub("", step.text)
+        if step.finish == "server_interrupted":  # SGLang's word for it with Kimi K3
+            step.finish = "abort"
         if step.finish:
             stop = choice.get("stop_reason", choice.get("matched_stop"))
             step.end_of_turn = step.finish in ("stop", "tool_calls") and not isinstance(stop, str)

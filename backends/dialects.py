@@ -17,6 +17,7 @@ class Dialect:
     text_lags_with_stop: bool
     echoes_broken_prompt: bool
     appends_continuation: bool  # a continued message follows the usual generation prompt, as text
+    always_cues: bool  # its chat route ignores `add_generation_prompt`, which its /tokenize may refuse
     gate_reads_prompt: bool  # its grammar gate sees that a prompt has closed the thinking
     aborts_by_id: bool  # /abort_request ends a stream, which then gives its ids
     stop_field: str  # where a choice names the stop string that ended it
@@ -41,6 +42,7 @@ VLLM = Dialect(
     text_lags_with_stop=True,
     echoes_broken_prompt=True,
     appends_continuation=False,
+    always_cues=False,
     gate_reads_prompt=True,
     aborts_by_id=False,
     stop_field="stop_reason",
@@ -61,6 +63,7 @@ SGLANG = Dialect(
     text_lags_with_stop=False,
     echoes_broken_prompt=False,
     appends_continuation=True,
+    always_cues=True,
     gate_reads_prompt=False,
     aborts_by_id=True,
     stop_field="matched_stop",

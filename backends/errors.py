@@ -1,5 +1,6 @@
 """Turns what engines and their connections do wrong into the errors that clients see."""
 
+import contextlib
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -80,6 +81,14 @@ async def unless_refused(ask: Callable[[], Awaitable[T]]) -> T | None:
                 break
             if error.status != 500:
                 raise
+    return None
+
+
+async def unless_hidden(ask: Callable[[], Awaitable[T]]) -> T | None:
+    """Returns None if a question fails twice in any way, since a gateway may refuse a route with any status."""
+    for _ in range(2):
+        with contextlib.suppress(ApiError):
+            return await ask()
     return None
 
 

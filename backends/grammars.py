@@ -8,6 +8,7 @@ from middleware.errors import invalid
 from middleware.events import Json
 
 _SGLANG_TO_VLLM = {"regex": "regex", "ebnf": "grammar"}
+GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 
 
 def for_vllm(body: Json) -> Json:
@@ -34,6 +35,17 @@ def for_sglang(body: Json) -> Json:
         }
     if given.get("structural_tag"):
         body["response_format"] = _parsed(given, "structural_tag")
+    return body
+
+
+def as_guided(body: Json) -> Json:
+    """Moves `structured_outputs` into the fields that vLLM had before release 0.11."""
+    given = body.pop("structured_outputs", None) or {}
+    body.update({f"guided_{kind}": given[kind] for kind in GUIDED_KINDS if given.get(kind)})
+    if given.get("json_object"):
+        body["response_format"] = {"type": "json_object"}
+    if given.get("structural_tag"):
+        body["structural_tag"] = given["structural_tag"]
     return body
 
 

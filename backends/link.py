@@ -1,5 +1,6 @@
 """One request's use of one model on one backend: the questions that it may ask on the side."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import TypeVar
@@ -13,6 +14,7 @@ from backends.client import Headers
 from backends.profile import Profile
 from backends.samples import QUESTION
 from backends.tokenizer import Tokenizer
+from backends.trial import Trials
 from middleware import prompt
 from middleware.errors import ApiError
 from middleware.events import Json
@@ -38,23 +40,31 @@ class Link:
         self.spellings = Spellings(profile.spellings)
         self.tokenizer = Tokenizer(backend.client, profile.model, headers, self.dialect.batch_detokenize, profile.lead)
 
+    def trials(self) -> Trials:
+        profile = self.profile
+        return Trials(self.backend.client, profile.model, self.headers, profile.wire, profile.context)
+
     async def resolve(self, call: Callable[[], T]) -> T:
         return await self.tokenizer.resolve(call)
 
     def start_from(self, ids: Sequence[int], request: ChatRequest, grammar: Grammar, *, continued: bool) -> Splitter:
         """May raise `Unspelled`."""
         if not (ids and self.profile.tokenizes):
-            return Splitter.new(grammar, self.profile.default_state)
+            return Splitter.new(grammar, self.profile.state_for(request.body))
         cue, after_tool = self.profile.cue, request.after_tool and not self.profile.cues_after_tool
-        return prompt.starting_state(grammar, ids, cue, self.spellings, continued=continued, after_tool=after_tool)
+        options = {"continued": continued, "after_tool": after_tool, "tools": request.has_tools}
+        return prompt.starting_state(grammar, ids, cue, self.spellings, **options)
 
     async def expected_start(self, request: ChatRequest, grammar: Grammar) -> Splitter:
         """The starting state, before or without the prompt's own ids."""
         profile = self.profile
         if isinstance(given := request.body.get("input_ids"), list):
             return await self.resolve(lambda: self.start_from(given, request, grammar, continued=True))
-        ids = await standin.prompt_like(request, profile, self.tokenizer) if profile.format and profile.renders else []
-        start = await self.resolve(lambda: self.start_from(ids, request, grammar, continued=False))
+        start = Splitter.new(grammar, profile.state_for(request.body))
+        if profile.format and profile.renders:
+            with contextlib.suppress(ApiError):  # the chat route may well take what /tokenize does not
+                ids = await standin.prompt_like(request, profile, self.tokenizer)
+                start = await self.resolve(lambda: self.start_from(ids, request, grammar, continued=False))
         if request.continued and request.messages[-1].get("role") == "assistant":
             return prompt.continue_with(start, text_of(request.messages[-1]))
         return start
@@ -62,7 +72,7 @@ class Link:
     async def prompt_ids(self, body: Json) -> list[int]:
         """Tokenizes the whole conversation, which can freeze other streams: only for a leg that has to."""
         chat = {name: body[name] for name in _PROMPT_FIELDS if body.get(name) is not None}
-        if self.dialect.appends_continuation and chat.get("continue_final_message"):
+        if self.dialect.always_cues:
             chat.pop("add_generation_prompt", None)
         return await self.tokenizer.render(chat)
 
@@ -99,7 +109,7 @@ class Link:
     async def check_grammar(self, request: ChatRequest) -> None:
         """One token under the grammar, so that a bad one fails before any thinking is paid for."""
         names = (*GRAMMAR_FIELDS, *(("tools", "tool_choice") if request.forces_tool else ()))
-        grammar = self.dialect.own_grammar({name: request.body[name] for name in names if name in request.body})
+        grammar = self.profile.wire.own_grammar({name: request.body[name] for name in names if name in request.body})
 
         async def generate() -> None:
             body = {**grammar, "model": self.profile.model, "messages": [QUESTION], "max_tokens": 1}

@@ -89,21 +89,47 @@ class Pool:
                 failures = await self._list(unknown, caller)
         except TimeoutError:  # the slow ones are waited for only if no other has the model
             failures, unknown = [], []
+        if not model:
+            await self._find_chat_models(caller, enough=1)
         if not (serving := self._listing(model)):
             others = [each for each in self.backends if each not in unknown and (each.healthy or not each.models)]
             failures += await self._list(others, caller)
             serving = self._listing(model)
         if serving:
             return serving
-        # SGLang takes any name, which is unambiguous as long as the pool has one model.
-        if len({name for backend in self.backends for name in backend.models}) == 1 and not failures:
-            serving = [backend for backend in self.backends if backend.match(model)]
-        if not serving:
-            raise min(failures, key=lambda failure: failure.status) if failures else errors.no_such_model(model)
-        return serving
+        if failures:
+            raise min(failures, key=lambda failure: failure.status)
+        if model and (serving := await self._serving_unlisted(model, caller)):
+            return serving
+        raise errors.no_such_model(model)
+
+    async def _serving_unlisted(self, model: str, caller: Headers) -> list[Backend]:
+        """Returns the backends that take a name which none of them lists."""
+        strict = [backend for backend in self.backends if backend.healthy and not backend.match(model)]
+        await asyncio.gather(*(backend.takes_unlisted(model, backend.credential or caller) for backend in strict))
+        if serving := self._listing(model):
+            return serving
+        # SGLang takes any name, which is unambiguous as long as the pool has one model for chat.
+        lenient = [backend for backend in self.backends if backend.match(model)]
+        if lenient:
+            await self._find_chat_models(caller, enough=2)
+        return [backend for backend in lenient if backend.chat_models()] if len(self._chat_models()) == 1 else []
+
+    async def _find_chat_models(self, caller: Headers, enough: int) -> None:
+        """Probes the listed models in turn until `enough` of them chat, which sets embedding models aside."""
+        names = self._chat_models()
+        for name in names if len(names) > 1 else ():
+            probes = (backend.profile(name, caller) for backend in self._listing(name) if backend.healthy)
+            await asyncio.gather(*probes, return_exceptions=True)
+            enough -= name in self._chat_models()
+            if not enough:
+                return
+
+    def _chat_models(self) -> list[str]:
+        return list(dict.fromkeys(name for backend in self.backends for name in backend.chat_models()))
 
     def _listing(self, model: str | None) -> list[Backend]:
-        name = model or next((name for backend in self.backends for name in backend.models), "")
+        name = model or next(iter(self._chat_models()), "")
         exact = [backend for backend in self.backends if name in backend.models]
         # SGLang picks an adapter by `base:adapter`.
         return exact or [each for each in self.backends if name.partition(":")[0] in each.models and each.match(name)]

@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from backends import trial, vocabulary
+from backends import limits, unrendered, verify, vocabulary
 from backends.client import EngineClient, Headers
-from backends.errors import EngineError
-from backends.profile import Listed, Profile
-from backends.template import PLAIN, Prompt, Template
+from backends.dialects import VLLM
+from backends.efforts import find_efforts
+from backends.errors import EngineError, unless_hidden
+from backends.profile import Listed, Profile, Wire
+from backends.samples import PLAIN
+from backends.template import Prompt, Template
 from backends.tokenizer import Tokenizer
-from backends.trial import Trial
+from backends.trial import Trial, Trials, try_engine
 from middleware.events import Json
 from middleware.formats import Format
 from middleware.prompt import starting_state
 from middleware.recognition import Recognition, ends_in_thinking, recognise, shows
 from middleware.spelling import Spellings
 from middleware.switches import EFFORT, IN_SYSTEM_PROMPT, Switch
-
-_LONG_TRIAL = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,100 +35,140 @@ async def probe(
     catalogue: Sequence[Format],
     pin: Pin | None,
 ) -> Profile:
-    first = await trial.try_engine(client, listed.name, listed.dialect, headers)
-    profile = Profile(listed.name, first.wire, None, listed.context)
-    tokenizer = Tokenizer(client, listed.name, headers, first.wire.dialect.batch_detokenize)
+    trials = Trials(client, listed.name, headers, Wire(listed.dialect or VLLM), listed.context)
+    try:
+        first = await try_engine(trials, listed.dialect)
+    except EngineError as error:
+        if not _refuses_chat(error):
+            raise
+        # Requests are passed on as they are, so that each gets the engine's own verdict.
+        wire = Wire(listed.dialect or VLLM, asks_for_ids=False)
+        return Profile(listed.name, wire, None, listed.context, refusal=error.message, unsplit=True)
+
+    profile = Profile(listed.name, trials.wire, None, listed.context)
+    tokenizer = Tokenizer(client, listed.name, headers, trials.wire.dialect.batch_detokenize)
     if lead := await vocabulary.find_lead(tokenizer):
         profile.tokenizes, profile.lead = True, lead
     if pin and pin.format is None:
         profile.grounds, profile.unsplit = "the config", True
     else:
-        await _Probe(profile, replace(tokenizer, lead=profile.lead), catalogue, pin).run(first)
+        await _Probe(profile, replace(tokenizer, lead=profile.lead), trials, catalogue, pin).run(first)
+    if profile.renders:
+        await tokenizer.render(PLAIN)  # a 500 that repeated was taken for a refusal, unless this fails too
     if profile.tokenizes:
-        await _confirm_refusals(tokenizer)
         profile.fingerprint = await vocabulary.fingerprint(tokenizer, profile.token_ids)
+    if await verify.reads_only_guided_fields(trials, profile):
+        profile.wire = replace(profile.wire, guided_fields=True)
+    await limits.find_limits(trials, profile, first.prompt_tokens + profile.wire.uncounted_prompt)
     return profile
 
 
-async def _confirm_refusals(tokenizer: Tokenizer) -> None:
-    """A 500 that repeats was taken for a refusal. If even the plain question gets one, the engine is failing."""
-    try:
-        await tokenizer.render(PLAIN)
-    except EngineError as error:
-        if error.status >= 500:
-            raise
+def _refuses_chat(error: EngineError) -> bool:
+    """A 404 that names no model comes from a server with no chat route."""
+    return error.status in (400, 405, 422, 501) or (error.status == 404 and "model" not in error.message.lower())
 
 
 class _Probe:
-    def __init__(self, profile: Profile, tokenizer: Tokenizer, catalogue: Sequence[Format], pin: Pin | None) -> None:
+    def __init__(
+        self, profile: Profile, tokenizer: Tokenizer, trials: Trials, catalogue: Sequence[Format], pin: Pin | None
+    ) -> None:
         self._profile = profile
         self._tokenizer = tokenizer
+        self._trials = trials
         self._catalogue = catalogue
         self._pinned = pin.format if pin else None
         self._template = Template(tokenizer)
         self._seen = self._template.seen
 
     async def run(self, first: Trial) -> None:
-        profile, template = self._profile, self._template
+        profile, trials = self._profile, self._trials
         await self._note(first)
-        plain = await template.ask(PLAIN) if profile.tokenizes else None
+        plain = await unless_hidden(lambda: self._template.ask(PLAIN)) if profile.tokenizes else None
         if plain is None:
-            await self._without_template()
-            return
-        profile.renders = True
-        switches = await template.switches()
+            await self._from_replies()
+        else:
+            profile.renders = True
+            await self._from_template(plain, first)
+        if profile.format:
+            profile.wire = await verify.verify_stream(trials, profile, profile.thinking_on())
+        if plain:
+            await verify.verify_legs(trials, profile, first.prompt_ids or plain.ids)
+        if profile.format:
+            profile.closing = self._template.closing(profile.format)
+
+    async def _from_template(self, plain: Prompt, first: Trial) -> None:
+        profile, template = self._profile, self._template
+        switches = await template.switches(self._trials.accepts)
         thinking_on = next((switch.set(PLAIN, True) for switch, *_ in switches if switch.name), PLAIN)
         history = await template.earlier_thinking(thinking_on)
         if thinking_on != PLAIN and not recognise(self._catalogue, self._seen).grounds.endswith("reply"):
             await self._generate(thinking_on)
-
-        found = await self._recognise()
-        if found.unclosed:
-            await self._generate(self._long(thinking_on))
-            found = await self._recognise()
-        elif found.format is None and not self._pinned:
-            await self._generate(IN_SYSTEM_PROMPT.set(PLAIN, True))
-            if (found := recognise(self._catalogue, self._seen)).format:
-                profile.switch = IN_SYSTEM_PROMPT
-        if found.format is None:
-            await self._look_for_unused_tokens()
-        elif not found.format.routed and not await self._tags(found.format):
-            # Tags of plain text often come with a wrapped answer, which shows at once with thinking off.
-            thinking_off = next((switch.set(PLAIN, False) for switch, *_ in switches if switch.name), None)
-            await self._generate(thinking_off or self._long(PLAIN))
-            found = await self._recognise()
-        if (format := await self._adopt(found)) is None:
+        if (format := await self._adopt(await self._find_format(switches, thinking_on))) is None:
             return
 
         profile.cue = await template.cue(plain, format)
         profile.cues_after_tool = await template.cues_after_tool(plain, profile.cue)
         profile.default_state = await self._state_after(plain)
         profile.switch = profile.switch or await self._working_switch(switches, format)
-        if (switch := profile.switch) and switch.name:
-            off = await template.render(switch.set(PLAIN, False)) if switch.off is not None else None
-            profile.off_by_default = off is not None and off.shape == plain.shape
-            if switch.name == EFFORT:
-                profile.switch = replace(switch, levels=await template.effort_levels(switch, off))
+        off = None
+        for switch, on, switched_off in switches:
+            if switch.name and switch is profile.switch:
+                await self._place_switch(switch, on, off := switched_off, plain, first)
+        await self._find_efforts(off)
         for field, places in history.items():
             # An engine may turn a part that it does not know into ordinary text, outside any marker.
             if field == "reasoning_content" or any(ends_in_thinking(format, before) for before, _ in places):
                 profile.history_field = field
 
-    async def _without_template(self) -> None:
+    async def _find_format(self, switches: list[tuple[Switch, Prompt, Prompt]], thinking_on: Json) -> Recognition:
+        found = await self._recognise()
+        if found.unclosed:
+            await self._generate(self._trials.long(thinking_on))
+            found = await self._recognise()
+        elif found.format is None and not self._pinned:
+            await self._generate(IN_SYSTEM_PROMPT.set(PLAIN, True))
+            if (found := recognise(self._catalogue, self._seen)).format:
+                self._profile.switch = IN_SYSTEM_PROMPT
+        if found.format is None:
+            await self._look_for_unused_tokens()
+        elif not found.format.routed and not await self._tags(found.format):
+            # Tags of plain text often come with a wrapped answer, which shows at once with thinking off.
+            thinking_off = next((switch.set(PLAIN, False) for switch, *_ in switches if switch.name), None)
+            await self._generate(thinking_off or self._trials.long(PLAIN))
+            found = await self._recognise()
+        return found
+
+    async def _place_switch(self, switch: Switch, on: Prompt, off: Prompt, plain: Prompt, first: Trial) -> None:
+        """Finds the switch's default position. On some releases of vLLM, /tokenize and chat differ in it."""
+        profile, ids = self._profile, first.prompt_ids
+        on_chat = Prompt(ids, await self._tokenizer.decode(ids)) if ids else plain
+        if on_chat.shape != plain.shape and on_chat.shape in (on.shape, off.shape):
+            profile.switch, plain = replace(switch, implied=on_chat.shape == on.shape), on_chat
+            profile.default_state = await self._state_after(plain)
+        profile.off_by_default = off.shape == plain.shape
+        profile.switched_state = await self._state_after(on if profile.off_by_default else off)
+
+    async def _find_efforts(self, off: Prompt | None) -> None:
+        profile = self._profile
+        by_effort = profile.switch is not None and profile.switch.name == EFFORT
+        base = PLAIN if by_effort else profile.thinking_on()
+        profile.efforts = await find_efforts(self._template, self._trials, base, off)
+        if profile.efforts.distinct and not profile.switch:
+            profile.switch = Switch(EFFORT, "high", None, top_level=bool(profile.efforts.as_field))
+
+    async def _from_replies(self) -> None:
         """Only a reply can show the format, and whether prompts end inside the thinking."""
-        if recognise(self._catalogue, self._seen).format is None:
-            await self._generate(self._long(PLAIN))
+
+        async def whole_reply(chat: Json) -> tuple[str, bool]:
+            done = await self._trials.attempt(self._trials.long(chat))
+            return (await self._note(done), bool(done.thinking)) if done else ("", False)
+
+        default = await whole_reply(PLAIN)
         found = recognise(self._catalogue, self._seen)
         if found.format is None:
             found = Recognition(self._catalogue[0], "the commonest format: the engine cannot render prompts")
-        format = await self._adopt(found)
-        if format and not format.routed and self._seen.outputs:
-            output = self._seen.outputs[-1]
-            if any(end in output for end in format.end) and not any(start in output for start in format.start):
-                self._profile.default_state = "opened"
-
-    def _long(self, chat: Json) -> Json:
-        return {**chat, "max_tokens": min(_LONG_TRIAL, (self._profile.context or 2 * _LONG_TRIAL) // 2)}
+        if format := await self._adopt(found):
+            await unrendered.find_switch(self._profile, format, default, whole_reply)
 
     async def _recognise(self) -> Recognition:
         found = recognise(self._catalogue, self._seen)
@@ -154,7 +195,7 @@ class _Probe:
         return found.format
 
     async def _look_for_unused_tokens(self) -> None:
-        """They prove nothing, but an operator should hear of them."""
+        """Notes thinking tags that the vocabulary has, and that the model was not seen to use."""
         common = self._catalogue[0]
         if not self._pinned and len(await self._tokenizer.encode(common.end[0])) == 1:
             self._profile.suspect = common.name
@@ -174,16 +215,13 @@ class _Probe:
 
     async def _working_switch(self, switches: list[tuple[Switch, Prompt, Prompt]], format: Format) -> Switch | None:
         """Any word changes a prompt, and so does any effort level. Those must be seen to stop the thinking."""
-        efforts = None
         for switch, on, off in switches:
             state = await self._state_after(off)
             if switch.name not in (None, EFFORT) or state != await self._state_after(on):
                 return switch
-            if switch.name == EFFORT:
-                efforts = replace(switch, off=None)
-                if switch.off == "none" and state != "opened" and await self._answers_at_once(switch, format):
-                    return switch
-        return efforts
+            if switch.off == "none" and state != "opened" and await self._answers_at_once(switch, format):
+                return switch
+        return None
 
     async def _answers_at_once(self, switch: Switch, format: Format) -> bool:
         output = await self._generate(switch.set(PLAIN, False))
@@ -191,16 +229,8 @@ class _Probe:
         return bool(output) and not thinks and not output.lstrip().startswith(format.start)
 
     async def _generate(self, options: Json) -> str:
-        tokenizer = self._tokenizer
-        try:
-            done = await trial.generate(
-                tokenizer.client, tokenizer.model, self._profile.wire, options, tokenizer.headers
-            )
-        except EngineError as error:
-            if error.status not in (400, 422):
-                raise
-            return ""
-        return await self._note(done)
+        done = await self._trials.attempt(options)
+        return await self._note(done) if done else ""
 
     async def _note(self, done: Trial) -> str:
         """Ids show the markers even if the engine's own parser took them out of the text."""

@@ -10,14 +10,16 @@ from typing import Any, TypeVar
 
 import orjson
 
+from backends import grammars
 from backends.chunks import Strings
 from backends.dialects import Dialect
-from middleware.events import Evidence
+from backends.samples import PLAIN
+from middleware.events import Evidence, Json
 from middleware.formats import Format
 from middleware.grammar import Grammar
 from middleware.history import HistoryField
 from middleware.spelling import Run
-from middleware.switches import Switch
+from middleware.switches import ANY_EFFORT, Efforts, Switch
 
 T = TypeVar("T")
 
@@ -39,12 +41,31 @@ class Wire:
 
     dialect: Dialect
     asks_for_ids: bool = True  # the engine accepts the dialect's flags
+    keeps_special: bool = True  # it accepts `skip_special_tokens: false`
     has_ids: bool = False
     has_counts: bool = False
     has_final_ids: bool = False
     details_prompt: bool = False  # usage tells of cached tokens
     splits: bool = False  # its reasoning parser cannot be bypassed
     gates: bool = False  # it has a reasoning parser, so a grammar waits for the end of the thinking
+    parses_tools: bool | None = None  # it has a tool parser; None if it does not say
+    drops_ids: bool = False  # its stream leaves out the ids of the tokens that its parser swallows
+    drops_markers: bool = False  # its text never holds the markers, and its stream has no ids to show them
+    delays_markers: bool = False  # its tool parser misplaces special markers unless their text is asked for
+    takes_bias: bool = True  # it accepts `logit_bias`
+    ids_on_completions: bool = True  # /v1/completions continues from token ids
+    uncounted_prompt: int = 0  # tokens of each prompt that its usage leaves out
+    guided_fields: bool = False  # it reads `guided_regex` and the like, not `structured_outputs`
+
+    @property
+    def joins(self) -> bool:
+        """Whether thinking and answer arrive as one text, with nothing that shows where they meet."""
+        return self.drops_markers and not self.gates
+
+    def own_grammar(self, body: Json) -> Json:
+        """Returns a copy of a request, with its constraint in the fields that this engine reads."""
+        body = self.dialect.own_grammar(body)
+        return grammars.as_guided(body) if self.guided_fields else body
 
     @property
     def evidence(self) -> Evidence:
@@ -59,6 +80,9 @@ class Profile:
     wire: Wire
     format: Format | None
     context: int | None = None
+    default_limit: int | None = None  # the engine's own limit on the output of a request that sets none
+    hard_limit: int | None = None  # and its limit on the output of any request
+    refusal: str | None = None  # why the engine refuses even the plainest chat, as it does for an embedding model
     unsplit: bool = False  # the operator turned splitting off
     tokenizes: bool = False  # the engine has /tokenize and /detokenize
     renders: bool = False  # and /tokenize takes messages
@@ -68,7 +92,9 @@ class Profile:
     alternatives: tuple[str, ...] = ()  # formats that the probes cannot tell from it
     suspect: str | None = None  # a format that the probes point to, though it is not in use
     default_state: str | None = None  # where a plain request's prompt leaves the model
+    switched_state: str | None = None  # the same with the switch in its other position
     switch: Switch | None = None
+    efforts: Efforts = ANY_EFFORT
     off_by_default: bool = False
     history_field: HistoryField | None = None
     closing: tuple[str, str] = ("", "")  # the newlines that the template writes before and after its closer
@@ -76,23 +102,38 @@ class Profile:
     fingerprint: str = ""  # of the tokenizer: ids move only between backends that share it
     cues_after_tool: bool = False
     lead: tuple[tuple[int, ...], str] = ((), "")
+    ids_on_chat: bool = True  # the chat route continues from token ids
 
     # Learned while serving.
     born: float = field(default_factory=time.monotonic)
     spellings: dict[Run, str] = field(default_factory=dict)
     printed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
     answers: dict[bytes, Any] = field(default_factory=dict)  # to questions that requests share
-    ids_on_chat: bool = True  # until the engine is seen to ignore them
 
     @property
     def format_name(self) -> str:
         return self.format.name if self.format else "none"
 
+    @property
+    def provisional(self) -> bool:
+        """Whether a route failed while it was probed, so that another probe may learn more."""
+        return self.refusal is not None or not self.tokenizes
+
     def output_limit(self, prompt_tokens: int, max_tokens: int | None) -> int | None:
-        """Returns the most tokens that a choice may have: `max_tokens`, or else what the context leaves."""
-        if not max_tokens and self.context and prompt_tokens:
-            return self.context - prompt_tokens - 1
-        return max_tokens
+        """Returns the most tokens that a choice may have, or None if no limit is known."""
+        limits = [max_tokens or self.default_limit, self.hard_limit]
+        if self.context and prompt_tokens:
+            limits.append(self.context - prompt_tokens - self.wire.uncounted_prompt - 1)
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    def thinking_on(self) -> Json:
+        """Returns the sample question, with thinking turned on."""
+        return self.switch.set(PLAIN, True) if self.switch and self.switch.off is not None else PLAIN
+
+    def state_for(self, body: Json) -> str | None:
+        """Returns the likeliest starting state for a request whose prompt cannot be seen."""
+        on = self.switch.given(body) if self.switch else None
+        return self.switched_state if on == self.off_by_default else self.default_state
 
     async def remembered(self, question: object, ask: Callable[[], Awaitable[T]]) -> T:
         """Asks the engine only if no request has had this question, which is JSON, answered lately."""

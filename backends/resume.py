@@ -15,6 +15,7 @@ from middleware.events import Evidence, Json
 from middleware.formats import Format
 from middleware.readers import Stream
 from middleware.request import ChatRequest, text_of
+from middleware.switches import EFFORT
 
 # These describe the first leg's prompt or its reply, and would spoil or repeat on a later one.
 _FIRST_LEG_ONLY = (
@@ -56,9 +57,13 @@ def check_portable(link: Link, request: ChatRequest, choice: Choice) -> None:
         raise cannot_continue("the engine's parser kept the raw text to itself", Unsuited)
 
 
-def without_reopening(link: Link, request: ChatRequest) -> ChatRequest:
+def without_reopening(link: Link, request: ChatRequest, *, seen: bool) -> ChatRequest:
+    """Bans the opener after a cut, if the format is known to think again or the model was `seen` to.
+
+    Other models keep the token, since an answer may need to quote it.
+    """
     grammar = link.profile.grammar
-    if not (grammar.format and grammar.format.reopen):
+    if not (grammar.format and (grammar.format.reopen or seen) and link.profile.wire.takes_bias):
         return request
     openers = {str(atom.id): -100 for text, atom in grammar.by_text.items() if text in grammar.format.start}
     return request.with_body({**request.body, "logit_bias": {**(request.body.get("logit_bias") or {}), **openers}})
@@ -66,12 +71,39 @@ def without_reopening(link: Link, request: ChatRequest) -> ChatRequest:
 
 def needs_completions(link: Link, request: ChatRequest) -> bool:
     """Whether a leg that starts past the thinking would go wrong on the chat route."""
-    profile, wire = link.profile, link.profile.wire
-    if not (profile.ids_on_chat and (wire.has_ids or wire.has_counts)):
-        return True
-    if profile.format and profile.format.routed and profile.engine_splits(tools=request.has_tools):
-        return True  # the engine's parser would expect a header
-    return gate_would_stay_shut(link, request) and not (profile.switch and profile.switch.off is False)
+    return not link.profile.ids_on_chat or _parser_would_misread(link, request)
+
+
+def why_no_later_leg(link: Link, request: ChatRequest) -> str | None:
+    """Returns the reason why a leg from token ids cannot serve this request, if there is one."""
+    return _why_not_on_completions(link, request) if needs_completions(link, request) else None
+
+
+def _why_not_on_completions(link: Link, request: ChatRequest) -> str | None:
+    profile = link.profile
+    if not profile.wire.ids_on_completions:
+        return "this engine does not continue from token ids"
+    if request.forces_tool or (request.has_tools and not (profile.format and profile.format.routed)):
+        return "this engine does not continue from token ids with its tool parser"
+    return None
+
+
+def _parser_would_misread(link: Link, request: ChatRequest) -> bool:
+    """Whether the engine's reasoning parser cannot be told that the thinking is over."""
+    profile = link.profile
+    splits = profile.engine_splits(tools=request.has_tools)
+    if splits and profile.format and profile.format.routed:
+        return True  # it would expect a header
+    expects_thinking = gate_would_stay_shut(link, request) or (splits and not link.dialect.gate_reads_prompt)
+    return expects_thinking and not (profile.switch and profile.switch.read_by_engine)
+
+
+def _with_thinking_off(link: Link, request: ChatRequest) -> ChatRequest:
+    """Tells SGLang that the thinking is over. Its parsers and grammars read the switch, and never the ids."""
+    switch = link.profile.switch
+    if link.dialect.gate_reads_prompt or not (switch and switch.read_by_engine):
+        return request
+    return request.with_body(switch.set({name: value for name, value in request.body.items() if name != EFFORT}, False))
 
 
 def gate_would_stay_shut(link: Link, request: ChatRequest) -> bool:
@@ -79,9 +111,10 @@ def gate_would_stay_shut(link: Link, request: ChatRequest) -> bool:
     return request.constrained and link.profile.wire.gates and not link.dialect.gate_reads_prompt
 
 
-def later(request: ChatRequest, spent: int, room: int | None) -> ChatRequest:
+def later(link: Link, request: ChatRequest, spent: int, room: int | None) -> ChatRequest:
+    """Returns the request for a later leg, whose limits allow for the tokens that were `spent`."""
     body = {name: value for name, value in request.body.items() if name not in _FIRST_LEG_ONLY}
-    if request.max_tokens and room is not None:
+    if (request.max_tokens or link.profile.default_limit) and room is not None:
         body["max_tokens"] = room
     if least := body.pop("min_tokens", None):
         body["min_tokens"] = min(max(least - spent, 0), room or least)
@@ -101,13 +134,11 @@ async def from_ids(
 
     lacks_ids = shows_ids and not profile.wire.has_ids
     if lacks_ids or needs_completions(link, request if past_thinking else request.unconstrained()):
-        if request.forces_tool or (request.has_tools and not (profile.format and profile.format.routed)):
-            raise cannot_continue("this engine does not continue from token ids with its tool parser")
+        if obstacle := _why_not_on_completions(link, request):
+            raise cannot_continue(obstacle)
         call = _completions_call(link, request, ids, room)
     else:
-        if past_thinking and profile.switch and gate_would_stay_shut(link, request):
-            body = profile.switch.set(request.body, False)
-            request = request.with_body({name: value for name, value in body.items() if name != "reasoning_effort"})
+        request = _with_thinking_off(link, request) if past_thinking else request
         call = chat_call(request, profile, link.spellings, may_cut=True)
         call.body.update(link.dialect.prompt_ids(ids))
         if not link.profile.wire.has_ids:
@@ -117,8 +148,8 @@ async def from_ids(
 
 def _completions_call(link: Link, request: ChatRequest, ids: list[int], room: int | None) -> Call:
     profile, wire = link.profile, link.profile.wire
-    has_ids = wire.has_ids or wire.has_final_ids
-    body = {name: value for name, value in link.dialect.own_grammar(request.body).items() if name not in _CHAT_ONLY}
+    has_ids = wire.has_ids or wire.has_final_ids or wire.drops_ids  # no parser runs on this route
+    body = {name: value for name, value in wire.own_grammar(request.body).items() if name not in _CHAT_ONLY}
     top = request.body.get("top_logprobs") or 0
     body.update(
         model=request.model or profile.model,
@@ -146,7 +177,7 @@ def _completions_call(link: Link, request: ChatRequest, ids: list[int], room: in
 async def continues_by_message(link: Link, request: ChatRequest) -> bool:
     """Ids cannot carry images, but a continued message can, unless the template rewrites it."""
     format = link.profile.format
-    if format is None or needs_completions(link, request) or gate_would_stay_shut(link, request):
+    if format is None or _parser_would_misread(link, request) or gate_would_stay_shut(link, request):
         return False
     if link.dialect.appends_continuation:
         return True

@@ -3,7 +3,8 @@
 from middleware.events import Json
 
 QUESTION = {"role": "user", "content": "What is 2 + 3?"}
-TOOL = {
+PLAIN: Json = {"messages": [QUESTION]}
+TOOL: Json = {
     "type": "function",
     "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
 }

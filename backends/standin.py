@@ -28,8 +28,9 @@ async def prompt_like(request: ChatRequest, profile: Profile, tokenizer: Tokeniz
     """Ids that end as this request's prompt does, leaving out a continued message."""
     switches = switches_of(request)
     messages = request.messages
-    if request.continued:
+    if request.continued or profile.wire.dialect.always_cues:
         switches.pop("add_generation_prompt", None)
+    if request.continued:
         messages = messages[:-1] if messages[-1].get("role") == "assistant" else messages
     chat = {**switches, "messages": _shorten(messages)}
     if request.has_tools:
@@ -42,7 +43,7 @@ def switches_of(request: ChatRequest) -> Json:
 
 
 async def _render(tokenizer: Tokenizer, chat: Json, last: list[Json], switches: Json) -> list[int]:
-    """A strict template may refuse the stand-in's shape. If it refuses the switches, so will the engine."""
+    """A strict template may refuse the stand-in's shape."""
     ids = await unless_refused(lambda: tokenizer.render(chat))
     ids = ids or await tokenizer.render({**switches, "messages": [_stub("user", last)]})
     return ids[-_TAIL:]

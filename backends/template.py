@@ -1,21 +1,22 @@
 """Learns what a chat template does by having the engine render small conversations."""
 
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import get_args
 
 from backends.errors import unless_refused
-from backends.samples import QUESTION, TOOL, tool_round
+from backends.samples import PLAIN, QUESTION, TOOL, tool_round
 from backends.tokenizer import Tokenizer
 from middleware import switches
 from middleware.events import Json
 from middleware.formats import Format
+from middleware.grammar import any_of
 from middleware.history import HistoryField, with_thinking
 from middleware.prompt import after_cue
 from middleware.recognition import Sightings
 from middleware.switches import Switch
 
-PLAIN = {"messages": [QUESTION]}
 _THOUGHT, _ANSWER, _NEXT = "Zebra", "Walrus", "Pelican"  # words that no template writes by itself
 _LATER = {"role": "user", "content": _NEXT}
 _CUE = 3
@@ -57,21 +58,19 @@ class Template:
             self.seen.tails.append(prompt.tail)
         return prompt
 
-    async def switches(self) -> list[tuple[Switch, Prompt, Prompt]]:
-        """The switches that change the prompt, each with its prompts when on and when off."""
+    async def switches(self, accepts: Callable[[Json], Awaitable[bool]]) -> list[tuple[Switch, Prompt, Prompt]]:
+        """Returns the switches that change the prompt, each with its prompts when on and when off.
+
+        `accepts` asks the chat route, which refuses some fields that /tokenize takes.
+        """
         found = []
         for switch in switches.KNOWN:
             on, off = await self.ask(switch.set(PLAIN, True)), await self.ask(switch.set(PLAIN, False))
-            if on and off and on.shape != off.shape:
+            if on and off and on.shape != off.shape and (not switch.name or await accepts(switch.set(PLAIN, False))):
                 found.append((switch, on, off))
                 if switch.name not in (None, switches.EFFORT):
                     break
         return found
-
-    async def effort_levels(self, switch: Switch, off: Prompt | None) -> tuple[str, ...]:
-        """A template refuses a level that it does not know, or takes it for off."""
-        prompts = {level: await self.render(switch.put(PLAIN, level)) for level in switches.EFFORTS[1:]}
-        return tuple(level for level, prompt in prompts.items() if prompt and not (off and off.shape == prompt.shape))
 
     async def earlier_thinking(self, chat: Json) -> dict[HistoryField, list[tuple[str, str]]]:
         """For each field that reaches the prompt, the text before and after the thinking."""
@@ -118,6 +117,12 @@ class Template:
         prompt = await self.render({"messages": [QUESTION, *tool_round()]})
         turn = after_cue(cue, plain.ids, len(plain.ids))
         return prompt is not None and turn is not None and after_cue(cue, prompt.ids, len(turn)) == turn
+
+    def closing(self, format: Format) -> tuple[str, str]:
+        """Returns the newlines that were seen before and after the closer, preferably in an earlier turn."""
+        around = re.compile(rf"(\n?)(?:{any_of(format.end)})(\n{{0,2}})")
+        texts = [*(after for _, after in self.seen.thoughts), *self.seen.outputs, *self.seen.tails]
+        return next(((found[1], found[2]) for text in texts if (found := around.search(text))), ("", ""))
 
     async def _turn(self, chat: Json) -> str:
         """The model's earlier turn. Tool results are left out: some are wrapped in tags like an answer's."""

@@ -1,5 +1,6 @@
-"""One short generation, which shows what an engine's stream offers. Version numbers would not."""
+"""Short generations that show how an engine behaves. Version numbers would not show that."""
 
+import functools
 from dataclasses import dataclass, field, replace
 
 import orjson
@@ -8,91 +9,164 @@ from backends import errors
 from backends.chunks import ChunkReader
 from backends.client import EngineClient, Headers
 from backends.dialects import SGLANG, VLLM, Dialect
-from backends.errors import EngineError
+from backends.errors import EngineError, unless_refused
 from backends.profile import Wire
 from backends.samples import QUESTION
 from backends.sse import EventReader
-from middleware.events import Json
+from middleware.events import Json, Step
 
 _TOKENS = 12
+_LONG_TOKENS = 1024
 
 
 @dataclass(slots=True)
 class Trial:
-    wire: Wire
-    text: str = ""
-    thinking: str = ""
-    ids: list[int] = field(default_factory=list)
+    """What the engine sent for one generation."""
+
+    steps: list[Step] = field(default_factory=list)
+    final_ids: list[int] = field(default_factory=list)  # those that came after the last step
+    prompt_ids: list[int] = field(default_factory=list)
     usage: Json = field(default_factory=dict)
+    has_counts: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(step.text for step in self.steps)
+
+    @property
+    def thinking(self) -> str:
+        return "".join(step.thinking for step in self.steps)
+
+    @property
+    def streamed_ids(self) -> list[int]:
+        return [token for step in self.steps for token in step.ids or ()]
+
+    @property
+    def ids(self) -> list[int]:
+        return self.final_ids or self.streamed_ids
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.usage.get("prompt_tokens") or 0
+
+    @property
+    def ended_by_itself(self) -> bool:
+        return any(step.end_of_turn for step in self.steps)
+
+    @property
+    def lost_ids(self) -> bool:
+        """Whether the engine counted more tokens than it streamed ids for."""
+        return len(self.streamed_ids) < (self.usage.get("completion_tokens") or 0)
 
 
-async def try_engine(client: EngineClient, model: str, dialect: Dialect | None, headers: Headers) -> Trial:
-    """An engine that does not name itself is tried in both dialects."""
-    trial = None
+@dataclass(slots=True)
+class Trials:
+    """Runs trials on one model, asking for ids and raw text as `wire` allows."""
+
+    client: EngineClient
+    model: str
+    headers: Headers
+    wire: Wire
+    context: int | None = None
+
+    def long(self, options: Json) -> Json:
+        """Returns `options` with enough tokens for most models to finish thinking about the question."""
+        return {**options, "max_tokens": min(_LONG_TOKENS, (self.context or 2 * _LONG_TOKENS) // 2)}
+
+    async def chat(self, options: Json) -> Trial:
+        """Asks the sample question. `options` replace fields of the request, and None leaves a field out."""
+        body: Json = {"messages": [QUESTION], "max_tokens": _TOKENS}
+        if self.wire.asks_for_ids:
+            body.update(self.wire.dialect.stream_flags)
+            body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        if self.wire.keeps_special:
+            body["skip_special_tokens"] = False
+        return await self._run("/v1/chat/completions", {**body, **options})
+
+    async def attempt(self, options: Json) -> Trial | None:
+        """Does what `chat` does, but returns None if the engine refuses the request."""
+        return await unless_refused(lambda: self.chat(options))
+
+    async def accepts(self, options: Json) -> bool:
+        return await self.attempt({**options, "max_tokens": 1}) is not None
+
+    async def complete(self, prompt: list[int]) -> Trial:
+        """Generates one token on the completions route."""
+        return await self._run("/v1/completions", {"prompt": prompt, "max_tokens": 1})
+
+    async def _run(self, path: str, fields: Json) -> Trial:
+        body = {"model": self.model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+        body = {name: value for name, value in {**body, **fields}.items() if value is not None}
+        response = await self.client.generate(path, orjson.dumps(body), self.headers)
+        events = EventReader().feed(await self.client.read(response, 16 << 20))
+
+        trial, reader = Trial(), ChunkReader(asked={})
+        for update in (reader.read(data) for data in events if data != b"[DONE]"):
+            trial.steps += update.steps
+            trial.prompt_ids = trial.prompt_ids or list(update.prompt_ids or ())
+            if update.output_ids:
+                trial.final_ids = update.output_ids[0]
+            if update.usage and not update.steps:
+                trial.usage = update.usage
+            elif update.usage:
+                trial.has_counts |= any((step.text or step.thinking) and not step.finish for step in update.steps)
+        if not any(step.finish not in (None, "abort") for step in trial.steps):
+            raise errors.lost()
+        return trial
+
+
+async def try_engine(trials: Trials, dialect: Dialect | None) -> Trial:
+    """Makes the first trial, and sets `trials.wire` to what it shows.
+
+    An engine that does not name itself is tried in both dialects.
+    """
+    results = []
     for candidate in (dialect,) if dialect else (VLLM, SGLANG):
+        if result := await _first_accepted(trials, candidate):
+            results.append(result)
+            if result[1].ids:
+                break
+    if results:
+        wire, trial = max(results, key=lambda result: bool(result[1].ids))
+    else:
+        wire = trials.wire = Wire(dialect or VLLM, asks_for_ids=False, keeps_special=False)
+        trial = await trials.chat({})
+
+    splits = gates = bool(trial.thinking)
+    info = await _model_info(trials) if wire.dialect is SGLANG else {}
+    if wire.dialect is SGLANG:
+        gates = splits or bool(info.get("reasoning_parser", trial.usage.get("reasoning_tokens")))
+    elif dialect is VLLM and isinstance(trial.usage.get("completion_tokens_details"), dict):
+        splits = gates = True
+    trials.wire = replace(
+        wire,
+        has_ids=bool(trial.streamed_ids),
+        has_counts=trial.has_counts,
+        has_final_ids=bool(trial.final_ids),
+        details_prompt="prompt_tokens_details" in trial.usage,
+        splits=splits,
+        gates=gates,
+        parses_tools=bool(info["tool_call_parser"]) if "tool_call_parser" in info else None,
+    )
+    return trial
+
+
+async def _first_accepted(trials: Trials, dialect: Dialect) -> tuple[Wire, Trial] | None:
+    """Tries a dialect. Old releases of vLLM refuse to keep special tokens for Mistral's models."""
+    for keeps_special in (True, False):
+        trials.wire = Wire(dialect, keeps_special=keeps_special)
         try:
-            attempt = await generate(client, model, Wire(candidate), {}, headers)
+            return trials.wire, await trials.chat({})
         except EngineError as error:
             if error.status not in (400, 422):
                 raise
-            continue
-        if trial is None or attempt.ids:
-            trial = attempt
-        if trial.ids:
-            break
-    trial = trial or await generate(client, model, Wire(dialect or VLLM, asks_for_ids=False), {}, headers)
-
-    splits = gates = bool(trial.thinking)
-    if trial.wire.dialect is SGLANG:
-        gates = splits or await _has_parser(client, trial, headers)
-    elif dialect is VLLM and isinstance(trial.usage.get("completion_tokens_details"), dict):
-        splits = gates = True
-    trial.wire = replace(trial.wire, splits=splits, gates=gates, details_prompt="prompt_tokens_details" in trial.usage)
-    return trial
+    return None
 
 
-async def generate(client: EngineClient, model: str, wire: Wire, options: Json, headers: Headers) -> Trial:
-    body = {
-        "model": model,
-        "messages": [QUESTION],
-        "max_tokens": _TOKENS,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        **options,
-    }
-    if wire.asks_for_ids:
-        body.update(wire.dialect.stream_flags, skip_special_tokens=False)
-        body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-    response = await client.generate("/v1/chat/completions", orjson.dumps(body), headers)
-    events = EventReader().feed(await client.read(response, 16 << 20))
-
-    trial, reader, finished = Trial(wire), ChunkReader(asked={}), False
-    for update in (reader.read(data) for data in events if data != b"[DONE]"):
-        if update.output_ids:
-            trial.ids, wire = update.output_ids[0], replace(wire, has_final_ids=True)
-        if update.usage and not update.steps:
-            trial.usage = update.usage
-        for step in update.steps:
-            trial.text += step.text
-            trial.thinking += step.thinking
-            finished |= step.finish not in (None, "abort")
-            if step.ids:
-                trial.ids += step.ids
-                wire = replace(wire, has_ids=True)
-            elif update.usage and (step.text or step.thinking) and not step.finish:
-                wire = replace(wire, has_counts=True)
-    if not finished:
-        raise errors.lost()
-    trial.wire = wire
-    return trial
-
-
-async def _has_parser(client: EngineClient, trial: Trial, headers: Headers) -> bool:
-    try:
-        info = await client.ask("/model_info", None, headers)
-    except EngineError as error:
-        if error.status >= 500:
-            raise
-        info = {}
-    return bool(info.get("reasoning_parser", trial.usage.get("reasoning_tokens")))
+async def _model_info(trials: Trials) -> Json:
+    """Returns what SGLang says of its parsers. Old releases say it only on the second route, which is larger."""
+    for path in ("/model_info", "/server_info"):
+        info = await errors.unless_hidden(functools.partial(trials.client.ask, path, None, trials.headers))
+        if info and "reasoning_parser" in info:
+            return info
+    return {}

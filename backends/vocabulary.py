@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import Iterable, Mapping
 
-from backends.errors import EngineError, unless_refused
+from backends.errors import unless_hidden, unless_refused
 from backends.tokenizer import Tokenizer
 from middleware.formats import Format
 
@@ -14,14 +14,13 @@ _CONTROL_IDS = 128
 
 
 async def find_lead(tokenizer: Tokenizer) -> tuple[tuple[int, ...], str] | None:
-    """None if the engine lacks the two routes."""
-    try:
+    """Returns the ids and the text of a short word, or None if the two routes do not work."""
+
+    async def round_trip() -> tuple[tuple[int, ...], str]:
         ids = await tokenizer.encode("a")
         return tuple(ids), await tokenizer.decode(ids)
-    except EngineError as error:
-        if error.status not in (404, 405, 501):
-            raise
-        return None
+
+    return await unless_hidden(round_trip)
 
 
 async def find_tags(tokenizer: Tokenizer, format: Format, seen: Iterable[int] = ()) -> dict[str, int]:

@@ -1,9 +1,13 @@
-"""The ways in which chat templates turn thinking on and off."""
+"""The ways in which chat templates turn thinking on and off, and set its effort."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from middleware.events import Json
+
+EFFORT = "reasoning_effort"
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,37 +17,73 @@ class Switch:
     name: str | None
     on: Any
     off: Any  # None if thinking cannot be turned off
-    levels: tuple[str, ...] = ()  # of an effort switch: those that the template takes
+    top_level: bool = False  # `name` is a field of the request, which the engine hands to the template
+    implied: bool | None = None  # the server's default, if requests must state it for /tokenize to see it too
     in_system: bool = False  # the words go in the system message
 
+    @property
+    def read_by_engine(self) -> bool:
+        """Whether an engine's own parsers know this way of turning thinking off."""
+        return self.off is False or (self.top_level and self.off is not None)
+
     def given(self, body: Json) -> bool | None:
-        """How the caller's own `chat_template_kwargs` set it, if they do."""
-        value = (body.get("chat_template_kwargs") or {}).get(self.name)
+        """Returns whether a request has the switch on, or None if it does not set it."""
+        value = variables_of(body).get(self.name or "", body.get(EFFORT) if self.name == EFFORT else None)
         return None if value is None else value != self.off
 
-    def nearest(self, effort: str) -> Any:
-        return min(self.levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)), default=self.on)
-
     def set(self, body: Json, on: bool) -> Json:
-        return self.put(body, self.on if on else self.off)
-
-    def put(self, body: Json, value: Any) -> Json:
+        value = self.on if on else self.off
         if self.name:
-            return {**body, "chat_template_kwargs": {**(body.get("chat_template_kwargs") or {}), self.name: value}}
+            return {**body, self.name: value} if self.top_level else with_variable(body, self.name, value)
         messages = list(body["messages"])
         if self.in_system and messages[0].get("role") != "system":
             return {**body, "messages": [{"role": "system", "content": value}, *messages]}
         for at in reversed(range(len(messages))):
             if messages[at].get("role") == ("system" if self.in_system else "user"):
                 content = messages[at].get("content") or ""
-                word = [{"type": "text", "text": value}] if isinstance(content, list) else f" {value}"
-                messages[at] = {**messages[at], "content": content + word}  # type: ignore[operator]
+                if isinstance(content, list):
+                    messages[at] = {**messages[at], "content": [*content, {"type": "text", "text": value}]}
+                elif isinstance(content, str):  # anything else is the engine's to refuse
+                    messages[at] = {**messages[at], "content": f"{content} {value}"}
                 break
         return {**body, "messages": messages}
 
 
-EFFORT = "reasoning_effort"
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+@dataclass(frozen=True, slots=True)
+class Efforts:
+    """The effort levels that a model takes, and where a request gives each of them."""
+
+    as_field: tuple[str, ...] = ()  # in the request's `reasoning_effort`
+    as_variable: tuple[str, ...] = ()  # in `chat_template_kwargs`
+    distinct: bool = False  # they give different prompts
+
+    @property
+    def levels(self) -> list[str]:
+        return [level for level in EFFORTS if level in self.as_field or level in self.as_variable]
+
+    def set(self, body: Json, effort: str) -> Json:
+        """Returns the request with the level nearest to `effort`, or unchanged if the model takes none."""
+        level = nearest(self.levels, effort)
+        body = with_variable(body, EFFORT, level) if level in self.as_variable else body
+        return {**body, EFFORT: level} if level in self.as_field else body
+
+
+ANY_EFFORT = Efforts(as_field=EFFORTS[1:])
+
+
+def nearest(levels: Iterable[str], effort: str) -> str | None:
+    """Returns the level that is closest to `effort`. Of two that are equally close, it is the higher."""
+    wanted = EFFORTS.index(effort)
+    return min(levels, key=lambda level: (abs(EFFORTS.index(level) - wanted), -EFFORTS.index(level)), default=None)
+
+
+def variables_of(body: Json) -> Json:
+    return body.get("chat_template_kwargs") or {}
+
+
+def with_variable(body: Json, name: str, value: object) -> Json:
+    return {**body, "chat_template_kwargs": {**variables_of(body), name: value}}
+
 
 # In the order in which they are tried.
 KNOWN = (
@@ -56,6 +96,7 @@ KNOWN = (
     Switch("thinking_mode", "enabled", "disabled"),
     Switch("reasoning_type", "enabled", "disabled"),
     Switch("thinking_budget", -1, 0),
+    Switch(EFFORT, "high", "none", top_level=True),
     Switch(EFFORT, "high", "no_think"),
     Switch(EFFORT, "high", "none"),
     Switch(None, "/think", "/no_think"),

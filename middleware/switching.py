@@ -2,20 +2,18 @@
 
 from middleware.controls import Wishes
 from middleware.events import Json
-from middleware.switches import EFFORT, Switch
+from middleware.switches import ANY_EFFORT, EFFORT, Efforts, Switch, variables_of
 
 
-def switched(body: Json, wishes: Wishes, switch: Switch | None) -> Json:
-    """The request in the terms of the model's own switch. The caller's own `chat_template_kwargs` win."""
-    effort = wishes.effort if wishes.on else None
-    if switch and switch.given(body) is not None:
-        # The engines would set other template variables from an effort, and those could win.
-        return {**body, EFFORT: effort} if effort and switch.given(body) and switch.name != EFFORT else body
-    if switch and switch.name == EFFORT and wishes.on:
-        if effort is None and switch.off is None:
-            return body
-        level = switch.nearest(effort) if effort else switch.on
-        return {**switch.put(body, level), EFFORT: level}
-    if switch and wishes.on is not None and (wishes.on or switch.off is not None):
-        body = switch.set(body, wishes.on)
-    return {**body, EFFORT: effort} if effort else body
+def switched(body: Json, wishes: Wishes, switch: Switch | None, efforts: Efforts = ANY_EFFORT) -> Json:
+    """Returns the request with the model's switch and effort set. The caller's own `chat_template_kwargs` win."""
+    effort = wishes.effort if wishes.on and EFFORT not in variables_of(body) else None
+    if switch and (given := switch.given(body)) is not None:
+        # The engines turn thinking on for any effort, which would overrule a caller who has turned it off.
+        return efforts.set(body, effort) if effort and given else body
+    if switch and switch.off is not None and (on := switch.implied if wishes.on is None else wishes.on) is not None:
+        if on and switch.name == EFFORT and efforts.levels:
+            effort = effort or switch.on
+        else:
+            body = switch.set(body, on)
+    return efforts.set(body, effort) if effort else body

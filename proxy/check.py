@@ -1,19 +1,17 @@
-"""`thinkproxy check`: what the proxy finds on each model, and one generation through the real thing."""
+"""`thinkproxy check`: what the proxy finds on each model, and what a few requests through it show."""
 
 import aiohttp
 
 from backends.backend import Backend
 from backends.profile import Profile
-from backends.samples import QUESTION
 from middleware.errors import ApiError
 from middleware.events import Json
 from proxy import findings, server
 from proxy.app import create_app
-from proxy.catalogue import built_in
+from proxy.sampling import BUDGET, Sampler
 from proxy.service import SERVICE
 from proxy.settings import BackendAddress, Settings
 
-_TOKENS = 256
 _SHOWN = 300
 _STATES = {"opened": "thinking", "thinking": "thinking", "start": "undecided", "header": "header"}
 
@@ -45,6 +43,8 @@ async def _model(backend: Backend, name: str, proxy: str) -> Json:
         profile = await backend.profile(name, {})
     except ApiError as error:
         return {"model": name, "problems": [findings.failure(error)], "limits": []}
+    if profile.refusal:
+        return {"model": name, "problems": [], "limits": list(findings.limits(profile))}
     switch = profile.switch
     report = {
         "model": name,
@@ -55,18 +55,19 @@ async def _model(backend: Backend, name: str, proxy: str) -> Json:
         "marker_ids": profile.token_ids,
         "starting_state": _STATES.get(profile.default_state or "start", "answer") if profile.format else "answer",
         "switch": switch and {"name": switch.name or "message", "on": switch.on, "off": switch.off},
+        "efforts": profile.efforts.levels if profile.efforts.distinct else [],
         "history_field": profile.history_field,
         "evidence": profile.evidence.value,
-        "limits": list(findings.limits(profile)),
     }
-    try:
-        report["sample"] = sample = await _sample(backend, profile, proxy)
-    except ApiError as error:
-        found = [findings.failure(error)]
-    else:
-        found = [] if profile.unsplit else list(findings.sample_problems(sample, built_in()))
-    report["problems"] = [*findings.problems(profile), *found]
-    return report
+    async with aiohttp.ClientSession(headers=backend.credential, timeout=aiohttp.ClientTimeout()) as session:
+        sampler = Sampler(session, proxy, profile)
+        await sampler.run()
+    return {
+        **report,
+        **sampler.samples,
+        "limits": [*findings.limits(profile), *sampler.limits],
+        "problems": [*findings.problems(profile), *sampler.problems],
+    }
 
 
 async def _version(backend: Backend, profile: Profile) -> str | None:
@@ -75,28 +76,6 @@ async def _version(backend: Backend, profile: Profile) -> str | None:
     except ApiError:
         return None
     return str(info["version"]) if "version" in info else None  # nothing else: old SGLang lists its keys here
-
-
-async def _sample(backend: Backend, profile: Profile, proxy: str) -> Json:
-    body: Json = {"model": profile.model, "messages": [QUESTION], "max_tokens": _TOKENS, "temperature": 0}
-    if profile.switch:
-        body = profile.switch.set(body, True)
-    async with (
-        aiohttp.ClientSession(headers=backend.credential, timeout=aiohttp.ClientTimeout()) as session,
-        session.post(f"{proxy}/v1/chat/completions", json=body) as response,
-    ):
-        reply = await response.json()
-    if response.status != 200:
-        raise ApiError(response.status, "sample_failed", f"The sample failed: {reply['error']['message']}")
-    choice, usage = reply["choices"][0], reply["usage"]
-    return {
-        "question": QUESTION["content"],
-        "reasoning_content": choice["message"].get("reasoning_content") or "",
-        "content": choice["message"]["content"] or "",
-        "finish_reason": choice["finish_reason"],
-        "reasoning_tokens": usage["completion_tokens_details"]["reasoning_tokens"],
-        "completion_tokens": usage["completion_tokens"],
-    }
 
 
 def describe(report: Json) -> str:
@@ -120,6 +99,7 @@ def _rows(model: Json) -> list[tuple[str, str]]:
         ("marker ids", "  ".join(f"{tag} {token}" for tag, token in model["marker_ids"].items()) or "none"),
         ("starting state", model["starting_state"]),
         ("switch", f"{switch['name']}: on {switch['on']!r}, off {switch['off']!r}" if switch else "none"),
+        ("efforts", ", ".join(model["efforts"]) or "all alike"),
         ("history field", model["history_field"] or "none"),
         ("evidence", model["evidence"]),
     ]
@@ -131,6 +111,12 @@ def _rows(model: Json) -> list[tuple[str, str]]:
             ("answer", repr(sample["content"][:_SHOWN])),
             ("tokens", f"{counts}; finish reason {sample['finish_reason']}"),
         ]
+    if sample := model.get("budget_sample"):
+        answer = sample["content"][:_SHOWN]
+        rows.append(("budget", f"{sample['reasoning_tokens']} of {BUDGET} tokens were used; the answer is {answer!r}"))
+    if sample := model.get("tool_sample"):
+        calls = ", ".join(f"{call['name']}({call['arguments'][:_SHOWN]})" for call in sample["tool_calls"])
+        rows.append(("tool call", calls or "none"))
     return rows
 
 

@@ -77,7 +77,7 @@ def serve(path: str | None, **flags: Any) -> None:
 @_options("backend", "backend_key")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def check(path: str | None, as_json: bool, **flags: Any) -> None:
-    """Show what the proxy finds on each model, and try one short generation. Exits with 1 on a problem."""
+    """Show what the proxy finds on each model, and try a budget and a tool call. Exits with 1 on a problem."""
     logs.configure("error", "auto")
     report = server.run(examine(_settings(flags, path)))
     click.echo(json.dumps(report, indent=2, ensure_ascii=False) if as_json else describe(report))

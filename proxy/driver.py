@@ -80,7 +80,8 @@ class Driver:
         resume.check_portable(link, request, track.choice)
         await track.recover(link, has_tools=request.has_tools)
         # Whatever the old engine did about it, the new one must not bind a grammar before the thinking ends.
-        track.gate.rules.until_answer = request.constrained and not track.past_thinking
+        binds = request.constrained or (self._job.plan.tools_bind and self._job.plan.defer_grammar)
+        track.gate.rules.until_answer = binds and not track.past_thinking
         if (room := self._room()) is not None and room <= 0:
             await track.finish(link, "length")
             return None
@@ -96,7 +97,7 @@ class Driver:
             track = self._tracks[0]
             if track.gate.cause and not track.stopped:
                 await track.close_thinking(link, self._job.plan, self._room)
-                if len(track.causes) > _MAX_CUTS and not track.choice.finish:
+                if (self._job.plan.ends_at_cut or len(track.causes) > _MAX_CUTS) and not track.choice.finish:
                     await track.finish(link, "length")
             if track.stopped:
                 await track.stop(link)
@@ -129,18 +130,20 @@ class Driver:
 
     def _first_call(self) -> Call:
         plan = self._job.plan
-        request = self._until_answer(self._request) if plan.defer_grammar else self._request
+        request = self._request
+        if plan.defer_grammar and not plan.start_from_ids:  # or this call is made only to render its prompt
+            request = self._until_answer(request)
         return chat_call(request, self._link.profile, self._link.spellings, may_cut=plan.governed)
 
     async def _next_call(self) -> Call:
         link, track, prompts = self._link, self._tracks[0], self._job.prompts
         choice, vocabulary = track.choice, link.profile.fingerprint
-        request = resume.later(self._request, choice.tokens, self._room())
-        past_thinking = track.past_thinking or self._job.plan.start_from_ids
+        request = resume.later(link, self._request, choice.tokens, self._room())
+        past_thinking = track.past_thinking or self._job.plan.past_thinking
         if track.gate.rules.until_answer:
             request = self._until_answer(request)
-        if past_thinking and Cause.BUDGET in track.causes:
-            request = resume.without_reopening(link, request)
+        if past_thinking and (Cause.BUDGET in track.causes or choice.cuts > 1):
+            request = resume.without_reopening(link, request, seen=choice.cuts > 1)
         if request.has_media:
             call = resume.by_message(link, request, choice)
         else:
@@ -155,6 +158,8 @@ class Driver:
 
     def _until_answer(self, request: ChatRequest) -> ChatRequest:
         request, grammar = request.unconstrained(), self._link.profile.grammar
+        if self._job.plan.tools_bind:
+            request = request.with_body({**request.body, "tool_choice": "none"})
         if not (grammar.format and grammar.atomic) or grammar.format.answer_start:
             return request
         # The engine then stops by itself, and no token is wasted.
@@ -171,7 +176,8 @@ class Driver:
         return replace(request, body=body, n=1)
 
     def _begin(self, start: Splitter, call: Call) -> None:
-        if self._request.constrained and not (self._link.profile.wire.gates or self._job.plan.defer_grammar):
+        plan = self._job.plan
+        if (self._request.constrained or plan.tools_bind) and not (self._link.profile.wire.gates or plan.defer_grammar):
             start = Splitter.new(start.grammar, "plain")  # the grammar binds from the first token
         self._tracks += (self._job.begin(index, start, call.stream) for index in self._indexes)
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterator
 
+import structlog
+
 from backends.dialects import SGLANG
 from backends.profile import Profile
 from middleware.errors import ApiError
 from middleware.events import Evidence, Json
-from middleware.formats import Format
 
-_PIN = "Pin a format under [[models]] in the config"
+log = structlog.get_logger()
+
+PIN = "Pin a format under [[models]] in the config"
+_ADD_PARSER = "Start the engine with its --reasoning-parser."
+_TOKENIZE = "If a gateway stands before the engine, let /tokenize and /detokenize through it."
+_COMPLETE_SINCE = {"vllm": "vLLM 0.27", "sglang": "SGLang 0.5.20"}  # the oldest releases with every feature
 
 
 def finding(what: str, fix: str) -> Json:
@@ -24,52 +30,86 @@ def failure(error: ApiError) -> Json:
 
 
 def problems(profile: Profile) -> Iterator[Json]:
+    """Yields what can make replies wrong."""
     format, wire = profile.format, profile.wire
     if format is None:
         return
     if profile.suspect:
         what = f"The config pins {format.name}, but the model's markers are those of {profile.suspect}."
         yield finding(what, "Correct the pin, or remove it.")
-    if not profile.tokenizes or not (profile.renders or wire.has_ids):
-        what = "The engine cannot show its prompts, so a request that changes the starting state is split wrongly."
-        yield finding(what, "Upgrade the engine, or let /tokenize and /detokenize through to it.")
+    if not (wire.splits or profile.renders or (profile.tokenizes and wire.has_ids)):
+        what = "The engine cannot show its prompts, so an unusual template variable can make a reply split wrongly."
+        yield finding(what, f"{_TOKENIZE} Or start the engine with its --reasoning-parser.")
     if format.engine_only and not wire.gates:
-        yield finding("This format's markers have no text.", "Start the engine with its --reasoning-parser.")
+        yield finding("This format's markers have no text.", _ADD_PARSER)
+    if wire.joins:
+        what = "The engine's parser removes the markers, so the thinking arrives as part of the answer."
+        yield finding(what, "Upgrade the engine." if wire.drops_ids else _ADD_PARSER)
+    if format.routed and wire.dialect is SGLANG and wire.parses_tools and not wire.gates:
+        yield finding("The engine's tool parser discards the thinking of requests that have tools.", _ADD_PARSER)
+
+
+def missing(profile: Profile) -> Iterator[Json]:
+    """Yields the limits that come from the engine's release or a gateway, and which an operator can lift."""
+    wire, upgrade = profile.wire, f"Upgrade to {_COMPLETE_SINCE[profile.wire.dialect.name]} or later"
+    if profile.format is None:
+        return
+    if not profile.renders:
+        routes = "/tokenize does not render chats" if profile.tokenizes else "/tokenize or /detokenize does not work"
+        what = f"The engine's {routes}, so there are no budgets, no remembered thinking and no schemas after thinking."
+        yield finding(what, f"{upgrade}. {_TOKENIZE}")
+    elif not profile.ids_on_chat:
+        lost = "requests with tools" if wire.ids_on_completions else "requests"
+        what = f"The chat route does not continue from token ids, so {lost} can have no budget and cannot fail over."
+        yield finding(what, f"{upgrade}, and use no router that rewrites requests for prefill and decode.")
+    elif not wire.ids_on_completions and profile.evidence is Evidence.ENGINE and profile.format.routed:
+        what = "/v1/completions does not work, so this model can have no budget and cannot fail over."
+        yield finding(what, "Let /v1/completions through to the engine.")
+    if wire.drops_ids:
+        what = "The engine's reasoning parser drops the markers' token ids, so it splits, and counts are estimates."
+        yield finding(what, f"{upgrade}.")
+    elif not (wire.has_ids or wire.has_final_ids):
+        what = "The engine gives no token ids, so counts may be estimates."
+        yield finding(what, f"{upgrade}; on SGLang, use the Python front end.")
 
 
 def limits(profile: Profile) -> Iterator[Json]:
-    format, wire = profile.format, profile.wire
+    """Yields all that will not work, though replies stay right."""
+    format = profile.format
+    if profile.refusal:
+        what = f"The engine refuses chat for this model, so requests are passed on as they are: {profile.refusal}"
+        yield finding(what, "That is right for an embedding model. A chat model needs a chat template.")
     if format is None:
         if profile.suspect:
             what = "The vocabulary has thinking tags, but nothing shows that the model uses them, so nothing is split."
-            yield finding(what, f'If it does think: {_PIN}, with format = "{profile.suspect}".')
+            yield finding(what, f'If it does think: {PIN}, with format = "{profile.suspect}".')
         return
+    yield from missing(profile)
     if profile.alternatives:
         what = f"Probes cannot tell {format.name} from {', '.join(profile.alternatives)}. Their common grammar is used."
-        yield finding(what, f"{_PIN} if the model re-opens its thinking, or quotes tool tags in it.")
+        yield finding(what, f"{PIN} if the model thinks again within its answer, or quotes tool tags as it thinks.")
     if format.name == "inferred":
-        yield finding(f"The tags {format.start[0]} and {format.end[0]} were inferred.", f"{_PIN} if they are wrong.")
-    if not (wire.has_ids or wire.has_final_ids):
-        what = "The engine gives no token ids, so counts may be estimates."
-        yield finding(what, "Upgrade it; on SGLang, use the Python front end.")
+        yield finding(f"The tags {format.start[0]} and {format.end[0]} were inferred.", f"{PIN} if they are wrong.")
     if profile.evidence is Evidence.ENGINE:
-        what = "The engine's own parser splits the text, and its mistakes stay."
-        yield finding(what, "Start it without --reasoning-parser, unless the model is gpt-oss.")
+        what = "The engine's own parser splits the text, so a closer that the model only quotes may end the thinking."
+        yield finding(what, "Nothing needs to change.")
     elif not profile.grammar.by_id or profile.evidence is Evidence.TEXT:
         yield finding("Markers are matched as text, so a quoted closer ends the thinking.", "There is no fix.")
-    if format.routed and wire.dialect is SGLANG and not wire.gates:
-        what = "With SGLang's tool parser on and its reasoning parser off, requests with tools lose their thinking."
-        yield finding(what, "Start SGLang with both parsers, or with neither.")
     if profile.renders and not (profile.switch and profile.switch.off is not None):
-        yield finding("The template has no known switch that turns thinking off.", "There is no fix.")
+        yield finding("The template has no known switch that turns thinking off.", "Off then means a budget of zero.")
     if profile.renders and not profile.history_field:
         what = "Earlier thinking does not reach the prompt: the template or the engine drops it."
-        yield finding(what, "Serve the model with a template that reads `reasoning_content`.")
+        yield finding(what, "If the model was trained to see it, use a template that reads `reasoning_content`.")
 
 
-def sample_problems(sample: Json, catalogue: list[Format]) -> Iterator[Json]:
-    if sample["finish_reason"] == "stop" and not sample["content"].strip():
-        yield finding("The sample ended with no answer: its closer may not have been recognised.", f"{_PIN}.")
-    markers = (marker for each in catalogue for marker in each.end + each.answer_end + each.header_end)
-    if marker := next((marker for marker in markers if " " not in marker and marker in sample["content"]), None):
-        yield finding(f"The sample's answer holds the marker {marker}.", f"{_PIN}.")
+class Warnings:
+    """Logs each of a model's problems and missing capabilities once, however often the model is probed."""
+
+    def __init__(self) -> None:
+        self._logged: set[tuple[str, str, str]] = set()
+
+    def log(self, backend: str, profile: Profile) -> None:
+        for found in (*problems(profile), *missing(profile)):
+            if (key := (backend, profile.model, found["what"])) not in self._logged:
+                self._logged.add(key)
+                log.warning("model_limited", backend=backend, model=profile.model, **found)

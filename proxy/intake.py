@@ -95,7 +95,8 @@ class Intake:
         if call.may_echo and update.prompt_ids:
             echo.check(update.prompt_ids, self._link.spellings)
         if length and call.prompt_length is not None:
-            if length != call.prompt_length and "messages" in call.body:
+            uncounted = self._link.profile.wire.uncounted_prompt
+            if call.prompt_length not in (length, length + uncounted) and "messages" in call.body:
                 raise IdsIgnored
             call.prompt_length = None
         if not self._first:

@@ -21,6 +21,7 @@ from proxy.reply import Reply
 
 _MAX_WHOLE = 1 << 30
 _WIND_DOWN = 3
+_ABORTS, _ABORT_SECONDS = 3, 0.15  # an abort that reaches its engine ends the stream well within that time
 _LINGER = 0.5  # after [DONE], the end of the body is worth this wait: it saves the connection
 _FRUITLESS_LANES = 16  # an engine whose events never repeat a layout is left to the general path
 
@@ -38,6 +39,7 @@ class Leg:
         self._lane: Lane | None = None
         self._lanes_left = _FRUITLESS_LANES
         self._winding_down = False
+        self._reads = 0  # that took the general path
         self._done = False
 
     async def run(self, headers: Headers) -> None:
@@ -63,12 +65,34 @@ class Leg:
 
     async def _wind_down(self, tap: Tap) -> None:
         if not self._done and self._intake.interrupted:
-            async with asyncio.timeout(_WIND_DOWN):
-                reading = await self._intake.wind_down()
-                while reading and not self._done and await tap.run(_WIND_DOWN):
-                    await self._catch_up()
+            async with asyncio.timeout(_WIND_DOWN) as deadline:
+                if not await self._intake.wind_down():
+                    return
+                insisting = asyncio.create_task(self._repeat_abort(deadline))
+                try:
+                    while not self._done and await tap.run(_WIND_DOWN):
+                        await self._catch_up()
+                finally:
+                    insisting.cancel()
         if self._done:
             await tap.run(_LINGER)
+
+    async def _repeat_abort(self, deadline: asyncio.Timeout) -> None:
+        """Aborts again while the engine keeps generating, and then gives up on the stream's end.
+
+        Behind a load balancer, an abort may reach another replica, which accepts it too.
+        """
+        tries = 1
+        while True:
+            before = self._reads
+            await asyncio.sleep(_ABORT_SECONDS)
+            if self._reads == before:
+                continue
+            if tries == _ABORTS or not await self._intake.wind_down():
+                if not deadline.expired():
+                    deadline.reschedule(0)
+                return
+            tries += 1
 
     def _feed(self, data: bytes) -> bool:
         """The token path. Returns true if the request's task has something to do."""
@@ -78,6 +102,7 @@ class Leg:
                 return self._reply.send(spliced) if spliced else False
             self._reply.queue(spliced)
             self._close_lane()
+        self._reads += 1
         while data:
             data = self._feed_one(data)
             if self._lane and data:

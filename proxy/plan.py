@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from backends import resume
+from backends.limits import within_context
 from backends.link import Link
+from backends.tool_grammar import ToolGrammar, tool_grammar_for
 from middleware.errors import ApiError, invalid
 from middleware.request import ChatRequest
 from middleware.splitter import Splitter
-from middleware.switches import EFFORT
+from middleware.switches import EFFORT, nearest
 from middleware.switching import switched
 from proxy.settings import ModelRule, Settings
 
@@ -16,6 +18,7 @@ T = TypeVar("T")
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 _OWN_IDS = ("return_token_ids", "return_prompt_token_ids")  # which we can give from a stream's final ids
+_JOINED = "the engine joins this model's thinking to its answer"
 
 
 @dataclass(slots=True)
@@ -25,7 +28,10 @@ class Plan:
     reserve: int = 0
     wrap_up: str = ""
     defer_grammar: bool = False
-    start_from_ids: bool = False
+    tools_bind: bool = False  # the deferred grammar is, or includes, the engine's own for tool calls
+    start_from_ids: bool = False  # even the first leg is given its prompt as ids
+    past_thinking: bool = False  # the prompt has closed the thinking
+    ends_at_cut: bool = False  # no leg can follow a cut, so the operator's cap ends the choice
     hold_calls: bool = False
     stops: tuple[str, ...] = ()
     skipped: list[str] = field(default_factory=list)  # defaults that cannot apply
@@ -37,7 +43,10 @@ class Plan:
 
 
 async def make_plan(request: ChatRequest, link: Link, settings: Settings) -> Plan:
-    plan = await _with_format(request, link, settings) if link.profile.format else _without_format(request, link)
+    profile = link.profile
+    if profile.context and (request.max_tokens or 0) >= profile.context:
+        request = within_context(request, profile)
+    plan = await _with_format(request, link, settings) if profile.format else _without_format(request, link)
     plan.hold_calls = settings.hold_tool_calls
     return plan
 
@@ -46,44 +55,63 @@ async def _with_format(request: ChatRequest, link: Link, settings: Settings) -> 
     profile, wishes = link.profile, request.wishes
     assert profile.format is not None
     rule, switch = settings.rule_for(profile.model), profile.switch
-    plan = Plan(request.with_body(switched(request.body, wishes, switch)))
+    plan = Plan(request.with_body(switched(request.body, wishes, switch, profile.efforts)))
     plan.wrap_up = _either(rule.wrap_up, settings.wrap_up)
-    reserve = _either(rule.answer_reserve, settings.answer_reserve)
-    plan.reserve = _either(wishes.reserve, min(reserve, request.max_tokens // 2) if request.max_tokens else reserve)
+    reserve, limit = _either(rule.answer_reserve, settings.answer_reserve), profile.output_limit(0, request.max_tokens)
+    plan.reserve = _either(wishes.reserve, min(reserve, limit // 2) if limit else reserve)
     plan.budget, asked_by = _budget(request, rule, link)
     if wishes.reserve:
         asked_by = asked_by or "answer_reserve"
     if plan.budget == 0 and switch and switch.off is not None and switch.given(request.body) is None:
         plan.request = request.with_body(switch.set(request.body, False))
     request = plan.request
-    if not (plan.governed or request.constrained or request.body.get("stop")):
+    tool_grammar = await tool_grammar_for(link, request) if _thinking_is_on(request, link) else None
+    tools_bind = tool_grammar in (ToolGrammar.NONE_KEEPS_TOOLS, ToolGrammar.NONE_DROPS_TOOLS)
+    if not (plan.governed or request.constrained or tools_bind or request.body.get("stop") or profile.wire.joins):
         return plan
 
     start = await link.expected_start(request, profile.grammar)
     may_think = _may_think(start, request, link)
+    if may_think and profile.wire.joins and wishes.hide:
+        raise _refusal("include_reasoning", _JOINED)
     if not may_think:
         plan.reserve = 0
         if not (start.undecided or profile.format.reopen):
             plan.budget = None
-    if request.constrained and may_think and not profile.wire.gates:
+    # Releases that are old enough to drop ids also let a grammar past some of their parsers.
+    if (request.constrained or tools_bind) and may_think and (profile.wire.drops_ids or not profile.wire.gates):
+        plan.tools_bind = tools_bind
         plan.defer_grammar = _either(rule.schema_after_thinking, settings.schema_after_thinking)
-        if not plan.defer_grammar:
+        plan.start_from_ids = plan.defer_grammar and tool_grammar is ToolGrammar.NONE_DROPS_TOOLS
+        if not (plan.defer_grammar or profile.wire.gates):
             plan.budget, plan.reserve = None, 0  # there will be no thinking
     if request.continued and not may_think and resume.gate_would_stay_shut(link, request):
-        plan.start_from_ids, asked_by = True, asked_by or "continue_final_message"
+        plan.start_from_ids = plan.past_thinking = True
+        asked_by = asked_by or "continue_final_message"
 
-    if plan.governed and (obstacle := await _obstacle(request, link)):
-        if asked_by and (may_think or plan.start_from_ids):
-            raise _refusal(asked_by, obstacle)
-        if may_think and rule.max_budget is not None and (request.max_tokens or rule.max_budget + 1) > rule.max_budget:
-            raise _refusal("max_tokens", f"it must be at most the cap on thinking, {rule.max_budget}, since {obstacle}")
-        wanted = {"budget": plan.budget is not None, "reserve": plan.reserve, "schema": plan.defer_grammar}
-        plan = Plan(request, skipped=[name for name, value in wanted.items() if value])
+    if plan.governed:
+        uncuttable = await _why_no_cut(plan, link)
+        if obstacle := uncuttable or (None if request.has_media else resume.why_no_later_leg(link, request)):
+            if asked_by and (may_think or plan.past_thinking):
+                raise _refusal(asked_by, obstacle)
+            plan = _without_legs(plan, rule.max_budget if may_think else None, uncuttable)
     if may_think:
         _take_stops(plan, link)
-    if plan.defer_grammar:
+    if plan.defer_grammar and request.constrained:
         await link.check_grammar(request)
     return plan
+
+
+def _without_legs(plan: Plan, cap: int | None, uncuttable: str | None) -> Plan:
+    """Returns a plan with one leg, which skips the operator's defaults and keeps only the cap on thinking."""
+    request = plan.request
+    wanted = {"budget": plan.budget not in (None, cap), "reserve": plan.reserve, "schema": plan.defer_grammar}
+    plain = Plan(request, tools_bind=plan.tools_bind, skipped=[name for name, value in wanted.items() if value])
+    if cap is not None and (request.max_tokens or cap + 1) > cap:
+        if uncuttable:
+            raise _refusal("max_tokens", f"it must be at most the cap on thinking, {cap}, since {uncuttable}")
+        plain.budget, plain.ends_at_cut = cap, True
+    return plain
 
 
 def _without_format(request: ChatRequest, link: Link) -> Plan:
@@ -109,21 +137,28 @@ def _budget(request: ChatRequest, rule: ModelRule, link: Link) -> tuple[int | No
     ):
         budget, asked_by = 0, wishes.on_field
     if budget is None and not wishes.unlimited:
-        budget = next((tokens for level, tokens in rule.effort_budgets.items() if level == wishes.effort), rule.budget)
+        by_level = {str(level): tokens for level, tokens in rule.effort_budgets.items()}
+        level = nearest(by_level, wishes.effort) if wishes.effort and wishes.on else None
+        budget = by_level[level] if level else rule.budget
     return min((each for each in (budget, rule.max_budget) if each is not None), default=None), asked_by
 
 
 def _may_think(start: Splitter, request: ChatRequest, link: Link) -> bool:
     if start.thinking or (request.continued and not link.dialect.appends_continuation):
         return True  # a template decides how a continued message ends, and we see that only with the prompt
+    return start.state.name in ("start", "header") and _thinking_is_on(request, link)
+
+
+def _thinking_is_on(request: ChatRequest, link: Link) -> bool:
     switch = link.profile.switch
-    on = switch.given(request.body) if switch else None
-    return start.state.name in ("start", "header") and _either(on, not link.profile.off_by_default)
+    return _either(switch.given(request.body) if switch else None, not link.profile.off_by_default)
 
 
-async def _obstacle(request: ChatRequest, link: Link) -> str | None:
-    """Why this request cannot have a second leg."""
-    profile = link.profile
+async def _why_no_cut(plan: Plan, link: Link) -> str | None:
+    """Returns the reason why this request's thinking cannot be cut and closed, if there is one."""
+    profile, request = link.profile, plan.request
+    if profile.wire.joins:
+        return _JOINED
     if not (profile.tokenizes and profile.renders):
         return "the engine does not tokenize chats"
     if not profile.grammar.replayable or (profile.format and profile.format.engine_only):
@@ -132,10 +167,8 @@ async def _obstacle(request: ChatRequest, link: Link) -> str | None:
         return f"`{option}` needs the reply in one piece"
     if request.has_structural_tag:
         return "a structural tag cannot be resumed"
-    if request.has_media and not await resume.continues_by_message(link, request):
+    if request.has_media and (plan.start_from_ids or not await resume.continues_by_message(link, request)):
         return "this model cannot be continued with its images"
-    if request.forces_tool and resume.needs_completions(link, request):
-        return "this engine cannot force a tool call after the thinking is cut"
     return None
 
 

@@ -14,7 +14,7 @@ from backends.pool import Pool
 from backends.probe import probe
 from backends.profile import Listed, Profile
 from middleware.errors import ApiError
-from proxy import metrics
+from proxy import findings, metrics
 from proxy.catalogue import Catalogue
 from proxy.pump import Connections
 from proxy.settings import Settings
@@ -107,10 +107,12 @@ SERVICE = web.AppKey("service", Service)
 
 @contextlib.asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Service]:
-    catalogue = Catalogue(settings)
+    catalogue, warnings = Catalogue(settings), findings.Warnings()
 
     async def probe_model(client: EngineClient, model: Listed, headers: Headers) -> Profile:
-        return await probe(client, model, headers, catalogue.formats, catalogue.pin_for(model.name))
+        profile = await probe(client, model, headers, catalogue.formats, catalogue.pin_for(model.name))
+        warnings.log(client.url, profile)
+        return profile
 
     async with new_session() as session:
 

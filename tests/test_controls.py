@@ -317,11 +317,13 @@ async def test_a_stop_string_with_a_marker_keeps_its_plain_meaning(dialect, budg
 
 
 async def test_an_engine_that_ignores_the_ids_is_noticed(dialect):
-    async with scripted(dialect, ids_on_chat=False, tool_parser=True) as client:
+    async with scripted(dialect, tool_parser=True) as client:
+        await client.chat()
+        client.engine.ids_on_chat = False  # after the probe, which would have noticed
         reply = await client.both(thinking_budget=5, logprobs=True, top_logprobs=1)
         assert reply.split == ("Start at 2", SUM_ANSWER)
         assert client.engine.generations[-1].body["max_tokens"] > 16
-        assert (await client.chat(WEATHER, tools=TOOLS, thinking_budget=2)).error["code"] == "cannot_continue"
+        assert (await client.chat(WEATHER, tools=TOOLS, thinking_budget=2)).error["code"] == "unsupported_control"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,68 @@
+"""Finds the effort levels that a model really has, and how a request must give them."""
+
+import asyncio
+import re
+from collections import defaultdict
+from itertools import groupby
+
+from backends.template import Prompt, Template
+from backends.trial import Trials
+from middleware.events import Json
+from middleware.switches import ANY_EFFORT, EFFORTS, Efforts
+
+_LEVELS = EFFORTS[1:]
+_COMMON = ("low", "medium", "high")  # which every release of both engines accepts
+
+
+async def find_efforts(template: Template, trials: Trials, thinking_on: Json, off: Prompt | None) -> Efforts:
+    """Renders each level, and keeps those that the chat route accepts too.
+
+    The request's own field is preferred to a template variable. It is the only one that vLLM reads for gpt-oss,
+    and the only one that it accepts for Mistral's tokenizers.
+    """
+
+    async def rendered(way: Efforts) -> dict[str, Prompt]:
+        prompts = await asyncio.gather(*(template.render(way.set(thinking_on, level)) for level in _LEVELS))
+        # A template refuses a level that it does not know, or takes it for off.
+        pairs = zip(_LEVELS, prompts, strict=True)
+        return {level: prompt for level, prompt in pairs if prompt and not (off and off.shape == prompt.shape)}
+
+    async def accepted(way: Efforts, levels: list[str]) -> tuple[str, ...]:
+        verdicts = await asyncio.gather(*(trials.accepts(way.set(thinking_on, level)) for level in levels))
+        return tuple(level for level, verdict in zip(levels, verdicts, strict=True) if verdict)
+
+    if _differ(by_field := await rendered(ANY_EFFORT)):
+        return Efforts(as_field=await accepted(ANY_EFFORT, real_levels(by_field)), distinct=True)
+    variable = Efforts(as_variable=_LEVELS)
+    if _differ(by_variable := await rendered(variable)):
+        levels = real_levels(by_variable)
+        as_field, as_variable = await asyncio.gather(accepted(ANY_EFFORT, levels), accepted(variable, levels))
+        return Efforts(as_field, as_variable, distinct=True)
+    # The template ignores the effort. It is still passed on, since the engine's parsers may read it.
+    return Efforts(as_field=_COMMON if by_field and await accepted(ANY_EFFORT, ["high"]) else ())
+
+
+def _differ(prompts: dict[str, Prompt]) -> bool:
+    """Whether the template treats any two levels differently, if only by refusing one."""
+    return 0 < len(prompts) < len(_LEVELS) or len({prompt.shape for prompt in prompts.values()}) > 1
+
+
+def real_levels(prompts: dict[str, Prompt]) -> list[str]:
+    """Leaves out the levels for which the template only falls back to another level.
+
+    Several levels then give one prompt. The real one is the one that this prompt alone names. Failing that, the
+    real ones are those next to the middle of the scale, since that is where a default lies.
+    """
+    alike: defaultdict[str, list[str]] = defaultdict(list)
+    for level, prompt in prompts.items():
+        alike[prompt.shape].append(level)
+
+    def names(shape: str, level: str) -> bool:
+        return bool(re.search(rf"\b{level}\b", shape, re.IGNORECASE))
+
+    real: list[str] = []
+    for shape, levels in alike.items():
+        named = [level for level in levels if [each for each in alike if names(each, level)] == [shape]]
+        neighbours = [list(run) for inside, run in groupby(prompts, levels.__contains__) if inside]
+        real += named or max(neighbours, key=lambda run: ("medium" in run, "high" in run, len(run)))
+    return sorted(real, key=_LEVELS.index)

@@ -1,0 +1,64 @@
+"""Finds how long an output may really be, which is often less than the listed context allows.
+
+No route tells these limits, but each engine names them when it refuses a request that asks for too much.
+"""
+
+import re
+
+from backends.dialects import SGLANG
+from backends.errors import EngineError
+from backends.profile import Profile
+from backends.trial import Trials
+from middleware.errors import ApiError
+from middleware.events import Json
+from middleware.request import ChatRequest
+
+_VLLM_LIMIT = re.compile(r"max_tokens=(\d+)")
+_SGLANG_LIMIT = re.compile(r"context length (?:is|of) (\d+) tokens.* (\d+) tokens from the input", re.DOTALL)
+_TOO_MUCH = re.compile(r"maximum context length|max_model_len|max_total_tokens|tokens'? is too large")
+
+
+async def find_limits(trials: Trials, profile: Profile, prompt_tokens: int) -> None:
+    """Corrects the profile's limits. `prompt_tokens` is the length of the sample question's prompt."""
+    if not (profile.context and prompt_tokens):
+        return
+    if profile.wire.dialect is SGLANG:
+        # It is bound by its KV pool too, and counts a speculative decoder's draft tokens as input.
+        if found := _SGLANG_LIMIT.search(await _refusal(trials, {"max_tokens": profile.context})):
+            profile.context = min(int(found[1]) - max(int(found[2]) - prompt_tokens, 0), profile.context)
+        return
+
+    room = profile.context - prompt_tokens
+
+    async def limit_for(max_tokens: int | None) -> int | None:
+        found = _VLLM_LIMIT.search(await _refusal(trials, {"max_tokens": max_tokens, "min_tokens": room + 1}))
+        return int(found[1]) if found and int(found[1]) < room else None
+
+    # `max_new_tokens` in vLLM's generation config is a default, or a cap if the operator has overridden it.
+    if default := await limit_for(None):
+        profile.default_limit, profile.hard_limit = default, await limit_for(room)
+
+
+def within_context(request: ChatRequest, profile: Profile) -> ChatRequest:
+    """Returns the request with the limit that the context leaves, in place of one that does not fit.
+
+    Only the engine knows the prompt's length, so the limit is left to it, unless it would apply a smaller default.
+    """
+    body = {name: value for name, value in request.body.items() if name not in ("max_tokens", "max_completion_tokens")}
+    too_large = profile.context and (request.max_tokens or 0) >= profile.context
+    if profile.context and too_large and profile.default_limit:
+        body["max_tokens"] = profile.context - 1
+    return request.with_body(body)
+
+
+def asks_too_much(error: ApiError) -> bool:
+    """Whether the engine refused a request because its prompt and output would not fit the context."""
+    return isinstance(error, EngineError) and error.status == 400 and bool(_TOO_MUCH.search(error.message))
+
+
+async def _refusal(trials: Trials, options: Json) -> str:
+    try:
+        await trials.chat(options)
+    except EngineError as error:
+        return error.message
+    return ""

@@ -1,0 +1,102 @@
+"""Checks what the proxy relies on, through the routes that requests will use.
+
+Old releases, gateways and a few models' own parsers each break one of these things, and none says so.
+"""
+
+import asyncio
+from dataclasses import replace
+
+from backends.dialects import SGLANG, VLLM
+from backends.errors import unless_hidden
+from backends.profile import Profile, Wire
+from backends.trial import Trial, Trials
+from middleware.events import Json
+
+_EXTRA_TOKENS = 8
+
+
+async def verify_stream(trials: Trials, profile: Profile, thinking_on: Json) -> Wire:
+    """Returns the wire, corrected by what a reply with thinking in it shows.
+
+    Where the stream cannot be read reliably, the engine's own parser is left in charge.
+    """
+    wire = trials.wire
+    # With ids on the stream, requests leave special tokens out of the text, so this trial does too.
+    as_sent = {**thinking_on, "skip_special_tokens": None} if wire.has_ids else thinking_on
+    seen = await _until_a_marker(trials, profile, as_sent)
+    if any(trial.thinking for trial in seen):
+        wire = replace(wire, splits=True, gates=True)
+    elif wire.dialect is SGLANG and not wire.gates and wire.parses_tools is None:  # it has not named its parsers
+        separated = await trials.attempt({**thinking_on, "separate_reasoning": True})
+        wire = replace(wire, gates=bool(separated and separated.thinking))
+
+    if wire.has_ids and any(trial.lost_ids for trial in seen):
+        return replace(wire, drops_ids=True, drops_markers=True, has_ids=False, splits=True)
+    if wire.splits:
+        return wire
+    if wire.has_ids:
+        wire = replace(wire, delays_markers=any(_has_late_marker(trial, profile) for trial in seen))
+    elif any(_lacks_marker(trial, profile) for trial in seen):
+        return replace(wire, drops_markers=True, splits=True)
+    # Without the prompt, only the engine's parser knows whether a reply begins inside the thinking.
+    return replace(wire, splits=wire.gates and not profile.renders)
+
+
+async def verify_legs(trials: Trials, profile: Profile, prompt: list[int]) -> None:
+    """Finds which routes continue from token ids, and what such a request may hold."""
+    wire = profile.wire
+    longer = [*prompt, *profile.lead[0] * _EXTRA_TOKENS]
+    on_chat, on_completions, takes_bias = await asyncio.gather(
+        trials.attempt({**wire.dialect.prompt_ids(longer), "max_tokens": 1}),
+        unless_hidden(lambda: trials.complete(longer)),
+        trials.accepts({"logit_bias": {str(prompt[0]): -100}}),
+    )
+    # An engine that ignores the ids counts the question's own prompt. For Kimi K3, any count is a little short.
+    uncounted = len(longer) - (on_chat.prompt_tokens if on_chat else 0)
+    profile.ids_on_chat = 0 <= uncounted < _EXTRA_TOKENS // 2
+    profile.wire = replace(
+        wire,
+        ids_on_completions=on_completions is not None,
+        takes_bias=takes_bias,
+        uncounted_prompt=uncounted if profile.ids_on_chat else 0,
+    )
+
+
+async def reads_only_guided_fields(trials: Trials, profile: Profile) -> bool:
+    """Whether this is a vLLM that is older than `structured_outputs`, and so takes any value for it."""
+    if profile.wire.dialect is not VLLM or (profile.renders and profile.ids_on_chat):
+        return False
+    return await trials.accepts({"structured_outputs": "not an object"})
+
+
+async def _until_a_marker(trials: Trials, profile: Profile, options: Json) -> list[Trial]:
+    """Runs trials until the model has written a marker. After a prompt that opens the thinking, that takes long."""
+    format, atoms = profile.format, profile.grammar.by_id
+    attempts = [options]
+    if format and (closers := [profile.token_ids[end] for end in format.end if end in profile.token_ids]):
+        attempts += {**options, "logit_bias": {str(closers[0]): 100}, "max_tokens": 3}, trials.long(options)
+    elif format and not profile.tokenizes and trials.wire.has_ids:
+        attempts = [trials.long(options)]
+    seen = []
+    for attempt in attempts:
+        if trial := await trials.attempt(attempt):
+            seen.append(trial)
+            if trial.ended_by_itself or not trial.ids or not atoms.keys().isdisjoint(trial.ids):
+                break
+    return seen
+
+
+def _has_late_marker(trial: Trial, profile: Profile) -> bool:
+    atoms = profile.grammar.by_id
+    return any(
+        atoms[token].text not in step.text and atoms[token].text in trial.text
+        for step in trial.steps
+        for token in step.ids or ()
+        if token in atoms
+    )
+
+
+def _lacks_marker(trial: Trial, profile: Profile) -> bool:
+    atoms = profile.grammar.by_id
+    written = trial.ids[:-1] if trial.ended_by_itself else trial.ids  # the token that ends a turn has no text
+    return any(atoms[token].text not in trial.text for token in written if token in atoms)
