@@ -24,6 +24,9 @@ class Family:
     # When it thinks.
     cue: str = ""  # a regex for what comes just before a turn, with ~~ for each edge of an added token
     thinks: str = ""  # a regex; if the prompt matches it and leaves the choice open, the model thinks
+    switch_on: dict = field(default_factory=dict)  # the request fields that turn thinking on at the engine alone
+    switch_off: dict = field(default_factory=dict)
+    interrupts: bool = False  # whether it may think again in the middle of an answer
 
     # What it writes.
     opener: str = "<think>"
@@ -37,7 +40,8 @@ class Family:
     call_end: str = None  # what ends the turn after a call, if not `ends[0]`
     tool_opener: str = "<tool_call>"
 
-    # For each engine that serves it: `tool_parser`, `reasoning_parser`, and any `flags` and changes to `config`.
+    # For each engine that serves it: `tool_parser`, `reasoning_parser`, and any `flags`, changes to `config`,
+    # and `packages` that the engine's environment lacks.
     vllm: dict = None
     sglang: dict = None
 

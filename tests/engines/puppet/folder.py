@@ -34,12 +34,23 @@ def cached_tokenizer(family, cache, python):
     """Gives the folder in `cache` that holds the family's tokenizer. If there is none, `python` writes it."""
     names = ("vocabulary", "special", "plain", "bos", "tekken_version")
     settings = json.dumps({name: getattr(family, name) for name in names})
-    folder = cache / hashlib.sha256(settings.encode() + (HERE / "tokenizer.py").read_bytes()).hexdigest()[:16]
+    key = settings + (HERE / "tokenizer.py").read_text(encoding="utf-8")
+    return _cached(cache, key, lambda folder: [python, "-m", f"{__package__}.tokenizer", folder, settings])
+
+
+def cached_packages(requirements, cache, python):
+    """Gives a folder in `cache` that holds these packages, for PYTHONPATH."""
+    install = [python, "-m", "pip", "install", "--quiet", "--no-deps", *requirements, "--target"]
+    return _cached(cache, " ".join(requirements), lambda folder: [*install, folder])
+
+
+def _cached(cache, key, command_to_fill):
+    folder = cache / hashlib.sha256(key.encode()).hexdigest()[:16]
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            (unfinished := Path(scratch, "tokenizer")).mkdir()
-            subprocess.run([python, "-m", f"{__package__}.tokenizer", unfinished, settings], check=True, cwd=ROOT)
+            (unfinished := Path(scratch, "unfinished")).mkdir()
+            subprocess.run(command_to_fill(unfinished), check=True, cwd=ROOT)
             if not folder.exists():  # another process may have been quicker
                 unfinished.rename(folder)
     return folder

@@ -69,7 +69,7 @@ class Reply:
         self._turns = Turns(puppet.family, script, wants_to_think, puppet.as_bytes)
         self._plans, self._wanted = [], None
         self._record = functools.partial(puppet.scripts.record, name, uuid.uuid4().hex)
-        self._record(prompt_ids=list(prompt_ids), prompt_pieces=pieces, turn_start=self.written)
+        self._record(prompt_ids=list(prompt_ids), prompt_pieces=pieces, turn_start=fenced[start:])
 
     def choices(self):
         """Gives the tokens that may come next, best first. The last resort is to end the turn."""

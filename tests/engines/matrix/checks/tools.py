@@ -1,0 +1,114 @@
+"""Tool calls, and the loops that follow them."""
+
+import json
+
+from tests.engines.matrix.exchange import ANYTHING, AS_IN_THE_IDS, THOUGHT, Such
+from tests.harness import CITY, TOOLS, WEATHER, assistant, user
+
+from .controls import LONG, within
+from .registry import check, only_if
+
+CALL = {"call": True}
+ASKED = [user(WEATHER)]
+NAMED = {"type": "function", "function": {"name": "get_weather"}}
+STRICT_TOOLS = [
+    {
+        "type": "function",
+        "function": {**TOOLS[0]["function"], "strict": True, "parameters": {**CITY, "additionalProperties": False}},
+    }
+]
+PLAN = "The zebra plan is to ask the tool."
+
+
+def expect_the_call(exchange, thinking=THOUGHT, finish="tool_calls", **others):
+    blank = Such("nothing but whitespace", lambda text: not text.strip())
+    exchange.expect(thinking, blank, [("get_weather", {"city": "Paris"})], finish, **others)
+
+
+@check()
+async def tool_used(ask):
+    expect_the_call(await ask(CALL, ASKED, tools=TOOLS))
+
+
+@check()
+async def tool_unused(ask):
+    (await ask(tools=TOOLS)).expect()
+
+
+@check()
+async def tool_strict(ask):
+    expect_the_call(await ask(CALL, ASKED, tools=STRICT_TOOLS))
+
+
+@check()
+async def tool_one_at_a_time(ask):
+    expect_the_call(await ask(CALL, ASKED, tools=TOOLS, parallel_tool_calls=False))
+
+
+@check()
+async def tool_required(ask):
+    expect_the_call(await ask(CALL, ASKED, tools=TOOLS, tool_choice="required"))
+
+
+@check()
+async def tool_named(ask):
+    finish = Such("tool_calls, or stop as OpenAI gives", ("tool_calls", "stop").count)
+    expect_the_call(await ask(CALL, ASKED, tools=TOOLS, tool_choice=NAMED), finish=finish)
+
+
+@check(applies=only_if(lambda family: not family.next_message))
+async def tool_used_with_no_closer(ask):
+    # Newlines before the call may count as thinking or not, so the text is judged and the count is not.
+    expect_the_call(await ask(CALL | {"close": False}, ASKED, tools=TOOLS), counted_tokens=ANYTHING)
+
+
+@check()
+async def tool_used_after_a_cut(ask):
+    exchange = await ask(LONG | CALL, ASKED, tools=TOOLS, thinking_budget=20)
+    expect_the_call(exchange, AS_IN_THE_IDS, reasoning_tokens=within(20))
+
+
+@check()
+async def tool_unused_after_a_cut(ask):
+    (await ask(LONG, tools=TOOLS, thinking_budget=5)).expect(AS_IN_THE_IDS, reasoning_tokens=within(5))
+
+
+@check()
+async def tool_required_after_a_cut(ask):
+    exchange = await ask(LONG | CALL, ASKED, tools=TOOLS, tool_choice="required", thinking_budget=20)
+    expect_the_call(exchange, AS_IN_THE_IDS, reasoning_tokens=within(20))
+
+
+def loop(question, call_id="abc123XYZ", content="", arguments='{"city": "Paris"}', **thinking):
+    """Gives the messages of a loop's second request. Mistral's models need an id of nine letters or digits."""
+    call = {"id": call_id, "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": call_id, "content": "Sunny."}
+    return [question, assistant(content, tool_calls=[call], **thinking), result]
+
+
+# vLLM reads one of these fields, and SGLang the other.
+PLAN_FOR_THE_ENGINE = {"reasoning": PLAN, "reasoning_content": PLAN}
+THE_PLAN_ONCE = Such(f"one that holds {PLAN!r} exactly once", lambda prompt: prompt.count(PLAN) == 1)
+
+
+@check()
+async def tool_loop(ask):
+    exchange = await ask(messages=loop(user(WEATHER), reasoning_content=PLAN), tools=TOOLS)
+    exchange.expect(AS_IN_THE_IDS)  # some templates close the thinking after a tool's result
+
+
+@check()
+async def tool_loop_with_the_thinking_kept(ask):
+    alone = {"messages": loop(user(WEATHER), **PLAN_FOR_THE_ENGINE)}
+    exchange = await ask(messages=loop(user(WEATHER), reasoning_content=PLAN), tools=TOOLS, alone=alone)
+    exchange.expect_prompt(THE_PLAN_ONCE)
+
+
+@check()
+async def tool_loop_with_the_thinking_dropped(ask):
+    first = await ask(CALL | {"thought": PLAN}, ASKED, tools=TOOLS)
+    expect_the_call(first, PLAN)
+    reply = first.reply
+    turn = first.body["messages"][0], reply.call_ids[0], reply.content, json.dumps(json.loads(reply.calls[0][1]))
+    exchange = await ask(messages=loop(*turn), tools=TOOLS, alone={"messages": loop(*turn, **PLAN_FOR_THE_ENGINE)})
+    exchange.expect_prompt(THE_PLAN_ONCE)

@@ -1,0 +1,46 @@
+"""Decides whether a failure is the engine's, by sending the same request straight to it.
+
+That the engine alone does not split without a parser, has no budgets, or binds a grammar over the thinking excuses
+nothing: those are what the proxy is for.
+"""
+
+COUNTS = {"counted_tokens", "reasoning_tokens", "completion_tokens", "prompt_tokens", "estimated"}
+CONTROLS = {"thinking_budget", "answer_reserve", "stop", "reasoning_effort"}
+
+
+async def excuse_for(mismatch, engine_splits):
+    """Gives the reason for which a mismatch is excused, or None, and the engine's own exchange.
+
+    `engine_splits` says that the engine's parser is in charge, since it cannot be bypassed.
+    """
+    if "contract" in mismatch.differences:
+        return None, None
+    alone = await mismatch.exchange.at_the_engine_alone()
+    return _reason(mismatch, alone, engine_splits), alone
+
+
+def _reason(mismatch, alone, engine_splits):
+    ours = mismatch.exchange
+    wrong = mismatch.differences.keys() - COUNTS
+    also_wrong = alone.differences(mismatch.expected, tidy=lambda text: text.strip("\n")).keys()
+    if "status" in wrong:
+        # An error of ours is no better than the engine's unless it is of the same class.
+        same_error = "status" in also_wrong and ours.reply.status // 100 == alone.reply.status // 100
+        return "the engine refuses the request" if same_error and not ours.must_be_served else None
+    if not wrong or not wrong <= also_wrong:
+        return None
+    if "prompt" in wrong:
+        return "the engine's own prompt lacks it"
+
+    has_parser = ours.asker.set_up.reasoning_parser
+    has_controls = bool(CONTROLS & ours.body.keys())
+    if any(leg.overruled for leg in alone.legs):
+        asks_for_a_grammar = "tools" in ours.body or "response_format" in ours.body
+        if asks_for_a_grammar and (has_controls or not has_parser):
+            return None
+        return "the engine's grammar forbids the reply"
+    if "calls" in wrong and ("thinking" not in wrong or engine_splits):
+        return "the engine does not parse the call"
+    if has_parser and engine_splits and not has_controls:
+        return "the engine's reasoning parser splits it wrongly"
+    return None
