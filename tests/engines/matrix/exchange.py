@@ -11,7 +11,7 @@ from tests.harness import CHAT, Result, Said, chat_body, read_reply, user
 
 THOUGHT, ANSWER = Script.thought, Script.answer
 QUESTION = "What is 2 + 3?"
-MAX_TOKENS = 400  # so that a model which a grammar has trapped comes to an end
+MAX_TOKENS = 200  # so that a model which a grammar has trapped comes to an end
 PROXY_FIELDS = ("enable_thinking", "thinking_budget", "answer_reserve")
 AS_IN_THE_IDS = object()
 

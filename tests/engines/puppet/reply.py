@@ -53,6 +53,11 @@ class Plan:
     def goes_on_from(self, written):
         return len(self.whole) > len(written) and self.whole.startswith(written)
 
+    def variants(self, written):
+        """Gives this plan and, for a grammar that forbids the whitespace which comes next, one without that."""
+        rest = self.whole[len(written) :]
+        return [self, Plan(written + rest.lstrip(), {})] if rest[:1].isspace() and rest.strip() else [self]
+
 
 class Reply:
     """One request. What follows the prompt's last cue is the turn so far, whoever wrote it."""
@@ -77,6 +82,7 @@ class Reply:
         if not self._plans:
             plans = (self._plan(head, text) for head, text in self._turns.after(self.written))
             self._plans = [plan for plan in plans if plan.goes_on_from(self.written)]
+        self._plans = [variant for plan in self._plans for variant in plan.variants(self.written)]
         tokens = list(dict.fromkeys([*map(self._next_token, self._plans), *self.puppet.end_ids]))
         self._wanted = tokens[0]
         return tokens
@@ -98,6 +104,6 @@ class Reply:
         offset = len(self.written)
         if offset in plan.tokens:
             return plan.tokens[offset]
-        # The turn so far ends inside one of the plan's tokens, so take the longest token that fits.
+        # The plan has no token that begins here, so take the longest token that fits.
         beginnings = (plan.whole[offset : offset + size] for size in range(LONGEST_PIECE, 0, -1))
         return next(self.puppet.ids[piece] for piece in beginnings if piece in self.puppet.ids)

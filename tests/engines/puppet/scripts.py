@@ -34,7 +34,7 @@ class Script:
     close: bool = True  # if not, the thought runs straight into the call or the end of the turn
     answer: str = "The answer is **5**."
     call: bool = False  # whether it calls get_weather in place of answering
-    forced: list = field(default_factory=lambda: ['{"answer": 5}', '{"answer":5}'])  # if a grammar forbids the answer
+    forced: list = field(default_factory=lambda: ['{"answer": 5}'])  # if a grammar forbids the answer
     raw: str = None  # the whole turn, without its end token; once somebody else changes it, the fields above apply
     after_cut: str = None  # what it writes in place of the answer if somebody else closed its thinking
 

@@ -8,7 +8,6 @@ FORCED_CALLS = [
     '[{"name": "get_weather", "arguments": {"city": "Paris"}}]',
     '{"city": "Paris"}',
 ]
-FORCED_CALLS += [call.replace(" ", "") for call in FORCED_CALLS]
 
 
 class Turns:

@@ -22,7 +22,7 @@ async def budget(ask):
 
 @check()
 async def budget_not_reached(ask):
-    (await ask(thinking_budget=200)).expect()
+    (await ask(thinking_budget=100)).expect()
 
 
 @check()
