@@ -14,6 +14,8 @@ from proxy.server import listening
 from tests.engines.truth import decode
 from tests.harness import CHAT, WEATHER, assistant, proxy_process, user
 
+QUESTION = f"{WEATHER} script:call"
+
 
 def get_weather(city: str) -> str:
     """Tells the weather."""
@@ -28,12 +30,12 @@ async def two_proxies(engine, redis):
         one.engine, turns, seen = engine, itertools.cycle([one, other]), []
 
         async def balance(request):
-            body = {**await request.json(), "return_token_ids": True, "temperature": 0, "max_tokens": 50}
+            body = {**await request.json(), "return_token_ids": True, "temperature": 0, "max_tokens": 80}
             response = await next(turns).post(CHAT, body, {"Authorization": request.headers["Authorization"]})
             reply = await response.json()
             ids = reply.get("prompt_token_ids") or reply["choices"][0]["prompt_token_ids"]
             seen.append((str(body["messages"]), await decode(one, ids), reply["choices"][0]["message"]))
-            if len(seen) > 1:  # the tiny model was never taught to stop calling
+            if len(seen) > 1:  # the script would go on calling
                 reply["choices"][0].update(message=assistant("Done."), finish_reason="stop")
             return web.json_response(reply)
 
@@ -45,7 +47,7 @@ async def two_proxies(engine, redis):
 
 async def langchain_loop(url):
     model = ChatOpenAI(model="tiny-think", base_url=url, api_key="k", max_retries=0)
-    await create_agent(model, [get_weather]).ainvoke({"messages": [user(WEATHER)]})
+    await create_agent(model, [get_weather]).ainvoke({"messages": [user(QUESTION)]})
 
 
 async def agents_loop(url):
@@ -53,13 +55,13 @@ async def agents_loop(url):
     async with openai.AsyncOpenAI(base_url=url, api_key="k", max_retries=0) as client:
         model = agents.OpenAIChatCompletionsModel("tiny-think", client)
         await agents.Runner.run(
-            agents.Agent("weather", model=model, tools=[agents.function_tool(get_weather)]), WEATHER
+            agents.Agent("weather", model=model, tools=[agents.function_tool(get_weather)]), QUESTION
         )
 
 
 @pytest.mark.parametrize("loop", [langchain_loop, agents_loop])
-async def test_the_engine_sees_the_thinking_again(engine, redis, loop):
-    async with two_proxies(engine, redis) as (url, seen):
+async def test_the_engine_sees_the_thinking_again(puppet, redis, loop):
+    async with two_proxies(puppet, redis) as (url, seen):
         await loop(url)
     (_, _, first), (messages, prompt, _) = seen
     assert first["reasoning_content"] not in messages and "Sunny" in prompt

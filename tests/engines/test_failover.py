@@ -1,27 +1,25 @@
 """A real engine is killed in mid-thought, and its twin finishes the reply."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.engines import rig
-from tests.harness import CHAT, FOREVER, chat_body, proxy_before, read_reply
+from tests.harness import CHAT, chat_body, proxy_before, read_reply
 
 TOKENS, EVENTS_BEFORE_KILL = 120, 12
+FOREVER = "script:forever"
 
 
 @pytest.fixture(params=["vllm", "sglang"])
 def twins(request):
     with contextlib.ExitStack() as stack:
-        with ThreadPoolExecutor() as threads:
-            starts = [threads.submit(stack.enter_context, rig.serve(request.param)) for _ in range(2)]
-        yield [start.result() for start in starts]
+        yield [stack.enter_context(rig.serve_puppet(request.param, step_seconds=0.02)) for _ in range(2)]
 
 
 async def test_an_engine_is_killed_in_mid_thought(twins, log):
     from_ids = twins[0].name == "vllm"
-    fields = {"max_tokens": TOKENS, "logprobs": True, **({"return_token_ids": True} if from_ids else {})}
+    fields = {"max_tokens": TOKENS, "return_token_ids" if from_ids else "logprobs": True}
     async with proxy_before(*twins) as client:
         unbroken = await client.chat(FOREVER, stream=True, **fields)
         victim, survivor = sorted(twins, key=lambda engine: engine.url != log[-1]["backend"])

@@ -1,5 +1,6 @@
 """Detection on the real engines, with no configuration."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -25,9 +26,11 @@ async def test_renamed_special_markers_and_several_tokens_a_chunk(name, log):
             assert (await client.both(tag, **OFF)).split == ("", "你好 🎉")
 
 
-async def test_check(engine):
-    report = await checked(engine)
+async def test_check(puppet):
+    report = await checked(puppet)
     (model,) = report["backends"][0]["models"]
-    assert report["ok"] and (model["engine"], model["version"]) == (engine.name, rig.engine_version(engine.name))
+    assert report["ok"] and (model["engine"], model["version"]) == (puppet.name, rig.engine_version(puppet.name))
+    added = json.loads((puppet.folder / "tokenizer.json").read_text())["added_tokens"]
+    (closer,) = (token["id"] for token in added if token["content"] == "</think>")
     found = [model["format"], model["marker_ids"]["</think>"], model["switch"]["name"], model["history_field"]]
-    assert found == ["think", 4, "enable_thinking", "reasoning_content"]
+    assert found == ["think", closer, "enable_thinking", "reasoning_content"]

@@ -1,10 +1,21 @@
 """A proxy is killed in mid-thought, and another carries its stream on."""
 
+import pytest
+
+from tests.engines import rig
 from tests.faults import Reader
-from tests.harness import FOREVER, chat_body, proxy_process, until
+from tests.harness import chat_body, proxy_process, until
 
 TOKENS = 150
-LONG = {"max_tokens": TOKENS, "logit_bias": {"2": -100, "4": -100}}  # neither the turn nor the thinking may end
+FOREVER, LONG = "script:forever", {"max_tokens": TOKENS}
+
+
+@pytest.fixture(params=["vllm", "vllm+parser", "sglang"])
+def engine(request):
+    """The puppet, slow enough to be still thinking when the proxy is killed."""
+    name, _, parser = request.param.partition("+")
+    with rig.serve_puppet(name, reasoning_parser=bool(parser), step_seconds=0.02) as running:
+        yield running
 
 
 async def test_a_killed_proxy_is_taken_over(engine, redis):

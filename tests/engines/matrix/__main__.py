@@ -44,7 +44,7 @@ def parse_arguments():
 
 def run_engine(engine, arguments):
     """Runs one engine's set-ups, one after another, and exits with 1 if any check failed."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engine is stopped too
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the engine is killed when this process ends
     failed = False
     for set_up in (set_up for set_up in arguments.set_ups if set_up.engine == engine):
         outcome = run_set_up(set_up, arguments.check)
@@ -56,7 +56,7 @@ def run_engine(engine, arguments):
 
 def run(arguments):
     """Gives whether every check passed or was excused."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers are stopped too
     workers = [multiprocessing.Process(target=run_engine, args=(name, arguments), daemon=True) for name in ENGINES]
     for worker in workers:
         worker.start()

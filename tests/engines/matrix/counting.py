@@ -18,15 +18,17 @@ class Counted:
     prompt_tokens: int
 
 
-def count(family, legs, *, unseen_tokens, has_tools):
-    """Counts a reply from the transcripts of its legs. `unseen_tokens` came last, and are in no transcript."""
+def count(family, legs, *, unseen_token, has_tools):
+    """Counts a reply from the transcripts of its legs. `unseen_token` says that the last is in none of them."""
     first, last = legs[0], legs[-1]
     pieces = [*_turn_in_prompt(last), *last.pieces]
     given = len(_turn_in_prompt(first))  # pieces that the request's own prompt held
     from_prompts = len(pieces) - len(last.pieces)
 
     names = {_fenced(family.closer): CLOSER} | {_fenced(end): END_OF_TURN for end in family.ends}
-    pieces = [names.get(piece, piece.replace(FENCE, b"")) for piece in pieces] + [b"?"] * unseen_tokens
+    pieces = [names.get(piece, piece.replace(FENCE, b"")) for piece in pieces]
+    if unseen_token:
+        pieces.append(END_OF_TURN if last.wants_to_end else b"?")
     offsets = list(itertools.accumulate(map(len, pieces), initial=0))
 
     thinking, tokens, optional = b"", 0, 0

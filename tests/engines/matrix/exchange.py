@@ -131,11 +131,15 @@ class Exchange:
             expected = expected | {"thinking": self.counted().thinking}
         return _compared(expected, actual)
 
+    @property
+    def overruled(self):
+        """Whether a grammar or a ban kept the model from its script. It may have forced the end of the turn."""
+        ended_early = self.reply.choices and self.reply.finish != "length" and "stop" not in self.body
+        return any(leg.overruled for leg in self.legs) or bool(ended_early and not self.legs[-1].wants_to_end)
+
     def counted(self):
         engine = self.asker.client.engine
-        return count(
-            engine.family, self.legs, unseen_tokens=int(engine.name == "sglang"), has_tools="tools" in self.body
-        )
+        return count(engine.family, self.legs, unseen_token=engine.name == "sglang", has_tools="tools" in self.body)
 
     def _miscounts(self, expected):
         if self.reply.error or not self.legs:

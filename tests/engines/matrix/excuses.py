@@ -34,9 +34,9 @@ def _reason(mismatch, alone, engine_splits):
 
     has_parser = ours.asker.set_up.reasoning_parser
     has_controls = bool(CONTROLS & ours.body.keys())
-    if any(leg.overruled for leg in alone.legs):
+    if alone.overruled:
         asks_for_a_grammar = "tools" in ours.body or "response_format" in ours.body
-        if asks_for_a_grammar and (has_controls or not has_parser):
+        if not ours.overruled or (asks_for_a_grammar and (has_controls or not has_parser)):
             return None
         return "the engine's grammar forbids the reply"
     if "calls" in wrong and ("thinking" not in wrong or engine_splits):

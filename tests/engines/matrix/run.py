@@ -45,12 +45,14 @@ async def _run_checks(set_up, engine, checks, judge_the_command):
                 return await _run_once(check, Asker(client, set_up, stream), engine_splits)
 
         async def run_both_ways(check):
-            if check.needs_quiet:
-                return _worse(await run_once(check, stream=True), await run_once(check, stream=False))
             return _worse(*await asyncio.gather(run_once(check, stream=True), run_once(check, stream=False)))
 
-        cells = await asyncio.gather(*(run_both_ways(check) for check in checks if not check.needs_quiet))
-        cells += [await run_both_ways(check) for check in checks if check.needs_quiet]
+        together = await asyncio.gather(*(run_both_ways(check) for check in checks if not check.needs_quiet))
+        cells = {cell.check: cell for cell in together}
+        for check in checks:
+            if check.needs_quiet or _was_estimated(cells[check.name]):
+                cells[check.name] = _worse(await run_once(check, stream=True), await run_once(check, stream=False))
+    cells = list(cells.values())
     return [*cells, _judge_the_command(report, cells)] if judge_the_command else cells
 
 
@@ -65,6 +67,11 @@ async def _run_once(check, asker, engine_splits):
     except Exception:
         return Cell(check.name, FAILED, None, [way], [traceback.format_exc()])
     return Cell(check.name, PASSED)
+
+
+def _was_estimated(cell):
+    """An engine that is too busy to answer an abort in time leaves the proxy with an estimate, as the manual says."""
+    return cell.verdict == FAILED and any(line.startswith("estimated:") for line in cell.details)
 
 
 def _worse(streamed, whole):

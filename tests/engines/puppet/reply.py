@@ -85,6 +85,8 @@ class Reply:
         self._plans = [variant for plan in self._plans for variant in plan.variants(self.written)]
         tokens = list(dict.fromkeys([*map(self._next_token, self._plans), *self.puppet.end_ids]))
         self._wanted = tokens[0]
+        if self._wanted in self.puppet.end_ids:
+            self._record(wants_to_end=True)
         return tokens
 
     def add(self, token):

@@ -53,6 +53,7 @@ class Transcript:
     ids: list = field(default_factory=list)
     pieces: list = field(default_factory=list)
     overruled: bool = False  # whether a grammar or a ban kept the model from a token that it wanted
+    wants_to_end: bool = False  # whether it came to the end of its script
 
     @property
     def prompt(self):
@@ -99,6 +100,8 @@ class ScriptFolder:
             if "prompt_ids" in line:
                 pieces = [bytes.fromhex(piece) for piece in line["prompt_pieces"]]
                 found[line["request"]] = Transcript(line["prompt_ids"], pieces, bytes.fromhex(line["turn_start"]))
+            elif "wants_to_end" in line:
+                found[line["request"]].wants_to_end = True
             else:
                 transcript = found[line["request"]]
                 transcript.ids.append(line["id"])

@@ -16,6 +16,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 from .scripts import FENCE
 
 SMALL_SIZE = 8000
+TEKKEN_CONTROLS = 40  # of the real thousand; vLLM compiles a regex for each, several times a request
 # How text is divided before merging. As in most current models, a run of newlines stays together.
 WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
@@ -44,9 +45,9 @@ TEKKEN_NAMES = {
 
 
 def tekken_controls():
-    """Gives the thousand control tokens that come first in a Tekken vocabulary."""
+    """Gives the control tokens that come first in a Tekken vocabulary."""
     names = {first + n: name for first, row in TEKKEN_NAMES.items() for n, name in enumerate(row.split())}
-    return [names.get(token, f"<SPECIAL_{token}>") for token in range(1000)]
+    return [names.get(token, f"<SPECIAL_{token}>") for token in range(TEKKEN_CONTROLS)]
 
 
 def small_tekken():
@@ -54,6 +55,7 @@ def small_tekken():
     whole = json.loads((Path(find_spec("mistral_common").origin).parent / "data/tekken_240911.json").read_text())
     controls = [{"rank": rank, "token_str": name, "is_control": True} for rank, name in enumerate(tekken_controls())]
     sizes = {"num_vocab_tokens": SMALL_SIZE, "default_vocab_size": SMALL_SIZE + len(controls)}
+    sizes["default_num_special_tokens"] = len(controls)
     return {"vocab": whole["vocab"][:SMALL_SIZE], "special_tokens": controls, "config": whole["config"] | sizes}
 
 

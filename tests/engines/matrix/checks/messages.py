@@ -26,8 +26,14 @@ async def second_question(ask):
 @check()
 async def prefill(ask):
     messages = [user(QUESTION), assistant("The answer")]
-    exchange = await ask(messages=messages, continue_final_message=True, add_generation_prompt=False)
-    exchange.expect("", " is **5**.", prompt=Such("one that ends in the prefill", lambda p: p.endswith("The answer")))
+    fields = {"continue_final_message": True, "add_generation_prompt": False, "enable_thinking": None}
+    exchange = await ask({"thought": "The answer must be 5."}, messages, **fields)
+    prompt = Such("one that ends in the prefill", lambda text: text.endswith("The answer"))
+    # SGLang puts the prefill after the generation prompt, which may have opened the thinking.
+    if any(leg.text.startswith(" must be") for leg in exchange.legs):
+        exchange.expect(" must be 5.", prompt=prompt)
+    else:
+        exchange.expect("", " is **5**.", prompt=prompt)
 
 
 @check()
