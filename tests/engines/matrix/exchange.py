@@ -47,6 +47,7 @@ class Asker:
     client: object
     set_up: object
     stream: bool
+    seconds_per_token: float
 
     @property
     def family(self):
@@ -57,7 +58,7 @@ class Asker:
 
         `alone` has the fields that differ when the same is asked of the engine alone.
         """
-        tag = self.client.engine.script(**script or {})
+        tag = self.client.engine.script(**script or {}, seconds_per_token=self.seconds_per_token)
         fields = {"enable_thinking": True, "max_tokens": MAX_TOKENS, "messages": messages or [user(QUESTION)], **fields}
         if self.stream:
             fields |= {"stream": True, "stream_options": {"include_usage": True}}

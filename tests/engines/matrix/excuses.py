@@ -34,13 +34,14 @@ def _reason(mismatch, alone, engine_splits):
 
     has_parser = ours.asker.set_up.reasoning_parser
     has_controls = bool(CONTROLS & ours.body.keys())
+    wrote_the_call = any("Paris" in leg.text for leg in alone.legs)
+    if "calls" in wrong and wrote_the_call and ("thinking" not in wrong or engine_splits):
+        return "the engine does not parse the call"
     if alone.overruled:
         asks_for_a_grammar = "tools" in ours.body or "response_format" in ours.body
         if not ours.overruled or (asks_for_a_grammar and (has_controls or not has_parser)):
             return None
         return "the engine's grammar forbids the reply"
-    if "calls" in wrong and ("thinking" not in wrong or engine_splits):
-        return "the engine does not parse the call"
     if has_parser and engine_splits and not has_controls:
         return "the engine's reasoning parser splits it wrongly"
     return None

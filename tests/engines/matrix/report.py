@@ -21,6 +21,7 @@ class Cell:
     reason: str = None  # why it is excused
     ways: list = field(default_factory=list)  # "streamed" and "whole", where they did not pass
     details: list = field(default_factory=list)
+    aspects: list = field(default_factory=list)  # what differed, such as "content"
 
 
 @dataclass

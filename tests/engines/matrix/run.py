@@ -17,6 +17,10 @@ from tests.harness import checked, proxy_before
 COMMAND_CHECK = "thinkproxy_check"
 CHECK_NAMES = [COMMAND_CHECK, *CHECKS]
 AT_ONCE = 40
+# A busy engine joins tokens into one chunk, which some of its tool parsers cannot read, and answers an abort too late
+# for an exact count. So a check that differs in these aspects is run again, alone and more slowly.
+UPSET_BY_LOAD = {"calls", "estimated"}
+QUIET_PACE = 0.01  # seconds a token
 
 
 def run_set_up(set_up, names):
@@ -40,38 +44,37 @@ async def _run_checks(set_up, engine, checks, judge_the_command):
 
     async with proxy_before(engine) as client:
 
-        async def run_once(check, stream):
+        async def run_once(check, stream, seconds_per_token):
             async with places:
-                return await _run_once(check, Asker(client, set_up, stream), engine_splits)
+                return await _run_once(check, Asker(client, set_up, stream, seconds_per_token), engine_splits)
 
-        async def run_both_ways(check):
-            return _worse(*await asyncio.gather(run_once(check, stream=True), run_once(check, stream=False)))
+        async def run_with_others(check):
+            return _worse(*await asyncio.gather(run_once(check, True, 0), run_once(check, False, 0)))
 
-        together = await asyncio.gather(*(run_both_ways(check) for check in checks if not check.needs_quiet))
+        async def run_quietly(check):
+            return _worse(await run_once(check, True, QUIET_PACE), await run_once(check, False, QUIET_PACE))
+
+        together = await asyncio.gather(*(run_with_others(check) for check in checks if not check.needs_quiet))
         cells = {cell.check: cell for cell in together}
         for check in checks:
-            if check.needs_quiet or _was_estimated(cells[check.name]):
-                cells[check.name] = _worse(await run_once(check, stream=True), await run_once(check, stream=False))
+            if check.needs_quiet or UPSET_BY_LOAD.intersection(cells[check.name].aspects):
+                cells[check.name] = await run_quietly(check)
     cells = list(cells.values())
     return [*cells, _judge_the_command(report, cells)] if judge_the_command else cells
 
 
 async def _run_once(check, asker, engine_splits):
-    way = "streamed" if asker.stream else "whole"
+    ways = ["streamed" if asker.stream else "whole"]
     try:
         try:
             await check.run(asker)
         except Mismatch as mismatch:
             reason, alone = await excuse_for(mismatch, engine_splits)
-            return Cell(check.name, EXCUSED if reason else FAILED, reason, [way], _describe(mismatch, alone))
+            verdict = EXCUSED if reason else FAILED
+            return Cell(check.name, verdict, reason, ways, _describe(mismatch, alone), list(mismatch.differences))
     except Exception:
-        return Cell(check.name, FAILED, None, [way], [traceback.format_exc()])
+        return Cell(check.name, FAILED, None, ways, [traceback.format_exc()])
     return Cell(check.name, PASSED)
-
-
-def _was_estimated(cell):
-    """An engine that is too busy to answer an abort in time leaves the proxy with an estimate, as the manual says."""
-    return cell.verdict == FAILED and any(line.startswith("estimated:") for line in cell.details)
 
 
 def _worse(streamed, whole):

@@ -72,12 +72,14 @@ class Reply:
         name, script = puppet.scripts.pick(prompt)
         wants_to_think = bool(re.search(puppet.family.thinks, prompt, re.DOTALL))
         self._turns = Turns(puppet.family, script, wants_to_think, puppet.as_bytes)
-        self._plans, self._wanted = [], None
+        self._plans, self._wanted, self._seconds_per_token = [], None, script.seconds_per_token
         self._record = functools.partial(puppet.scripts.record, name, uuid.uuid4().hex)
         self._record(prompt_ids=list(prompt_ids), prompt_pieces=pieces, turn_start=fenced[start:])
 
     def choices(self):
         """Gives the tokens that may come next, best first. The last resort is to end the turn."""
+        if self._seconds_per_token:
+            time.sleep(self._seconds_per_token)
         self._plans = [plan for plan in self._plans if plan.goes_on_from(self.written)]
         if not self._plans:
             plans = (self._plan(head, text) for head, text in self._turns.after(self.written))

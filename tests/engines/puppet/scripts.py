@@ -37,6 +37,7 @@ class Script:
     forced: list = field(default_factory=lambda: ['{"answer": 5}'])  # if a grammar forbids the answer
     raw: str = None  # the whole turn, without its end token; once somebody else changes it, the fields above apply
     after_cut: str = None  # what it writes in place of the answer if somebody else closed its thinking
+    seconds_per_token: float = 0  # a delay of its own, which holds up the engine's other requests too
 
 
 @dataclass

@@ -74,8 +74,11 @@ async def tool_unused_after_a_cut(ask):
 
 
 @check()
-async def tool_required_after_a_cut(ask):
+async def tool_required_after_a_cut_or_refused_at_once(ask):
+    """Some engines cannot force a call on a second leg. The proxy must then say so before any thinking is paid for."""
     exchange = await ask(LONG | CALL, ASKED, tools=TOOLS, tool_choice="required", thinking_budget=20)
+    if exchange.reply.status == 400 and exchange.reply.error["code"] == "unsupported_control" and not exchange.legs:
+        return
     expect_the_call(exchange, AS_IN_THE_IDS, reasoning_tokens=within(20))
 
 
