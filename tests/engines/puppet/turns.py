@@ -22,7 +22,7 @@ class Turns:
         self.end = family.ends[0]
         self.call_end = family.call_end or self.end
         self.thought = f"{family.opener}¦{script.thought * script.repeat}"
-        self.closer = as_bytes(family.closer)
+        self.opener, self.closer = as_bytes(family.opener.rstrip("\n")), as_bytes(family.closer)
 
     def after(self, written):
         if self.script.raw is not None:
@@ -30,8 +30,12 @@ class Turns:
             if self.as_bytes(raw).startswith(written):
                 return [(b"", raw)]
         if self.closer in written:
-            return self._after_a_cut(written) + self._after_the_closer(written)
-        if self.wants_to_think or written.startswith(self.as_bytes(self.family.opener.rstrip("\n"))):
+            head = written[: written.rindex(self.closer) + len(self.closer)]
+            before = _with_whitespace(head, written)
+            if written.startswith(self.opener, len(before)):  # a continued message has opened the thinking again
+                return [(before + kept, text) for kept, text in self._thinking(written[len(before) :])]
+            return self._after_a_cut(written) + self._after_the_closer(head, written)
+        if self.wants_to_think or written.startswith(self.opener):
             return self._thinking(written)
         return self._without_thinking()
 
@@ -43,7 +47,7 @@ class Turns:
         ways += [(b"", f"{family.opener}¦{body}") for body in self._bodies()]
         if any(self.as_bytes(text).startswith(written) for _, text in ways):
             return ways
-        if written.startswith(self.as_bytes(family.opener.rstrip("\n"))):
+        if written.startswith(self.opener):
             return [(written, closing)]  # the thought is in somebody else's words, so it is brought to an end
         return []
 
@@ -59,8 +63,7 @@ class Turns:
         text = self._with_markers(self.script.after_cut)
         return [(head, self.family.lead + text), (_with_whitespace(head, written), text)]
 
-    def _after_the_closer(self, written):
-        head = written[: written.rindex(self.closer) + len(self.closer)]
+    def _after_the_closer(self, head, written):
         led = [(head, text) for text in self._led_bodies()]
         bare = [(_with_whitespace(head, written), body) for body in self._bodies()]
         thought = head.removesuffix(self.closer).replace(self.as_bytes(self.family.opener.strip()), b"")
