@@ -182,12 +182,7 @@ class Backend:
             raise
         finally:
             del self._attempts[name]
-        if profile.provisional:
-            self._forget_if_restarted()  # a gateway may refuse a route by closing the connection, as a restart does
-            self._retry_seconds[name] = 2 * self._retry_seconds.get(name, _FIRST_RETRY_SECONDS / 2)
-        else:
-            self._retry_seconds.pop(name, None)
-        self._profiles[name] = profile
+        self._keep(name, profile)
         log.info(
             "model_probed",
             backend=self.url,
@@ -198,6 +193,17 @@ class Backend:
             marker_ids=profile.token_ids,
         )
         return profile
+
+    def _keep(self, name: str, profile: Profile) -> None:
+        """Stores a profile. A provisional one is probed again soon, and replaces a complete one only if it recurs."""
+        if not profile.provisional:
+            self._retry_seconds.pop(name, None)
+            self._profiles[name] = profile
+            return
+        self._forget_if_restarted()  # a gateway may refuse a route by closing the connection, as a restart does
+        if name in self._retry_seconds or name not in self._profiles:
+            self._profiles[name] = profile
+        self._retry_seconds[name] = 2 * self._retry_seconds.get(name, _FIRST_RETRY_SECONDS / 2)
 
 
 def _listed(entry: Json, cards: list[Json]) -> Listed:

@@ -58,7 +58,7 @@ def asks_too_much(error: ApiError) -> bool:
 
 async def _refusal(trials: Trials, options: Json) -> str:
     try:
-        await trials.chat(options)
+        await trials.chat({**options, "stop": [" ", "\n"]})  # an engine that accepts it must not generate for long
     except EngineError as error:
         return error.message
     return ""

@@ -117,7 +117,7 @@ class Profile:
     @property
     def provisional(self) -> bool:
         """Whether a route failed while it was probed, so that another probe may learn more."""
-        return self.refusal is not None or not self.tokenizes
+        return not (self.tokenizes if self.unsplit else self.renders)
 
     def output_limit(self, prompt_tokens: int, max_tokens: int | None) -> int | None:
         """Returns the most tokens that a choice may have, or None if no limit is known."""
