@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from middleware.choice import Choice
 from middleware.events import Channel, Json, Step, logprob_entry
-from middleware.gate import Rules
+from middleware.gate import Gate, Rules
 from middleware.grammar import Grammar, any_of
 from middleware.replay import recount
-from middleware.spelling import Spellings
+from middleware.spelling import BROKEN as BROKEN
+from middleware.spelling import Spellings, shown_length
 from middleware.splitter import Splitter
 from middleware.stops import Hit
 
-BROKEN = "\ufffd"
 _CHARACTER = 4  # tokens, at most
 _OVERLAP = 32
 _SEARCHED = 16  # places to try for a cut, for each question to the engine
@@ -23,21 +23,31 @@ _FULL_ENDS = ("\n", "\u3002", "\uff01", "\uff1f")  # a newline, and the stops of
 _PUNCTUATION = re.compile(any_of(_STOPS + _FULL_ENDS))
 
 
-def place(choice: Choice, ids: Sequence[int], rules: Rules, grammar: Grammar, spellings: Spellings) -> tuple[int, bool]:
-    """How many of `ids` to keep: up to the limit, or else up to the answer. Also whether it was the limit."""
+class Place(NamedTuple):
+    keep: int  # how many ids
+    over: bool = False  # the thinking has passed its limit
+    goes_on: bool = False  # the thinking has neither passed its limit nor ended: the stream's evidence was too coarse
+
+
+def place(choice: Choice, ids: Sequence[int], gate: Gate, grammar: Grammar, spellings: Spellings) -> Place:
+    """Returns how many of `ids` to keep: up to the limit, or else up to the answer."""
+    rules = gate.rules
     spans = recount(choice.start.on(grammar), ids, False, spellings)
     channels = [span.channel for span in spans for _ in range(span.tokens)]
     thinking = [at for at, channel in enumerate(channels) if channel is Channel.THINKING]
     over = rules.limit is not None and len(thinking) > rules.limit
+    goes_on = not over and channels[-1:] == [Channel.THINKING] and not gate.held[-1].finish
     if over:
         keep = _at_limit(choice, ids, thinking, rules, spellings)
+    elif goes_on and rules.earliest_cut < (rules.limit or 0) and len(thinking) > max(rules.earliest_cut, 1):
+        keep = thinking[max(rules.earliest_cut, 1)]  # the cut that may follow must still be able to back up
     else:
         keep = after_thinking = max(thinking[-1] + 1 if thinking else 0, choice.tokens)
         while keep < len(channels) and channels[keep] is Channel.MARKUP:
             keep += 1
         if channels[keep : keep + 1] == [Channel.TOOL]:
             keep = after_thinking
-    return max(whole_characters(ids, keep, spellings), choice.tokens), over
+    return Place(max(whole_characters(ids, keep, spellings), choice.tokens), over, goes_on)
 
 
 def _at_limit(choice: Choice, ids: Sequence[int], thinking: list[int], rules: Rules, spellings: Spellings) -> int:
@@ -106,10 +116,9 @@ def catch_up(choice: Choice, ids: Sequence[int], held: list[Step], grammar: Gram
     start = max((at + 1 for at in window if ids[at] in grammar.by_id), default=window.start)
     before, whole = spellings.of(ids[start:read], ids[start:])
     # The engine may have kept back the end of `before`: part of a character, or what might begin a stop string.
-    shown = bytes(choice.reader.said[-_OVERLAP:]).decode(errors="ignore")[-8:]
+    shown = bytes(choice.reader.said[-_OVERLAP:]).decode(errors="ignore")
     before = before.rstrip(BROKEN) if whole[: len(before)] != before else before
-    ends = (n for n in range(len(before), 0, -1) if before[:n].endswith(shown) or shown.endswith(before[:n]))
-    given = next(ends, len(before)) if shown else 0
+    given = shown_length(before, shown)
 
     logprobs: list[Json | None] = []
     for step in held:

@@ -8,8 +8,16 @@ from collections.abc import Sequence
 
 Run = tuple[int, ...]
 
+BROKEN = "\ufffd"  # what part of a character decodes to
 SHORT_RUN = 16
 _MAX_SHARED = 20_000
+
+
+def shown_length(text: str, shown: str) -> int:
+    """Returns how much of `text`, the end of some output, has been shown, if what was shown ends with `shown`."""
+    shown = shown[-8:]
+    ends = (n for n in range(len(text), 0, -1) if text[:n].endswith(shown) or shown.endswith(text[:n]))
+    return next(ends, len(text)) if shown else 0
 
 
 class Unspelled(Exception):

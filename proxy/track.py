@@ -99,9 +99,9 @@ class Track:
         assert gate.cause is not None
         self.causes.append(gate.cause)
         ids = await self._all_ids(link)
-        keep, over = await link.resolve(lambda: cuts.place(choice, ids, gate.rules, grammar, link.spellings))
+        keep, over, goes_on = await link.resolve(lambda: cuts.place(choice, ids, gate, grammar, link.spellings))
         await self._catch_up(link, ids[:keep])
-        if choice.reader.thinking and not (over or keep < len(ids) or gate.held[-1].finish):
+        if choice.reader.thinking and (goes_on or not (over or keep < len(ids) or gate.held[-1].finish)):
             return  # the ids show that the stream's coarser evidence was wrong, so the thinking goes on
         self.gate.rules = replace(gate.rules, until_answer=False, must_answer=False)
 

@@ -186,6 +186,9 @@ PARSED = {
     "closer-dropped": (
         [*OPEN, ("</think>", None), ("<think>Two", "text"), ("</think>", None), ("Yes", "text")], "One 🦜\nTwo", 6
     ),
+    "swallowed": (
+        [*OPEN, ("<tool_call> no" + " 🦜" * 20 + "</think>Yes", None)], "One 🦜\n<tool_call> no" + " 🦜" * 20, 67
+    ),
     "no-tools": ([*OPEN, ("<tool_call> no</think>Yes", "text")], "One 🦜\n<tool_call> no", 7),
 }  # fmt: skip
 
@@ -194,8 +197,23 @@ PARSED = {
 @pytest.mark.parametrize("case", PARSED)
 def test_ids_correct_the_engines_parser(case, size):
     parts, thinking, count = PARSED[case]
-    output = Output(THINK, Evidence.ENGINE, tools=False).say_parsed(parts, size)
-    assert (output.split, output.count) == ((thinking, "Yes"), count)
+    for tools in {False, "<tool_call>" not in thinking}:
+        output = Output(THINK, Evidence.ENGINE, tools=tools).say_parsed(parts, size)
+        assert (output.split, output.count) == ((thinking, "Yes"), count)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 100])
+@pytest.mark.parametrize(
+    ("lost", "thinking", "count"),
+    [
+        (" <|tool_call><channel|>Yes", "One <|tool_call>", 3),
+        ("<channel|><|channel>thought\n two<channel|>Yes", "One two", 2),
+    ],
+)
+def test_text_that_the_engines_parser_loses_is_taken_from_the_ids(lost, thinking, count, size):
+    parts = [("<|channel>thought\n", None), ("One\0 \0 \0 ", "thinking"), (lost, None)]
+    output = Output(FORMATS["gemma4"], Evidence.ENGINE, tools=False).say_parsed(parts, size)
+    assert (output.split[0].split(), output.split[1], output.count) == (thinking.split(), "Yes", count + 3)
 
 
 @pytest.mark.parametrize("name", ["think", "gemma4", "granite", "plamo3"])

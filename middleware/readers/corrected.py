@@ -7,8 +7,10 @@ from typing import Self
 
 from middleware.events import Channel, Span, Step
 from middleware.readers.base import Reader, Stream
+from middleware.readers.decoding import DecodingReader
 from middleware.readers.engine import EngineReader
 from middleware.readers.ids import IdReader
+from middleware.replay import follow
 from middleware.splitter import Splitter
 
 _AFTER_CUT = ("cut", "overrun", "reclosed")
@@ -18,8 +20,7 @@ class CorrectedReader(EngineReader):
     """Believes the engine's split until the engine is likely to get it wrong, and from then on splits by itself.
 
     Engines' parsers leave a second thought in the answer, pass on a closer that follows a cut, and end the thinking
-    at a tool opener even if there are no tools. From such a marker on, the engine's two fields are joined again,
-    and given to a reader of raw text.
+    at a tool opener even if there are no tools. From such a marker on, the work goes to a reader of raw output.
     """
 
     def __init__(self, splitter: Splitter, stream: Stream, said: bytearray) -> None:
@@ -29,6 +30,10 @@ class CorrectedReader(EngineReader):
         self._raw: Reader | None = None
         self._run = array("I")  # ordinary ids since the last atom
         self._run_bytes = 0  # the length of the text that the engine has sent for them
+        grammar = splitter.grammar
+        ends = grammar.in_use(format.end) if format else ()
+        self._closers = {grammar.by_text[end].id for end in ends if end in grammar.by_text}
+        self._last_atom: int | None = None
         self._answered = not (splitter.thinking or splitter.undecided)
         if self._corrects and stream.has_ids and (state in _AFTER_CUT or (self._by_ids and state == "closed")):
             self._take_over(IdReader(splitter, stream, said))
@@ -59,29 +64,51 @@ class CorrectedReader(EngineReader):
             return self._raw.read(_joined(step))
         if not self._corrects:
             return super().read(step)
-        return self._read_by_ids(step) if self._by_ids else self._read_by_text(step)
+        ids, atoms = step.ids or (), self.splitter.grammar.by_id
+        last_atom = None if atoms.keys().isdisjoint(ids) else max(at for at, token in enumerate(ids) if token in atoms)
+        if last_atom is not None and self._has_odd_marker(step, ids):
+            if not self._stream.lagging:
+                return self._take_over_by_ids(step)
+            self.splitter.exact = False  # the engine's text is behind, so only the count can be corrected
+        spans = super().read(step) if self._by_ids else self._read_by_text(step)
+        if last_atom is None:
+            self._run.extend(ids)
+            self._run_bytes += len((step.thinking + step.text).encode())
+        else:
+            self._last_atom = ids[last_atom]
+            self._run = array("I", ids[last_atom + 1 :])
+            self._run_bytes = len((step.thinking if self.thinking else step.text).encode()) if self._run else 0
+        return spans
 
     def _take_over(self, raw: Reader) -> None:
         self._raw, self.splitter, self.said = raw, raw.splitter, raw.said
 
-    def _read_by_ids(self, step: Step) -> list[Span]:
-        ids, atoms = step.ids or (), self.splitter.grammar.by_id
-        if atoms.keys().isdisjoint(ids):
-            spans = super().read(step)
-            self._run.extend(ids)
-            self._run_bytes += len((step.thinking + step.text).encode())
-            return spans
-        if self._has_odd_marker(step, ids):
-            if not self._stream.lagging:
-                return self._take_over_by_ids(step)
-            self.splitter.exact = False  # the engine's text is behind, so only the count can be corrected
-        spans = super().read(step)
-        self._run = array("I", ids[max(at for at, token in enumerate(ids) if token in atoms) + 1 :])
-        self._run_bytes = len((step.thinking if self.thinking else step.text).encode()) if self._run else 0
-        return spans
+    def _before(self) -> Splitter | None:
+        """Returns a splitter in the state that the ids so far have led to, if that is known without their text."""
+        splitter, fields = self.splitter.with_reading(self._reading), self._fields
+        if not self._by_ids:
+            closed = self._last_atom in self._closers
+            if not self._closers or (self._answered and not fields.thinking):
+                return None
+            if closed or fields.thinking:
+                splitter.state = splitter.states["closed" if closed else "thinking"]
+            elif self._last_atom is not None or self._run:
+                return None  # it is inside a marker of several tokens
+            splitter.textless = fields.textless
+        agreed = splitter.thinking == fields.thinking
+        splitter.after_marker, splitter.newlines = (fields.after_marker, fields.newlines) if agreed else (True, 0)
+        return splitter
 
     def _has_odd_marker(self, step: Step, ids: Sequence[int]) -> bool:
-        splitter, spans = self._follow(step, ids)
+        if self._by_ids:
+            splitter, spans = self._follow(step, ids)
+        elif not self._reading.tools and (before := self._before()):
+            splitter = before.with_reading(before.reading._replace(atom_led=True))
+            splitter.textless = 0
+            spans = follow(splitter, ids, self._stream.spellings)
+            splitter.finish(spans)  # an opener that still waits for its label
+        else:
+            return False
         if splitter.irregular or self._reading.tools:
             return splitter.irregular
         channels = (span.channel for span in spans for _ in range(span.tokens))
@@ -89,13 +116,18 @@ class CorrectedReader(EngineReader):
         return any(token in tool_ids and to is Channel.THINKING for token, to in zip(ids, channels, strict=False))
 
     def _take_over_by_ids(self, step: Step) -> list[Span]:
-        splitter, _ = self.detach(self.splitter, ())
-        said, spans = self.said.copy(), []
+        splitter, said, spans = self._before(), self.said.copy(), []
+        assert splitter is not None
         if self._fields.thinking and not splitter.thinking:  # the closer has come, but no text after it
             said += splitter.handover().encode(errors="surrogatepass")
             spans.append(Span(Channel.THINKING, "\n" * self._fields.newlines, padding=True))
-        raw = IdReader(splitter, self._stream, said)
-        raw.continue_run(self._run, len(said) - self._run_bytes)
+        start = len(said) - self._run_bytes
+        raw: Reader
+        if self._reading.tools:  # only the engine's text is free of the calls that its tool parser has taken
+            raw = IdReader(splitter, self._stream, said)
+            raw.continue_run(self._run, start)
+        else:  # some parsers drop text here, and after a tool opener all of it
+            raw = DecodingReader(splitter, self._stream, said, self._run, said[start:].decode(errors="ignore"))
         spans += raw.read(_joined(step))
         self._take_over(raw)
         return spans
