@@ -6,9 +6,10 @@ and nothing was lost. If not, the gate closes. So the choice itself is never rol
 
 import re
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import islice
 
 from middleware.choice import Choice
 from middleware.events import Channel, Step
@@ -40,6 +41,8 @@ class Rules:
     # Kept back until the end, so that they can start again if the engine is lost.
     hold_calls: bool = False
     hold_answer: bool = False
+    # Nobody waits for the steps, and the engine gives their ids at the end. Those can then show which tags are real.
+    wait_for_ids: bool = False
 
     @property
     def leeway(self) -> int:
@@ -63,6 +66,7 @@ class Gate:
         self.ready: deque[Step] = deque()
         self.held: list[Step] = []
         self.cause: Cause | None = None
+        self.waiting_for_ids = False
         self._choice = choice
         self._scout: Reader | None = None
         self._answered = choice.answered
@@ -77,6 +81,10 @@ class Gate:
     def admit(self, step: Step) -> None:
         """The choice must have read all that was `ready`. If this raises `Unspelled`, nothing has changed."""
         if self.cause:
+            return
+        if self.rules.wait_for_ids and (self.waiting_for_ids or self._may_hold_spelled_tag(step)):
+            self.waiting_for_ids = True
+            self._hold(step)
             return
         if self._choice.is_echo(step) and not self.held:
             self.ready.append(step)
@@ -102,6 +110,19 @@ class Gate:
                 self._scout = None
         elif not self.cause and self.rules.leeway:
             self._release_sentence(scout)
+
+    def stop_waiting(self, ids: Sequence[int] | None) -> None:
+        """Lets the held steps go, each with its share of `ids` if the engine gave those."""
+        if ids is not None:
+            unused = iter(ids)
+            for step in self.held:
+                step.ids = list(islice(unused, step.tokens))
+        self.ready += self.held
+        self.held, self._held_tokens, self.waiting_for_ids = [], 0, False
+
+    def _may_hold_spelled_tag(self, step: Step) -> bool:
+        grammar = self._choice.reader.splitter.grammar
+        return step.tokens > 2 and step.ids is None and bool(grammar.atom_texts.search(step.text))
 
     def _hold(self, step: Step) -> None:
         self.held.append(step)

@@ -48,6 +48,7 @@ class Generation:
         """`earlier` is the checkpoint and the journal of a proxy that could not finish."""
         job, n = self._job, self._request.n
         self._record.served_model = link.profile.model
+        job.has_final_ids = link.profile.wire.has_final_ids
         try:
             if job.plan.budget is not None or job.plan.reserve:
                 await self._measure_insertions(link)

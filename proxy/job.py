@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from backends.profile import Profile
 from middleware.choice import Choice
-from middleware.events import Delta, Json
+from middleware.events import Delta, Evidence, Json
 from middleware.gate import Rules
+from middleware.grammar import TAG
 from middleware.journal import Journal, JournaledChoice
 from middleware.readers import Stream
 from middleware.splitter import Splitter
@@ -33,6 +34,7 @@ class Job:
     usage: Json = field(default_factory=dict)
     prompt_tokens: int = 0
     prompts: dict[str, Sequence[int]] = field(default_factory=dict)  # the prompt's ids, by vocabulary
+    has_final_ids: bool = False  # the engine gives the output's ids at the end of a stream
     uncounted: int = 0  # tokens in the engines' usage that their streams did not show
     markers: int = 0  # tokens that opening and closing the thinking take
     wrap_up: int = 0  # tokens of the operator's closing phrase
@@ -62,9 +64,15 @@ class Job:
             stop_tokens=body.get("stop_token_ids") or (),
             hold_calls=plan.hold_calls or unseen,
             hold_answer=unseen and plan.request.constrained,
+            wait_for_ids=self.has_final_ids and self._joins_tags(stream) and not (plan.request.stream or plan.governed),
         )
         self.tracks[index] = Track(choice, rules, self.show)
         return self.tracks[index]
+
+    def _joins_tags(self, stream: Stream) -> bool:
+        """Returns whether a stop string can make the engine send a spelled tag in one step."""
+        stops = engine_stops(self.plan.request.body)
+        return stream.evidence is Evidence.COUNTS and any(TAG.search(stop) for stop in stops)
 
     def room(self, profile: Profile, spent: int) -> int | None:
         """Returns how many more tokens a choice may have, or None if that is not known."""

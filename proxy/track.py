@@ -50,8 +50,22 @@ class Track:
             ready.popleft()
 
     def leg_gave(self, ids: list[int]) -> None:
-        """The ids of a leg whose stream had none, which arrive at its end."""
-        self._leg_ids = ids
+        """Takes the ids of a leg whose stream had none, which arrive at its end. May raise `Unspelled`."""
+        choice, gate = self.choice, self.gate
+        if gate.waiting_for_ids and len(ids) == choice.tokens + sum(step.tokens for step in gate.held):
+            stream = replace(choice.stream, evidence=Evidence.IDS, has_ids=True)
+            self._show(choice, choice.attach(stream, choice.start.grammar))
+            choice.learn_ids(ids[: choice.tokens])
+            gate.stop_waiting(ids[choice.tokens :])
+        elif not choice.stream.has_ids:
+            self._leg_ids = ids
+        self.stop_waiting()
+
+    def stop_waiting(self) -> None:
+        """Reads the steps that waited for the leg's ids, whether or not those came."""
+        if self.gate.waiting_for_ids:
+            self.gate.stop_waiting(None)
+        self.drain()
 
     def end_leg(self) -> None:
         if self._leg_ids is not None:
@@ -79,7 +93,7 @@ class Track:
         """Its engine is gone. What the choice has not read is dropped, and the rest becomes ids for `link`."""
         choice, grammar = self.choice, link.profile.grammar
         self.causes.append(Cause.FAILOVER)
-        self.gate, self._leg_ids = Gate(choice, self.gate.rules), None
+        self.gate, self._leg_ids = Gate(choice, replace(self.gate.rules, wait_for_ids=False)), None
         taken_back = 0
         if choice.stream.vocabulary == link.profile.fingerprint and len(choice.ids) == choice.tokens:
             keep = cuts.before_unseen_call(choice, grammar) if has_tools else choice.tokens

@@ -241,6 +241,7 @@ def test_an_opener_inside_a_call_that_the_engine_holds_back_is_not_thinking(evid
     [
         (" </think> spelled", 4, False),
         ("</think>.", 3, False),
+        (" `</think>`", 3, False),
         ("</think>\n\n", 2, True),
         (".\n</think>\n\nYes", 5, True),
         ("</think>🦜", 5, True),
@@ -322,6 +323,18 @@ async def test_a_stop_string_that_holds_the_closer_does_not_make_a_spelled_one_r
     async with scripted(dialect) as client:
         reply = await thinking_of(client, "It is </\0think> spelled", stop=["</think>never"])
         assert (reply.split, reply.reasoning_tokens) == (("It is </think> spelled", "Yes."), 6)
+
+
+@pytest.mark.parametrize("step", [2, 5, 100])
+async def test_final_ids_tell_a_spelled_closer_in_a_whole_reply(step):
+    async with scripted("sglang", step=step) as client:
+        await client.chat()
+        client.engine.model.reply = "<think>It is 🦜 </\0think> spelled\n</think>\n\nYes </\0think>."
+        reply = await client.chat(stop=["</think>never"], n=2)
+        assert [(said.thinking, said.content) for said in reply.choices.values()] == [
+            ("It is 🦜 </think> spelled", "Yes </think>.")
+        ] * 2
+        assert (reply.reasoning_tokens, reply.estimated) == (20, False)
 
 
 async def test_a_cut_that_came_too_early_does_not_rule_out_the_call():

@@ -9,6 +9,7 @@ from middleware.readers.base import Reader, Stream
 from middleware.splitter import Splitter
 
 _LEAST_SPELLED = 3  # two tokens may be a real tag and an end-of-turn token, which has no text
+_QUOTES = " `'\"("  # what stands before a tag that is being talked about
 _PIECE = re.compile(rb" ?[A-Za-z]+|\n+|.", re.DOTALL)
 
 
@@ -41,6 +42,8 @@ class JoinedReader(Reader):
         """Returns the most tokens that a step which was held back can have, if every tag in it is a token."""
         tag = self.splitter.grammar.atom_texts
         parts = tag.split(text)
+        if not parts[0].strip(_QUOTES) and self._firsts.isdisjoint(parts[0]):
+            parts[0] = ""  # nothing held it back, so it is in one token with the start of the tag
         most = len(parts) - 1 + sum(len(_PIECE.findall(part.encode())) for part in parts)
         # A word is one token, or the step would have left sooner, unless a stop string kept the step waiting in it.
         marked, stops = self.splitter.grammar.mark(text), map(self.splitter.grammar.mark, self._stops)
