@@ -7,6 +7,7 @@ from middleware.coercion import with_proper_types
 from middleware.controls import Wishes, read_wishes, without_controls
 from middleware.errors import invalid
 from middleware.events import Json
+from middleware.returned import most_complete
 
 ReasoningField = Literal["reasoning_content", "reasoning", "inline"]
 
@@ -155,7 +156,8 @@ def _is_list_of(value: object, kinds: tuple[type, ...]) -> bool:
 
 def _under_both_names(message: Json) -> Json:
     """Each engine has a route or a release that reads only one of the two. Sent both, each renders one."""
-    thinking = message.get("reasoning_content") or message.get("reasoning")
-    if message.get("role") == "assistant" and thinking and isinstance(thinking, str):
-        return {**message, "reasoning_content": thinking, "reasoning": thinking}
-    return message
+    if message["role"] != "assistant" or not (message.get("reasoning_content") or message.get("reasoning")):
+        return message
+    copies = [copy for name in ("reasoning_content", "reasoning") if isinstance(copy := message.get(name), str)]
+    thinking = most_complete(copies) or "".join(copies[:1])  # which may be only whitespace
+    return {**message, "reasoning_content": thinking, "reasoning": thinking} if thinking else message

@@ -6,7 +6,7 @@ from middleware.events import Json
 
 OPENER, CLOSER = "<think>", "</think>"  # the tags of inline thinking, whatever the model's own markers are
 
-_OTHER_FIELDS = ("reasoning_details", "thinking_blocks", "thinking")  # OpenRouter's, LiteLLM's and Ollama's
+_OTHER_FIELDS = ("thinking", "reasoning_details", "thinking_blocks")  # Ollama's, OpenRouter's and LiteLLM's
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 _OPENING = re.compile(rf"\s*{OPENER}")
 # The closer as the proxy writes it. The thinking itself may quote a closer in the middle of a line.
@@ -31,14 +31,14 @@ def gathered(message: Json, *, parts: bool, tags: bool) -> Json:
         return message
 
     copies = [_text_in(message.get(name)) for name in ("reasoning_content", *fields)]
-    thinking = _most_complete([*copies, from_parts, from_tags])
+    thinking = most_complete([*copies, from_parts, from_tags])
     result = {name: value for name, value in message.items() if name not in fields}
     if content is not given:
         result["content"] = content
     return {**result, "reasoning_content": thinking, "reasoning": thinking} if thinking else result
 
 
-def _most_complete(copies: list[str]) -> str:
+def most_complete(copies: list[str]) -> str:
     """Returns the first copy, unless it is only the end of another. Some clients keep just the last fragment."""
     best = ""
     for copy in copies:

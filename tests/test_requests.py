@@ -166,6 +166,7 @@ SHAPES = [
     {"reasoning_details": [{"type": "reasoning.encrypted", "data": "x"}, {"summary": "MY PLAN"}]},
     {"thinking_blocks": [{"type": "thinking", "thinking": "MY PLAN", "signature": "s"}]},
     {"thinking": "MY PLAN"},
+    {"reasoning_content": "PLAN", "reasoning": "MY PLAN"},
     {"content": [{"type": "thinking", "thinking": [text("MY PLAN")]}, text("Hello")]},
     {"content": [{"type": "reasoning", "text": "MY PLAN"}, {"type": "redacted_thinking", "data": "x"}, text("Hello")]},
     {"content": "<think>\nMY PLAN\n</think>\n\nHello"},
