@@ -120,7 +120,9 @@ class Track:
         self.gate.rules = replace(gate.rules, until_answer=False, must_answer=False)
 
         if choice.reader.thinking:
-            await self._write_closing(link, plan, room, over=over)
+            # While a grammar waits, the engine is told to stop at the closer, which is then left out of `ids`.
+            at_closer = gate.cause is Cause.SCHEMA and not over and gate.held[-1].stop_token in grammar.by_id
+            await self._write_closing(link, plan, room, over=over, stopped_at_closer=at_closer)
         if not choice.finish and (left := room()) is not None and left <= 0:
             await self.finish(link, "length")
 
@@ -194,12 +196,17 @@ class Track:
         await link.resolve(lambda: self._read(step))
         await link.resolve(lambda: choice.recount(grammar))
 
-    async def _write_closing(self, link: Link, plan: Plan, room: Callable[[], int | None], *, over: bool) -> None:
+    async def _write_closing(
+        self, link: Link, plan: Plan, room: Callable[[], int | None], *, over: bool, stopped_at_closer: bool
+    ) -> None:
         """Ends the thinking as the template would. `over` says that the thinking has passed its limit."""
         choice, rules, request = self.choice, self.gate.rules, plan.request
         # A hand-over that allows a call also allows more thinking, so the model is offered it only once.
         tools = request.has_tools and not request.constrained and not choice.cuts
         closing = cuts.closing(choice.reader.splitter, link.profile.closing, tools=tools)
+        if stopped_at_closer:
+            await self._insert(link, plan, closing.marker, room())  # the model's own, so this is no cut
+            return
         spare = sys.maxsize if rules.limit is None else rules.limit - choice.thinking_tokens
         if over and 0 < rules.wrap_up <= spare:
             await self._insert(link, plan, cuts.last_words(plan.wrap_up, closing), room())

@@ -120,7 +120,8 @@ async def test_budget(client, options, log):
     decode = client.engine.model.tokenizer.decode
     for budget in (1, 2, 9, len(thought) - 1):
         reply = await client.both(thinking_budget=budget, logprobs=True, **options)
-        assert reply.split == (decode(thought[:budget]).strip("\n"), SUM_ANSWER)
+        own = max(budget - 1, 1)  # the last token is the newline that the template writes before its closer
+        assert reply.split == (decode(thought[:own]).strip("\n"), SUM_ANSWER)
         assert (reply.reasoning_tokens, reply.estimated, reply.finish) == (budget, False, "stop")
         last = client.engine.generations[-1]
         assert reply.usage["prompt_tokens"] == unbroken.usage["prompt_tokens"]
@@ -155,7 +156,7 @@ async def test_a_cut_stops_the_engine(client):
 
 async def test_a_spelled_closer_stays_spelled_on_the_next_leg(dialect):
     async with scripted(dialect) as client:
-        reply = await client.chat(SPELLED, thinking_budget=8)
+        reply = await client.chat(SPELLED, thinking_budget=9)
         assert reply.thinking == "The tag is </think> spelled"
         assert client.engine.generations[-1].prompt_ids.count(4) == 1
 
@@ -163,7 +164,7 @@ async def test_a_spelled_closer_stays_spelled_on_the_next_leg(dialect):
 async def test_wrap_up_phrase_fits_inside_the_budget(dialect):
     async with scripted(dialect, settings=rule(wrap_up=" Time is up.")) as client:
         reply = await client.both(thinking_budget=9)
-        assert (reply.split, reply.reasoning_tokens) == (("Start at 2 Time is up.", SUM_ANSWER), 9)
+        assert (reply.split, reply.reasoning_tokens) == (("Start at  Time is up.", SUM_ANSWER), 9)
         assert (await client.both(thinking_budget=25)).thinking == SUM_THOUGHT
         assert (await client.both(thinking_budget=3)).reasoning_tokens == 3
 
@@ -205,7 +206,7 @@ async def test_each_choice_has_its_own_budget(client):
     chosen = {}
     client.engine.model.reply = lambda prompt, body: chosen.setdefault(body["seed"], next(replies))(prompt, body)
     reply = await client.chat(n=2, seed=7, thinking_budget=4, stream=True)
-    assert sorted((said.thinking, said.content) for said in reply.choices.values()) == [("a", "b"), ("c d e", "j")]
+    assert sorted((said.thinking, said.content) for said in reply.choices.values()) == [("a", "b"), ("c d", "j")]
     assert (reply.reasoning_tokens, sorted(chosen)) == (7, [7, 8])
 
 
@@ -223,7 +224,7 @@ async def test_hidden_thinking_with_a_budget(client):
 
 async def test_reserve_keeps_room_for_the_answer(client):
     reply = await client.both(FOREVER, max_tokens=30, answer_reserve=10)
-    assert (reply.content, reply.finish, reply.reasoning_tokens) == ("I have thought enough.", "stop", 18)
+    assert (reply.content, reply.finish, reply.reasoning_tokens) == ("I have thought enough.", "stop", 17)
 
 
 async def test_reserve_without_max_tokens_uses_the_context(dialect):
@@ -234,7 +235,7 @@ async def test_reserve_without_max_tokens_uses_the_context(dialect):
 async def test_reserve_continues_a_model_that_ends_its_turn_while_thinking(client, log):
     client.engine.model.reply = lambda prompt, _: "c" if "</think>" in prompt else "<think>a b"
     reply = await client.both(answer_reserve=10)
-    assert (reply.split, reply.reasoning_tokens, reply.usage["completion_tokens"]) == (("a b", "c"), 2, 6)
+    assert (reply.split, reply.reasoning_tokens, reply.usage["completion_tokens"]) == (("a b", "c"), 3, 8)
     assert log[-1]["leg_causes"] == "no_answer"
 
 
@@ -320,7 +321,7 @@ async def test_an_engine_that_ignores_the_ids_is_noticed(dialect):
     async with scripted(dialect, tool_parser=True) as client:
         await client.chat()
         client.engine.ids_on_chat = False  # after the probe, which would have noticed
-        reply = await client.both(thinking_budget=5, logprobs=True, top_logprobs=1)
+        reply = await client.both(thinking_budget=6, logprobs=True, top_logprobs=1)
         assert reply.split == ("Start at 2", SUM_ANSWER)
         assert client.engine.generations[-1].body["max_tokens"] > 16
         assert (await client.chat(WEATHER, tools=TOOLS, thinking_budget=2)).error["code"] == "unsupported_control"
@@ -335,7 +336,7 @@ async def test_without_ids_a_cut_goes_on_from_the_text(options):
 
     async with scripted("sglang", intercept=locked, delay=0.001, **options) as client:
         reply = await client.both(FOREVER, thinking_budget=8)
-        assert reply.split == ("Wait, let me check again.", "I have thought enough.")
+        assert reply.split == ("Wait, let me check again", "I have thought enough.")
         assert (reply.reasoning_tokens, reply.estimated) == (8, True)
 
 
@@ -383,14 +384,14 @@ async def test_harmony(dialect, parser, step):
 async def test_a_model_that_keeps_reopening_is_not_given_legs_for_ever(dialect):
     async with scripted(dialect, Model(reply="<think>a b c</think>d"), settings=rule(format="think_reopen")) as client:
         reply = await client.both(thinking_budget=2)
-        assert (reply.split, reply.finish) == (("a b", ""), "length")
+        assert (reply.split, reply.finish) == (("a", ""), "length")
         assert sent(client.engine)["logit_bias"] == {"3": -100}
 
 
 async def test_a_budget_holds_while_text_lags():
     async with scripted("vllm") as client:
         reply = await client.both(thinking_budget=4, stop=["</think>" + "z" * 30])
-        assert (reply.split, reply.reasoning_tokens) == (("Start at ", SUM_ANSWER), 4)
+        assert (reply.split, reply.reasoning_tokens) == (("Start at", SUM_ANSWER), 4)
 
 
 async def test_min_tokens_does_not_keep_the_thinking_from_ending(dialect):
@@ -408,4 +409,4 @@ async def test_a_reply_in_one_piece_escapes_neither_the_cap_nor_its_stop_strings
 
 async def test_the_operators_reserve_leaves_half_for_thinking():
     async with scripted(settings={"answer_reserve": 1000}) as client:
-        assert (await client.chat(FOREVER, max_tokens=40)).reasoning_tokens == 18
+        assert (await client.chat(FOREVER, max_tokens=40)).reasoning_tokens == 17

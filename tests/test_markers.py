@@ -5,7 +5,6 @@ import itertools
 
 import pytest
 
-from backends.backend import Backend
 from middleware.choice import Choice
 from middleware.events import Evidence, Step
 from middleware.grammar import Grammar, Reading
@@ -15,7 +14,7 @@ from middleware.request import View
 from middleware.spelling import Spellings, Unspelled
 from middleware.splitter import Splitter
 from proxy import catalogue
-from tests.harness import OFF, TOOLS, scripted
+from tests.harness import OFF, SCHEMA, TOOLS, scripted
 from tests.scripted import Tokenizer
 from tests.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
 from tests.test_batching import OPENINGS, steps_of
@@ -264,26 +263,12 @@ def test_thinking_that_interrupts_the_answer_fuses_no_words(name):
         assert Output(FORMATS[name], evidence).say(script, size).split == ("r", "Before\n\nAfter")
 
 
-@pytest.fixture
-def template_newlines(monkeypatch):
-    """Gives every model the newlines that Qwen's templates write around the closer."""
-    profile = Backend.profile
-
-    async def with_newlines(*arguments, **options):
-        found = await profile(*arguments, **options)
-        found.closing = "\n", "\n\n"
-        return found
-
-    monkeypatch.setattr(Backend, "profile", with_newlines)
-
-
 async def thinking_of(client, thought, answer="Yes.", **fields):
     await client.chat()
     client.engine.model.reply = lambda prompt, _: answer if "</think>" in prompt else f"<think>{thought}</think>Yes."
     return await client.both(**fields)
 
 
-@pytest.mark.usefixtures("template_newlines")
 @pytest.mark.parametrize("options", [{}, {"step": 7}, {"reasoning_parser": True}], ids=["plain", "batched", "parser"])
 async def test_a_cut_closes_as_the_template_does(dialect, options):
     async with scripted(dialect, **options) as client:
@@ -303,6 +288,13 @@ async def test_a_cut_closes_as_the_template_does(dialect, options):
         client.engine.generations.clear()
         reply = await thinking_of(client, " a." * 145, thinking_budget=300)
         assert (reply.reasoning_tokens, len(client.engine.generations)) == (290, 3)
+
+
+async def test_nothing_is_added_to_the_models_own_closer_before_a_schema(dialect):
+    async with scripted(dialect) as client:
+        reply = await thinking_of(client, "a b", '{"answer": 1}', response_format=SCHEMA)
+        assert client.engine.generations[-1].prompt.endswith("<think>a b</think>")
+        assert (reply.split, reply.reasoning_tokens) == (("a b", '{"answer": 1}'), 2)
 
 
 @pytest.mark.parametrize("parser", [False, True])
