@@ -5,7 +5,7 @@ nothing: those are what the proxy is for.
 """
 
 COUNTS = {"counted_tokens", "reasoning_tokens", "completion_tokens", "prompt_tokens", "estimated"}
-CONTROLS = {"thinking_budget", "answer_reserve", "stop", "reasoning_effort"}
+CONTROLS = {"thinking_budget", "answer_reserve", "reasoning_effort"}
 
 
 async def excuse_for(mismatch, engine_splits):
@@ -33,7 +33,9 @@ def _reason(mismatch, alone, engine_splits):
         return "the engine's own prompt lacks it"
 
     has_parser = ours.asker.set_up.reasoning_parser
-    has_controls = bool(CONTROLS & ours.body.keys())
+    # The proxy matches stop strings itself, but leaves those that hold a marker to the engine.
+    own_stops = [stop for stop in ours.body.get("stop", ()) if ours.asker.family.closer not in stop]
+    has_controls = bool(own_stops or CONTROLS & ours.body.keys())
     wrote_the_call = any("Paris" in leg.text for leg in alone.legs)
     if "calls" in wrong and wrote_the_call and ("thinking" not in wrong or engine_splits):
         return "the engine does not parse the call"

@@ -21,7 +21,7 @@ class Cell:
     reason: str = None  # why it is excused
     ways: list = field(default_factory=list)  # "streamed" and "whole", where they did not pass
     details: list = field(default_factory=list)
-    aspects: list = field(default_factory=list)  # what differed, such as "content"
+    under_load: list = field(default_factory=list)  # the details of a failure that did not recur when it ran alone
 
 
 @dataclass
@@ -66,6 +66,9 @@ def describe(outcome, verdicts=(FAILED,)):
         notes = "; ".join(filter(None, [" and ".join(cell.ways), cell.reason]))
         lines.append(f"  {cell.verdict.upper()} {outcome.set_up} {cell.check}" + (f" ({notes})" if notes else ""))
         lines += [f"    {_shortened(line)}" for detail in cell.details for line in detail.splitlines()]
+    for cell in (cell for cell in outcome.cells if cell.under_load):
+        lines.append(f"  ONLY UNDER LOAD {outcome.set_up} {cell.check} ({cell.verdict} when run alone)")
+        lines += [f"    {_shortened(line)}" for detail in cell.under_load for line in detail.splitlines()]
     return "\n".join(lines)
 
 

@@ -17,9 +17,6 @@ from tests.harness import checked, proxy_before
 COMMAND_CHECK = "thinkproxy_check"
 CHECK_NAMES = [COMMAND_CHECK, *CHECKS]
 AT_ONCE = 40
-# A busy engine joins tokens into one chunk, which some of its tool parsers cannot read, and answers an abort too late
-# for an exact count. So a check that differs in these aspects is run again, alone and more slowly.
-UPSET_BY_LOAD = {"calls", "estimated"}
 QUIET_PACE = 0.01  # seconds a token
 
 
@@ -57,8 +54,12 @@ async def _run_checks(set_up, engine, checks, judge_the_command):
         together = await asyncio.gather(*(run_with_others(check) for check in checks if not check.needs_quiet))
         cells = {cell.check: cell for cell in together}
         for check in checks:
-            if check.needs_quiet or UPSET_BY_LOAD.intersection(cells[check.name].aspects):
+            if check.needs_quiet:
                 cells[check.name] = await run_quietly(check)
+            elif (busy := cells[check.name]).verdict == FAILED:
+                # A busy engine joins tokens by chance, which upsets its parsers, and may answer an abort too late.
+                cells[check.name] = quiet = await run_quietly(check)
+                quiet.under_load = busy.details if quiet.verdict != FAILED else []
     cells = list(cells.values())
     return [*cells, _judge_the_command(report, cells)] if judge_the_command else cells
 
@@ -71,7 +72,7 @@ async def _run_once(check, asker, engine_splits):
         except Mismatch as mismatch:
             reason, alone = await excuse_for(mismatch, engine_splits)
             verdict = EXCUSED if reason else FAILED
-            return Cell(check.name, verdict, reason, ways, _describe(mismatch, alone), list(mismatch.differences))
+            return Cell(check.name, verdict, reason, ways, _describe(mismatch, alone))
     except Exception:
         return Cell(check.name, FAILED, None, ways, [traceback.format_exc()])
     return Cell(check.name, PASSED)

@@ -36,6 +36,7 @@ class Family:
     other_leads: list = field(default_factory=list)  # for a grammar that forbids `lead`
     next_message: str = ""  # where thinking and answer are messages: what begins any but the first
     call: str = ""  # a call of get_weather for Paris
+    other_calls: list = field(default_factory=list)  # for a grammar that forbids `call`
     call_leads: list = field(default_factory=list)  # what comes between the closer and a call, if not `lead`
     call_end: str = None  # what ends the turn after a call, if not `ends[0]`
     tool_opener: str = "<tool_call>"

@@ -75,7 +75,7 @@ class Turns:
         answers = [answer + self.end for answer in (self.script.answer, *self.script.forced)]
         if not self.script.call:
             return answers
-        calls = [self.family.call, self.family.call.lstrip("\n")]
+        calls = [self.family.call, *self.family.other_calls]
         return [call + self.call_end for call in calls] + [call + self.end for call in calls + FORCED_CALLS] + answers
 
     def _led_bodies(self):
