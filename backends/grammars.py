@@ -6,9 +6,9 @@ import orjson
 
 from middleware.errors import invalid
 from middleware.events import Json
+from middleware.request import GUIDED_KINDS
 
 _SGLANG_TO_VLLM = {"regex": "regex", "ebnf": "grammar"}
-GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 
 
 def for_vllm(body: Json) -> Json:

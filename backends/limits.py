@@ -13,6 +13,7 @@ from middleware.errors import ApiError
 from middleware.events import Json
 from middleware.request import ChatRequest
 
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _VLLM_LIMIT = re.compile(r"max_tokens=(\d+)")
 _SGLANG_LIMIT = re.compile(r"context length (?:is|of) (\d+) tokens.* (\d+) tokens from the input", re.DOTALL)
 _TOO_MUCH = re.compile(r"maximum context length|max_model_len|max_total_tokens|tokens'? is too large")
@@ -40,15 +41,19 @@ async def find_limits(trials: Trials, profile: Profile, prompt_tokens: int) -> N
 
 
 def within_context(request: ChatRequest, profile: Profile) -> ChatRequest:
-    """Returns the request with the limit that the context leaves, in place of one that does not fit.
+    """Returns the request, with a lower limit if its own could fit beside no prompt at all."""
+    if not profile.context or (request.max_tokens or 0) < profile.context:
+        return request
+    unlimited = without_limit(request)
+    if not profile.default_limit:
+        return unlimited
+    # With no limit, this engine would apply its smaller default. It lowers this one by itself.
+    return unlimited.with_body({**unlimited.body, "max_tokens": profile.context - 1})
 
-    Only the engine knows the prompt's length, so the limit is left to it, unless it would apply a smaller default.
-    """
-    body = {name: value for name, value in request.body.items() if name not in ("max_tokens", "max_completion_tokens")}
-    too_large = profile.context and (request.max_tokens or 0) >= profile.context
-    if profile.context and too_large and profile.default_limit:
-        body["max_tokens"] = profile.context - 1
-    return request.with_body(body)
+
+def without_limit(request: ChatRequest) -> ChatRequest:
+    """Returns the request with no limit on its output. Only the engine knows how much room the prompt leaves."""
+    return request.with_body({name: value for name, value in request.body.items() if name not in _LIMIT_FIELDS})
 
 
 def asks_too_much(error: ApiError) -> bool:

@@ -44,7 +44,8 @@ async def rendering_for(link: Link, request: ChatRequest) -> Rendering:
 
 def options_of(request: ChatRequest, link: Link) -> Json:
     """Returns the fields that make a sample conversation render as this request's own will."""
-    options = switches_of(request.with_body(switched(request.body, request.wishes, link.profile.switch)))
+    profile = link.profile
+    options = switches_of(request.with_body(switched(request.body, request.wishes, profile.switch, profile.efforts)))
     options.pop("add_generation_prompt", None)
     return {**options, "tools": [TOOL]} if request.has_tools else options
 

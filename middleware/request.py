@@ -13,6 +13,7 @@ ReasoningField = Literal["reasoning_content", "reasoning", "inline"]
 
 MAX_CHOICES = 128
 GRAMMAR_FIELDS = ("response_format", "structured_outputs", "regex", "ebnf")
+GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "refusal")
 
@@ -103,7 +104,7 @@ class ChatRequest:
 def parse(given: Json, *, field: ReasoningField, exact_text: bool, always_usage: bool) -> ChatRequest:
     """Checks a request, and gives the fields that the proxy reads their proper types. `given` is not changed."""
     wishes = read_wishes(given)
-    body = with_proper_types(without_controls(given))
+    body = _without_guided_fields(with_proper_types(without_controls(given)))
     body["messages"] = _checked_messages(body.get("messages"))
     n, stream, options = body.get("n", 1), body.get("stream", False), body.get("stream_options", {})
     if not 1 <= n <= MAX_CHOICES:
@@ -129,6 +130,12 @@ def text_of(message: Json) -> str:
         texts = (part.get("text") if isinstance(part, dict) else part for part in content)
         return "\n".join(text for text in texts if isinstance(text, str))
     return content if isinstance(content, str) else ""
+
+
+def _without_guided_fields(body: Json) -> Json:
+    """Moves constraints from vLLM's old `guided_*` fields into `structured_outputs`, which replaced them."""
+    guided = {kind: value for kind in GUIDED_KINDS if (value := body.pop(f"guided_{kind}", None))}
+    return {"structured_outputs": guided, **body} if guided and "response_format" not in body else body
 
 
 def _checked_messages(messages: object) -> list[Json]:

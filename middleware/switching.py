@@ -2,10 +2,10 @@
 
 from middleware.controls import Wishes
 from middleware.events import Json
-from middleware.switches import ANY_EFFORT, EFFORT, Efforts, Switch, variables_of
+from middleware.switches import EFFORT, Efforts, Switch, variables_of
 
 
-def switched(body: Json, wishes: Wishes, switch: Switch | None, efforts: Efforts = ANY_EFFORT) -> Json:
+def switched(body: Json, wishes: Wishes, switch: Switch | None, efforts: Efforts) -> Json:
     """Returns the request with the model's switch and effort set. The caller's own `chat_template_kwargs` win."""
     effort = wishes.effort if wishes.on and EFFORT not in variables_of(body) else None
     if switch and (given := switch.given(body)) is not None:

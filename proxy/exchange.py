@@ -2,7 +2,7 @@
 
 import asyncio
 
-from backends import fitting
+from backends import fitting, limits
 from backends.errors import EngineError
 from backends.link import Link
 from middleware.errors import ApiError
@@ -94,7 +94,12 @@ class Exchange:
                     raise
                 outcomes = self._record.restore or {}
                 outcomes["overflow"] = outcomes.pop("restored", 0)
-        return await self._run(request, link)
+        try:
+            return await self._run(request, link)
+        except EngineError as error:
+            if self._accepted or not (request.max_tokens and limits.asks_too_much(error)):
+                raise
+        return await self._run(limits.without_limit(request), link)
 
     async def _run(self, request: ChatRequest, link: Link) -> Generation:
         # This comes after the restoring, which recognises turns by the messages as the client has them.

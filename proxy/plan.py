@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 _OWN_IDS = ("return_token_ids", "return_prompt_token_ids")  # which we can give from a stream's final ids
+_SWITCH_FIELDS = ("enable_thinking", "reasoning.enabled", "thinking.type")  # an effort alone is only a hint
 _JOINED = "the engine joins this model's thinking to its answer"
 
 
@@ -44,8 +45,7 @@ class Plan:
 
 async def make_plan(request: ChatRequest, link: Link, settings: Settings) -> Plan:
     profile = link.profile
-    if profile.context and (request.max_tokens or 0) >= profile.context:
-        request = within_context(request, profile)
+    request = within_context(request, profile)
     plan = await _with_format(request, link, settings) if profile.format else _without_format(request, link)
     plan.hold_calls = settings.hold_tool_calls
     return plan
@@ -116,7 +116,7 @@ def _without_legs(plan: Plan, cap: int | None, uncuttable: str | None) -> Plan:
 
 def _without_format(request: ChatRequest, link: Link) -> Plan:
     wishes, profile = request.wishes, link.profile
-    by_effort = (wishes.on_field or "").endswith("effort")
+    by_effort = wishes.effort is not None and wishes.on_field not in _SWITCH_FIELDS
     if profile.unsplit or profile.wire.splits:  # it may well think, but we cannot see where
         asked = [wishes.budget is not None and wishes.budget_field, wishes.reserve and "answer_reserve"]
         if name := next(filter(None, [*asked, not by_effort and wishes.on_field]), None):

@@ -132,6 +132,18 @@ async def test_a_vllm_that_is_older_than_structured_outputs_gets_its_own_fields(
         assert (reply.thinking, sent(client.engine, "/v1/completions")["guided_regex"]) == (SUM_THOUGHT, "[0-9]")
 
 
+async def test_a_constraint_in_vllms_old_fields_binds_after_the_thinking(dialect):
+    async with scripted(dialect) as client:
+        assert (await client.both(guided_choice=["4", "5"])).split == (SUM_THOUGHT, "5")
+
+
+@pytest.mark.parametrize("max_tokens", [59, 60, 10**6])
+async def test_max_tokens_is_lowered_to_what_fits(dialect, max_tokens):
+    async with scripted(dialect, context=60) as client:
+        assert (await client.both(max_tokens=max_tokens)).split == PLAIN
+        assert (await client.chat("word " * 60, max_tokens=max_tokens)).status == 400
+
+
 async def test_an_interrupted_generation_is_a_failure():
     """That is SGLang's word for an abort, with Kimi K3."""
     async with scripted("sglang") as client:
