@@ -75,7 +75,7 @@ async def test_the_lane_agrees_with_the_general_path(dialect, seed, monkeypatch)
     async with scripted(dialect, model, settings={"exact_text": seed % 5 == 0, "remember": False}, **options) as client:
         await client.chat()
         script = f"{opener}\0 a a a a\0{prose(rng)}\0{closer}\0{prose(rng)}"
-        model.reply = lambda prompt, _: " done" if prompt.endswith(closer) else script
+        model.reply = lambda prompt, _: " done" if prompt.rstrip().endswith(closer) else script
         for request in rng.sample(REQUESTS, 2):
             for stream in (True, False):
                 fast = await client.chat(stream=stream, **request)
@@ -152,7 +152,7 @@ async def test_one_large_read_does_not_carry_the_lane_past_a_budget(dialect):
     model = Model()
     async with scripted(dialect, model, step=[1] * 4 + [50] * 1000) as client:
         await client.chat()
-        model.reply = lambda prompt, _: " done" if prompt.endswith("</think>") else "<think>\0" + " a" * 6000
+        model.reply = lambda prompt, _: " done" if prompt.rstrip().endswith("</think>") else "<think>\0" + " a" * 6000
         await client.chat(stream=True, thinking_budget=50_000)
         whole = await (await client.session.post(client.engine.url + CHAT, json=sent(client.engine))).read()
 
@@ -164,7 +164,7 @@ async def test_one_large_read_does_not_carry_the_lane_past_a_budget(dialect):
 
         client.engine.intercept = all_at_once
         result = await client.chat(stream=True, thinking_budget=4500)
-    assert len(model.tokenizer.encode(result.thinking)) == result.reasoning_tokens == 4500
+    assert len(model.tokenizer.encode(result.thinking + "\n")) == result.reasoning_tokens == 4500
 
 
 @pytest.mark.parametrize("seed", range(12))

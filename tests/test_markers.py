@@ -18,6 +18,7 @@ from tests.harness import OFF, SCHEMA, TOOLS, scripted
 from tests.scripted import Tokenizer
 from tests.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
 from tests.test_batching import OPENINGS, steps_of
+from tests.test_failover import pair
 
 FORMATS = {format.name: format for format in catalogue.built_in() if not format.engine_only}
 THINK = FORMATS["think"]
@@ -329,16 +330,29 @@ async def test_final_ids_tell_a_spelled_closer_in_a_whole_reply(step):
         assert (reply.reasoning_tokens, reply.estimated) == (20, False)
 
 
-async def test_a_cut_that_came_too_early_does_not_rule_out_the_call():
-    async with scripted("vllm", harmony_model(), reasoning_parser="harmony", tool_parser=True, step=4) as client:
+async def test_a_cut_that_came_too_early_does_not_rule_out_the_call(log):
+    def reply(prompt, _):
+        if ANALYSIS not in prompt:  # a header in the middle of a step is counted as thinking
+            return f"{ANALYSIS}a b{NEXT}{ANALYSIS}" + " a" * 40
+        return CALL if prompt.endswith(NEXT) else " a" * 40
+
+    options = {"reasoning_parser": "harmony", "tool_parser": True, "step": [4, 10, *[1] * 60]}
+    async with scripted("vllm", harmony_model(), **options) as client:
         await client.chat()
-
-        def reply(prompt, _):
-            return (
-                CALL
-                if prompt.endswith(NEXT) and ANALYSIS in prompt
-                else (ANALYSIS not in prompt) * ANALYSIS + " a" * 40
-            )
-
         client.engine.model.reply = reply
-        assert (await client.both(tools=TOOLS, thinking_budget=20)).finish == "tool_calls"
+        result = await client.chat(tools=TOOLS, thinking_budget=20)
+        assert (result.finish, result.reasoning_tokens, log[-1]["legs"]) == ("tool_calls", 20, 3)
+
+
+@pytest.mark.parametrize("dialects", [["vllm", "sglang"], ["sglang", "vllm"]], ids="-".join)
+async def test_the_closer_that_follows_a_cut_is_dropped_after_a_failover(dialects, log):
+    def reply(prompt, _):
+        if "</think>" not in prompt:
+            return "<think>" + " a" * 40
+        client.engine.fail_after = 2, "error"
+        return "b c d e\n</think>\n\nYes.".removeprefix(prompt.rpartition("</think>\n\n")[2])
+
+    async with pair(dialects) as client:
+        client.engine.model.reply = client.spare.model.reply = reply
+        result = await client.chat(stream=True, thinking_budget=3)
+        assert (result.split, log[-1]["leg_causes"]) == ((" a a", "b c d e\n\nYes."), "budget,failover")
