@@ -102,7 +102,7 @@ class CorrectedReader(EngineReader):
     def _has_odd_marker(self, step: Step, ids: Sequence[int]) -> bool:
         if self._by_ids:
             splitter, spans = self._follow(step, ids)
-        elif not self._reading.tools and (before := self._before()):
+        elif not self._reading.tools and (before := self._before()) and self._could_be_odd(before, ids):
             splitter = before.with_reading(before.reading._replace(atom_led=True))
             splitter.textless = 0
             spans = follow(splitter, ids, self._stream.spellings)
@@ -114,6 +114,13 @@ class CorrectedReader(EngineReader):
         channels = (span.channel for span in spans for _ in range(span.tokens))
         tool_ids = splitter.grammar.tool_ids
         return any(token in tool_ids and to is Channel.THINKING for token, to in zip(ids, channels, strict=False))
+
+    def _could_be_odd(self, before: Splitter, ids: Sequence[int]) -> bool:
+        """Spares an ordinary opener or closer the question to the engine that following it may take."""
+        grammar = before.grammar
+        atoms = [token for token in ids if token in grammar.by_id]
+        after_closer = before.state.name == "closed" or not self._closers.isdisjoint(atoms[:-1])
+        return after_closer or not grammar.tool_ids.isdisjoint(atoms)
 
     def _take_over_by_ids(self, step: Step) -> list[Span]:
         splitter, said, spans = self._before(), self.said.copy(), []
