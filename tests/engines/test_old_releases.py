@@ -90,6 +90,11 @@ def split_of(reply):
     return reply.thinking.strip(), reply.content.strip()
 
 
+def without_closer(text):
+    """Whether vLLM keeps a closer in an unsplit reply depends on whether a busy moment joined it to other tokens."""
+    return text.replace("</think>", "").strip()
+
+
 def calls_of(reply):
     return [(name, json.loads(arguments)) for name, arguments in reply.calls]
 
@@ -99,10 +104,12 @@ async def assert_split(client, setup, switch, question, answer, *, stream, **fie
     fields |= setup.fields(switch)
     reply = await client.chat(question, stream=stream, **fields)
     assert reply.error is None, reply.error
-    acceptable = [(THOUGHT if setup.thinks(switch) else "", answer)]
-    if setup.may_stay_unsplit(switch):
-        acceptable.append(split_of(await engine_alone(client, question, **fields)))
-    assert split_of(reply) in acceptable
+    right = (THOUGHT if setup.thinks(switch) else "", answer)
+    if setup.may_stay_unsplit(switch) and split_of(reply) != right:
+        alone = await engine_alone(client, question, **fields)
+        assert (reply.thinking, without_closer(reply.content)) == (alone.thinking, without_closer(alone.content))
+    else:
+        assert split_of(reply) == right
     return reply
 
 
@@ -125,12 +132,20 @@ def long_thought(engine, setup, tools):
 
 async def test_the_release_lacks_what_these_tests_are_about(client, old, setup):
     tag = old.script(thought=THOUGHT, answer=ANSWER)
-    chunks = await ask_engine(client, tag, return_token_ids=True, **setup.fields(True))
-    ids = [token for chunk in chunks for choice in chunk["choices"] for token in choice.get("token_ids") or []]
+
+    async def ids_and_tokens():
+        chunks = await ask_engine(client, tag, return_token_ids=True, **setup.fields(True))
+        assert not any(chunk.get("sglext") for chunk in chunks)
+        ids = [token for chunk in chunks for choice in chunk["choices"] for token in choice.get("token_ids") or []]
+        return len(ids), chunks[-1]["usage"]["completion_tokens"]
+
     if setup.engine == "vllm":
-        assert (len(ids) < chunks[-1]["usage"]["completion_tokens"]) == setup.parser
+        # A marker's id is lost only if it is alone in its chunk, and a busy engine joins chunks.
+        counts = [await ids_and_tokens() for _ in range(5)]
+        assert any(ids < tokens for ids, tokens in counts) == setup.parser
         return
-    assert ids == [] and not any(chunk.get("sglext") for chunk in chunks)
+    ids, tokens = await ids_and_tokens()
+    assert ids == 0 < tokens
     async with client.session.post(old.url + "/tokenize", json=chat_body(tag)) as response:
         assert response.status == 400
     async with client.session.get(old.url + "/model_info") as response:
@@ -147,6 +162,14 @@ async def test_thinking_and_answer_are_split(client, old, setup, switch, stream)
 
 
 @streamed_and_not
+async def test_several_tokens_in_a_chunk(client, old, setup, stream):
+    if setup.engine != "vllm":
+        pytest.skip("The puppet writes several tokens a step only on vLLM.")
+    tag = old.script(thought=THOUGHT, answer=ANSWER)
+    await assert_split(client, setup, True, f"{tag} stride:3", ANSWER, stream=stream)
+
+
+@streamed_and_not
 async def test_a_tool_call_follows_the_thinking(client, old, setup, stream):
     tag = old.script(thought=THOUGHT, call=True)
     reply = await assert_split(client, setup, True, tag, "", stream=stream, tools=TOOLS)
@@ -158,6 +181,9 @@ async def test_a_tool_call_follows_the_thinking(client, old, setup, stream):
 async def test_a_schema_gives_clean_json(client, old, setup, switch, stream):
     tag = old.script(thought=THOUGHT, answer=JSON_ANSWER)
     reply = await client.chat(tag, stream=stream, response_format=SCHEMA, **setup.fields(switch))
+    if reply.error and setup.engine == "vllm" and setup.may_stay_unsplit(switch):  # alone, it gives no JSON either
+        assert_refused_up_front(reply, old, tag)
+        return
     assert reply.error is None, reply.error
     assert json.loads(reply.content) == json.loads(JSON_ANSWER)
     # Only SGLang without its parser binds the grammar from the first token, which leaves no room to think.
@@ -200,7 +226,8 @@ async def test_a_default_budget_holds_or_is_skipped(old, setup, tools, log):
         assert_budget_held(reply, tools)
         return
     assert THOUGHT * REPEAT in reply.thinking + reply.content
-    assert calls_of(reply) == [CALL] if tools else reply.content.endswith(ANSWER)
+    assert calls_of(reply) == ([CALL] if tools else [])
+    assert tools or reply.content.endswith(ANSWER)
 
 
 async def test_check_names_what_is_missing_and_its_cure(client, old, setup):
