@@ -27,6 +27,8 @@ def _reason(mismatch, alone, engine_splits):
         # An error of ours is no better than the engine's unless it is of the same class.
         same_error = "status" in also_wrong and ours.reply.status // 100 == alone.reply.status // 100
         return "the engine refuses the request" if same_error and not ours.must_be_served else None
+    if "calls" in wrong:
+        wrong -= {"content"}  # a call that is not parsed stays in the text
     if not wrong or not wrong <= also_wrong:
         return None
     if "prompt" in wrong:

@@ -16,7 +16,7 @@ from tests.harness import checked, proxy_before
 
 COMMAND_CHECK = "thinkproxy_check"
 CHECK_NAMES = [COMMAND_CHECK, *CHECKS]
-AT_ONCE = 40
+AT_ONCE = 20
 QUIET_PACE = 0.01  # seconds a token
 
 

@@ -61,7 +61,9 @@ class Turns:
             return []
         head = written[: written.index(self.closer) + len(self.closer)]
         text = self._with_markers(self.script.after_cut)
-        return [(head, self.family.lead + text), (_with_whitespace(head, written), text)]
+        texts = [text, text.replace(self.family.closer, "")]  # a grammar may forbid a second closer
+        starts = [(head, self.family.lead), (_with_whitespace(head, written), "")]
+        return [(kept, lead + text) for text in texts for kept, lead in starts]
 
     def _after_the_closer(self, head, written):
         led = [(head, text) for text in self._led_bodies()]
