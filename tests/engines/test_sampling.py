@@ -49,7 +49,8 @@ async def test_logprobs_and_a_wrap_up_across_legs(engine):
 async def test_a_model_that_ends_its_turn_while_thinking(client, log):
     # The bias makes it end every turn at once, so this shows the closing and the leg, not an answer.
     reply = await client.both(logit_bias={"2": 100}, answer_reserve=5, max_tokens=40, **OPENED)
-    assert (reply.usage["completion_tokens"], log[-1]["leg_causes"]) == (2, "no_answer")
+    # The tokens are the template's newline, the closer, its blank line, and the end of the turn.
+    assert (reply.usage["completion_tokens"], log[-1]["leg_causes"]) == (4, "no_answer")
 
 
 async def test_a_regex_after_the_thinking(client):
