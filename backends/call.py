@@ -37,8 +37,8 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings, *, m
     body = wire.own_grammar(request.body)
     if may_cut and not request.stream:
         body = {name: value for name, value in body.items() if name not in dialect.unstreamable(body)}
-    ids_need_whole = wire.drops_ids and request.view.ids and not may_cut
-    streamed = request.stream or not (dialect.unstreamable(body) or ids_need_whole)
+    better_whole = (wire.drops_ids and request.view.ids) or (profile.garbles_calls and request.has_tools)
+    streamed = request.stream or not (dialect.unstreamable(body) or (better_whole and not may_cut))
 
     has_ids = wire.has_ids or ((wire.has_final_ids or wire.drops_ids) and not streamed)
     has_counts = wire.has_counts and streamed and not has_ids

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from middleware.cuts import BROKEN
 from middleware.errors import invalid
 from middleware.events import Json
 from middleware.request import text_of
-from middleware.spelling import Spellings
+from middleware.spelling import BROKEN, Spellings
 
 
 def avoid(body: Json) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from itertools import groupby
 
 from backends.template import Prompt, Template
@@ -14,27 +15,32 @@ _LEVELS = EFFORTS[1:]
 _COMMON = ("low", "medium", "high")  # which every release of both engines accepts
 
 
-async def find_efforts(template: Template, trials: Trials, thinking_on: Json, off: Prompt | None) -> Efforts:
+async def find_efforts(
+    template: Template, trials: Trials, thinking_on: Json, off: Prompt | None, trained: Collection[str]
+) -> Efforts:
     """Renders each level, and keeps those that the chat route accepts too.
+
+    `trained` has the only levels that the model knows, if its template prints whatever word it is given.
 
     The request's own field is preferred to a template variable. It is the only one that vLLM reads for gpt-oss,
     and the only one that it accepts for Mistral's tokenizers.
     """
+    known = [level for level in _LEVELS if level in trained or not trained]
 
     async def rendered(way: Efforts) -> dict[str, Prompt]:
-        prompts = await asyncio.gather(*(template.render(way.set(thinking_on, level)) for level in _LEVELS))
+        prompts = await asyncio.gather(*(template.render(way.set(thinking_on, level)) for level in known))
         # A template refuses a level that it does not know, or takes it for off.
-        pairs = zip(_LEVELS, prompts, strict=True)
+        pairs = zip(known, prompts, strict=True)
         return {level: prompt for level, prompt in pairs if prompt and not (off and off.shape == prompt.shape)}
 
     async def accepted(way: Efforts, levels: list[str]) -> tuple[str, ...]:
         verdicts = await asyncio.gather(*(trials.accepts(way.set(thinking_on, level)) for level in levels))
         return tuple(level for level, verdict in zip(levels, verdicts, strict=True) if verdict)
 
-    if _differ(by_field := await rendered(ANY_EFFORT)):
+    if _differ(by_field := await rendered(ANY_EFFORT), known):
         return Efforts(as_field=await accepted(ANY_EFFORT, real_levels(by_field)), distinct=True)
     variable = Efforts(as_variable=_LEVELS)
-    if _differ(by_variable := await rendered(variable)):
+    if _differ(by_variable := await rendered(variable), known):
         levels = real_levels(by_variable)
         as_field, as_variable = await asyncio.gather(accepted(ANY_EFFORT, levels), accepted(variable, levels))
         return Efforts(as_field, as_variable, distinct=True)
@@ -42,9 +48,9 @@ async def find_efforts(template: Template, trials: Trials, thinking_on: Json, of
     return Efforts(as_field=_COMMON if by_field and await accepted(ANY_EFFORT, ["high"]) else ())
 
 
-def _differ(prompts: dict[str, Prompt]) -> bool:
+def _differ(prompts: dict[str, Prompt], tried: list[str]) -> bool:
     """Whether the template treats any two levels differently, if only by refusing one."""
-    return 0 < len(prompts) < len(_LEVELS) or len({prompt.shape for prompt in prompts.values()}) > 1
+    return 0 < len(prompts) < len(tried) or len({prompt.shape for prompt in prompts.values()}) > 1
 
 
 def real_levels(prompts: dict[str, Prompt]) -> list[str]:

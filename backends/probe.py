@@ -89,11 +89,9 @@ class _Probe:
         else:
             profile.renders = True
             await self._from_template(plain, first)
-        if profile.format:
-            profile.wire = await verify.verify_stream(trials, profile, profile.thinking_on())
-        if plain:
             await verify.verify_legs(trials, profile, first.prompt_ids or plain.ids)
         if profile.format:
+            profile.wire = await verify.verify_stream(trials, profile)
             profile.closing = self._template.closing(profile.format)
 
     async def _from_template(self, plain: Prompt, first: Trial) -> None:
@@ -114,7 +112,7 @@ class _Probe:
         for switch, on, switched_off in switches:
             if switch.name and switch is profile.switch:
                 await self._place_switch(switch, on, off := switched_off, plain, first)
-        await self._find_efforts(off)
+        await self._find_efforts(format, off)
         for field, places in history.items():
             # An engine may turn a part that it does not know into ordinary text, outside any marker.
             if field == "reasoning_content" or any(ends_in_thinking(format, before) for before, _ in places):
@@ -148,11 +146,11 @@ class _Probe:
         profile.off_by_default = off.shape == plain.shape
         profile.switched_state = await self._state_after(on if profile.off_by_default else off)
 
-    async def _find_efforts(self, off: Prompt | None) -> None:
+    async def _find_efforts(self, format: Format, off: Prompt | None) -> None:
         profile = self._profile
         by_effort = profile.switch is not None and profile.switch.name == EFFORT
         base = PLAIN if by_effort else profile.thinking_on()
-        profile.efforts = await find_efforts(self._template, self._trials, base, off)
+        profile.efforts = await find_efforts(self._template, self._trials, base, off, format.efforts)
         if profile.efforts.distinct and not profile.switch:
             profile.switch = Switch(EFFORT, "high", None, top_level=bool(profile.efforts.as_field))
 

@@ -105,6 +105,7 @@ class Profile:
     ids_on_chat: bool = True  # the chat route continues from token ids
 
     # Learned while serving.
+    garbles_calls: bool = False  # its tool parser loses parts of a streamed call when tokens share a step
     born: float = field(default_factory=time.monotonic)
     spellings: dict[Run, str] = field(default_factory=dict)
     printed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
@@ -162,6 +163,13 @@ class Profile:
         format = self.format
         # SGLang's tool parser for header-routed formats would swallow raw thinking.
         return self.wire.gates and (format is None or format.engine_only or (format.routed and tools))
+
+    def chat_loses_thinking(self, *, tools: bool) -> bool:
+        """Whether the chat route would drop the thinking, or join it to the answer."""
+        if self.wire.joins:
+            return True
+        routed = self.format is not None and self.format.routed
+        return tools and routed and bool(self.wire.parses_tools) and not self.wire.gates
 
     @property
     def evidence(self) -> Evidence:

@@ -9,12 +9,12 @@ from backends.link import Link
 from backends.samples import QUESTION
 from backends.standin import switches_of
 from middleware.choice import Choice
-from middleware.cuts import BROKEN
 from middleware.errors import ApiError
 from middleware.events import Evidence, Json
 from middleware.formats import Format
 from middleware.readers import Stream
 from middleware.request import ChatRequest, text_of
+from middleware.spelling import BROKEN
 from middleware.switches import EFFORT
 
 # These describe the first leg's prompt or its reply, and would spoil or repeat on a later one.
@@ -76,6 +76,8 @@ def needs_completions(link: Link, request: ChatRequest) -> bool:
 
 def why_no_later_leg(link: Link, request: ChatRequest) -> str | None:
     """Returns the reason why a leg from token ids cannot serve this request, if there is one."""
+    if link.profile.wire.joins and not link.profile.wire.ids_on_completions:
+        return "the engine joins this model's thinking to its answer"
     return _why_not_on_completions(link, request) if needs_completions(link, request) else None
 
 
@@ -92,7 +94,9 @@ def _parser_would_misread(link: Link, request: ChatRequest) -> bool:
     """Whether the engine's reasoning parser cannot be told that the thinking is over."""
     profile = link.profile
     splits = profile.engine_splits(tools=request.has_tools)
-    if splits and profile.format and profile.format.routed:
+    # A forced call needs the chat route for its grammar, and leaves no more thinking to lose.
+    loses = profile.chat_loses_thinking(tools=request.has_tools) and not request.forces_tool
+    if (splits or loses) and profile.format and profile.format.routed:
         return True  # it would expect a header
     expects_thinking = gate_would_stay_shut(link, request) or (splits and not link.dialect.gate_reads_prompt)
     return expects_thinking and not (profile.switch and profile.switch.read_by_engine)
@@ -100,10 +104,10 @@ def _parser_would_misread(link: Link, request: ChatRequest) -> bool:
 
 def _with_thinking_off(link: Link, request: ChatRequest) -> ChatRequest:
     """Tells SGLang that the thinking is over. Its parsers and grammars read the switch, and never the ids."""
-    switch = link.profile.switch
-    if link.dialect.gate_reads_prompt or not (switch and switch.read_by_engine):
+    if link.dialect.gate_reads_prompt:
         return request
-    return request.with_body(switch.set({name: value for name, value in request.body.items() if name != EFFORT}, False))
+    body, switch = {name: value for name, value in request.body.items() if name != EFFORT}, link.profile.switch
+    return request.with_body(switch.set(body, False) if switch and switch.read_by_engine else body)
 
 
 def gate_would_stay_shut(link: Link, request: ChatRequest) -> bool:
@@ -133,7 +137,8 @@ async def from_ids(
         request = request.with_body({**request.body, "skip_special_tokens": False})  # see echo.py
 
     lacks_ids = shows_ids and not profile.wire.has_ids
-    if lacks_ids or needs_completions(link, request if past_thinking else request.unconstrained()):
+    joins = profile.wire.joins and not past_thinking
+    if lacks_ids or joins or needs_completions(link, request if past_thinking else request.unconstrained()):
         if obstacle := _why_not_on_completions(link, request):
             raise cannot_continue(obstacle)
         call = _completions_call(link, request, ids, room)
@@ -154,7 +159,7 @@ def _completions_call(link: Link, request: ChatRequest, ids: list[int], room: in
     body.update(
         model=request.model or profile.model,
         prompt=ids,
-        max_tokens=room or _DEFAULT_LIMIT,  # left out, it would be 16
+        max_tokens=profile.output_limit(len(ids), room) or _DEFAULT_LIMIT,  # left out, it would be 16
         logprobs=top if body.get("logprobs") else None,
         return_token_ids=has_ids,
         stream=True,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from backends.errors import unless_refused
@@ -67,7 +67,7 @@ class Template:
         for switch in switches.KNOWN:
             on, off = await self.ask(switch.set(PLAIN, True)), await self.ask(switch.set(PLAIN, False))
             if on and off and on.shape != off.shape and (not switch.name or await accepts(switch.set(PLAIN, False))):
-                found.append((switch, on, off))
+                found.append((await self._with_alias(switch, on, off), on, off))
                 if switch.name not in (None, switches.EFFORT):
                     break
         return found
@@ -123,6 +123,15 @@ class Template:
         around = re.compile(rf"(\n?)(?:{any_of(format.end)})(\n{{0,2}})")
         texts = [*(after for _, after in self.seen.thoughts), *self.seen.outputs, *self.seen.tails]
         return next(((found[1], found[2]) for text in texts if (found := around.search(text))), ("", ""))
+
+    async def _with_alias(self, switch: Switch, on: Prompt, off: Prompt) -> Switch:
+        """Adds the second of the two common switches to the first, if the template takes either."""
+        first, second = switches.KNOWN[:2]
+        if switch != first or second.name is None:
+            return switch
+        prompts = [await self.render(second.set(PLAIN, position)) for position in (True, False)]
+        same = [prompt and prompt.shape for prompt in prompts] == [on.shape, off.shape]
+        return replace(switch, aliases=(second.name,)) if same else switch
 
     async def _turn(self, chat: Json) -> str:
         """The model's earlier turn. Tool results are left out: some are wrapped in tags like an answer's."""

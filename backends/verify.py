@@ -13,17 +13,22 @@ from backends.trial import Trial, Trials
 from middleware.events import Json
 
 _EXTRA_TOKENS = 8
+_REPEATS = 4
 
 
-async def verify_stream(trials: Trials, profile: Profile, thinking_on: Json) -> Wire:
+async def verify_stream(trials: Trials, profile: Profile) -> Wire:
     """Returns the wire, corrected by what a reply with thinking in it shows.
 
     Where the stream cannot be read reliably, the engine's own parser is left in charge.
     """
-    wire = trials.wire
+    wire, thinking_on = profile.wire, profile.thinking_on()
     # With ids on the stream, requests leave special tokens out of the text, so this trial does too.
     as_sent = {**thinking_on, "skip_special_tokens": None} if wire.has_ids else thinking_on
     seen = await _until_a_marker(trials, profile, as_sent)
+    # Old releases lose only a marker that is alone in its step, and a busy engine joins steps.
+    for _ in range(_REPEATS if wire.has_ids and profile.grammar.by_id and not profile.ids_on_chat else 0):
+        if not any(trial.lost_ids or _has_lone_marker(trial, profile) for trial in seen):
+            seen += await _until_a_marker(trials, profile, as_sent)
     if any(trial.thinking for trial in seen):
         wire = replace(wire, splits=True, gates=True)
     elif wire.dialect is SGLANG and not wire.gates and wire.parses_tools is None:  # it has not named its parsers
@@ -38,8 +43,12 @@ async def verify_stream(trials: Trials, profile: Profile, thinking_on: Json) -> 
         wire = replace(wire, delays_markers=any(_has_late_marker(trial, profile) for trial in seen))
     elif any(_lacks_marker(trial, profile) for trial in seen):
         return replace(wire, drops_markers=True, splits=True)
-    # Without the prompt, only the engine's parser knows whether a reply begins inside the thinking.
-    return replace(wire, splits=wire.gates and not profile.renders)
+    if not profile.renders:  # only the engine's parser knows whether a reply begins inside the thinking
+        return replace(wire, splits=wire.gates)
+    # SGLang counts no thinking if its parser takes thinking to be off, and then lets a grammar bind at once.
+    thought = wire.has_final_ids and any(_has_marker(trial, profile) for trial in seen)
+    counted = any(trial.usage.get("reasoning_tokens") for trial in seen)
+    return replace(wire, gates=False) if thought and not counted else wire
 
 
 async def verify_legs(trials: Trials, profile: Profile, prompt: list[int]) -> None:
@@ -54,6 +63,8 @@ async def verify_legs(trials: Trials, profile: Profile, prompt: list[int]) -> No
     # An engine that ignores the ids counts the question's own prompt. For Kimi K3, any count is a little short.
     uncounted = len(longer) - (on_chat.prompt_tokens if on_chat else 0)
     profile.ids_on_chat = 0 <= uncounted < _EXTRA_TOKENS // 2
+    # Most tool parsers of such old releases do, and not always in a way that shows.
+    profile.garbles_calls = wire.dialect is VLLM and not profile.ids_on_chat
     profile.wire = replace(
         wire,
         ids_on_completions=on_completions is not None,
@@ -71,7 +82,7 @@ async def reads_only_guided_fields(trials: Trials, profile: Profile) -> bool:
 
 async def _until_a_marker(trials: Trials, profile: Profile, options: Json) -> list[Trial]:
     """Runs trials until the model has written a marker. After a prompt that opens the thinking, that takes long."""
-    format, atoms = profile.format, profile.grammar.by_id
+    format = profile.format
     attempts = [options]
     if format and (closers := [profile.token_ids[end] for end in format.end if end in profile.token_ids]):
         attempts += {**options, "logit_bias": {str(closers[0]): 100}, "max_tokens": 3}, trials.long(options)
@@ -81,9 +92,17 @@ async def _until_a_marker(trials: Trials, profile: Profile, options: Json) -> li
     for attempt in attempts:
         if trial := await trials.attempt(attempt):
             seen.append(trial)
-            if trial.ended_by_itself or not trial.ids or not atoms.keys().isdisjoint(trial.ids):
+            if trial.ended_by_itself or not trial.ids or _has_marker(trial, profile):
                 break
     return seen
+
+
+def _has_marker(trial: Trial, profile: Profile) -> bool:
+    return not profile.grammar.by_id.keys().isdisjoint(trial.ids)
+
+
+def _has_lone_marker(trial: Trial, profile: Profile) -> bool:
+    return any(step.ids and len(step.ids) == 1 and step.ids[0] in profile.grammar.by_id for step in trial.steps[:-1])
 
 
 def _has_late_marker(trial: Trial, profile: Profile) -> bool:

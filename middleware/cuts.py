@@ -10,8 +10,7 @@ from middleware.events import Channel, Json, Step, logprob_entry
 from middleware.gate import Gate, Rules
 from middleware.grammar import Grammar, any_of
 from middleware.replay import recount
-from middleware.spelling import BROKEN as BROKEN
-from middleware.spelling import Spellings, shown_length
+from middleware.spelling import BROKEN, Spellings, shown_length
 from middleware.splitter import Splitter
 from middleware.stops import Hit
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import orjson
+
 from middleware.events import Json
 
 
@@ -24,6 +26,16 @@ class Fold:
             _append(choice["message"], delta)
             _append(choice, {"logprobs": logprobs, "token_ids": ids} if ids else {"logprobs": logprobs})
             _overlay(choice, part)
+
+    def has_broken_arguments(self) -> bool:
+        """Whether the arguments of any tool call are not JSON."""
+        try:
+            for choice in self._choices.values():
+                for call in choice["message"].get("tool_calls", {}).values():
+                    orjson.loads("".join(call["function"]["arguments"]))
+        except orjson.JSONDecodeError:
+            return True
+        return False
 
     def reply(self, always: str | None) -> Json:
         """`always` names a field that each message has, if only as null."""

@@ -54,6 +54,7 @@ class Format(BaseModel):
     engine_only: bool = False
     handover: Marker | None = None
     tool_handover: Marker | None = None
+    efforts: tuple[Literal["minimal", "low", "medium", "high", "xhigh", "max"], ...] = ()
 
     @model_validator(mode="after")
     def _has_one_shape(self) -> Self:

@@ -84,6 +84,10 @@ class Grammar:
 
         tool_openers = "".join(self.mark(marker) for marker in format.tool_start) if format else ""
         self.tool_ids = frozenset(atom.id for atom in atoms if atom.symbol in tool_openers)
+        # The last atom of each marker after which thinking may begin.
+        openers = [self.mark(marker) for marker in format.start + format.header_end] if format else []
+        last_symbols = {symbols[-1] for opener in openers if (symbols := list(filter(is_symbol, opener)))}
+        self.opening_ids = frozenset(atom.id for atom in atoms if atom.symbol in last_symbols)
         self._tables: dict[Reading, dict[str, State]] = {}
         self.initial = "plain" if format is None else "header" if format.routed else "start"
 

@@ -17,6 +17,7 @@ class Switch:
     name: str | None
     on: Any
     off: Any  # None if thinking cannot be turned off
+    aliases: tuple[str, ...] = ()  # other variables that do the same; an engine's parser may read only one of them
     top_level: bool = False  # `name` is a field of the request, which the engine hands to the template
     implied: bool | None = None  # the server's default, if requests must state it for /tokenize to see it too
     in_system: bool = False  # the words go in the system message
@@ -28,13 +29,16 @@ class Switch:
 
     def given(self, body: Json) -> bool | None:
         """Returns whether a request has the switch on, or None if it does not set it."""
-        value = variables_of(body).get(self.name or "", body.get(EFFORT) if self.name == EFFORT else None)
-        return None if value is None else value != self.off
+        values = [variables_of(body).get(name or "") for name in (self.name, *self.aliases)]
+        values.append(body.get(EFFORT) if self.name == EFFORT else None)
+        return next((value != self.off for value in values if value is not None), None)
 
     def set(self, body: Json, on: bool) -> Json:
         value = self.on if on else self.off
+        if self.name and self.top_level:
+            return {**body, self.name: value}
         if self.name:
-            return {**body, self.name: value} if self.top_level else with_variable(body, self.name, value)
+            return with_variables(body, dict.fromkeys((self.name, *self.aliases), value))
         messages = list(body["messages"])
         if self.in_system and messages[0].get("role") != "system":
             return {**body, "messages": [{"role": "system", "content": value}, *messages]}
@@ -64,7 +68,7 @@ class Efforts:
     def set(self, body: Json, effort: str) -> Json:
         """Returns the request with the level nearest to `effort`, or unchanged if the model takes none."""
         level = nearest(self.levels, effort)
-        body = with_variable(body, EFFORT, level) if level in self.as_variable else body
+        body = with_variables(body, {EFFORT: level}) if level in self.as_variable else body
         return {**body, EFFORT: level} if level in self.as_field else body
 
 
@@ -81,8 +85,8 @@ def variables_of(body: Json) -> Json:
     return body.get("chat_template_kwargs") or {}
 
 
-def with_variable(body: Json, name: str, value: object) -> Json:
-    return {**body, "chat_template_kwargs": {**variables_of(body), name: value}}
+def with_variables(body: Json, variables: Json) -> Json:
+    return {**body, "chat_template_kwargs": {**variables_of(body), **variables}}
 
 
 # In the order in which they are tried.

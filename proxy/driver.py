@@ -121,6 +121,8 @@ class Driver:
             job.evidence = tracks[0].choice.stream.evidence.value
         if intake.interrupted:
             return
+        for track in tracks:
+            await link.resolve(track.stop_waiting)
         if not tracks or not all(track.choice.finish for track in tracks):
             raise errors.lost()
         for track in tracks:
@@ -139,7 +141,8 @@ class Driver:
         link, track, prompts = self._link, self._tracks[0], self._job.prompts
         choice, vocabulary = track.choice, link.profile.fingerprint
         request = resume.later(link, self._request, choice.tokens, self._room())
-        past_thinking = track.past_thinking or self._job.plan.past_thinking
+        # A cut before a forced call may leave the choice in a header, from which it could otherwise think again.
+        past_thinking = track.past_thinking or self._job.plan.past_thinking or (request.forces_tool and choice.cuts > 0)
         if track.gate.rules.until_answer:
             request = self._until_answer(request)
         if past_thinking and (Cause.BUDGET in track.causes or choice.cuts > 1):

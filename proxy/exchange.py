@@ -12,7 +12,7 @@ from proxy.access import Caller
 from proxy.generation import Generation
 from proxy.logs import Record, as_api_error
 from proxy.memory import Memory
-from proxy.plan import make_plan
+from proxy.plan import Plan, make_plan
 from proxy.reply import Reply
 from proxy.routing import Routing
 from proxy.service import Service
@@ -106,6 +106,24 @@ class Exchange:
         request = await fitting.with_instructions_fitted(request, link)
         plan = await make_plan(request, link, self._settings)
         self._record.skipped = ",".join(plan.skipped) or None
+        streams_calls = request.has_tools and not (request.stream or plan.governed or link.profile.garbles_calls)
+        generation = await self._run_plan(plan, link)
+        if streams_calls and self._has_garbled_call(generation, link):
+            # The client did not ask for a stream, so it must not suffer from the engine's streaming tool parser.
+            link.profile.garbles_calls = True
+            self._reply.start_again()
+            return await self._run_plan(plan, link)
+        return generation
+
+    def _has_garbled_call(self, generation: Generation, link: Link) -> bool:
+        """Whether the engine's tool parser has left a call's arguments incomplete, or lost a call that was begun."""
+        choices, openers = generation.choices, link.profile.grammar.tool_ids
+        if link.profile.wire.parses_tools is False or any(choice.finish == "length" for choice in choices):
+            return False
+        lost = any(not (choice.called or openers.isdisjoint(choice.ids)) for choice in choices)
+        return lost or (any(choice.called for choice in choices) and self._reply.has_broken_arguments())
+
+    async def _run_plan(self, plan: Plan, link: Link) -> Generation:
         listener = self.memory.hear if self.memory.writes or self._reply.journal else None
         self._generation = Generation(plan, self._routing, self._reply, self._record, listener)
         self.memory.follow(self._generation)

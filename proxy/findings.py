@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import structlog
 
-from backends.dialects import SGLANG
 from backends.profile import Profile
 from middleware.errors import ApiError
 from middleware.events import Evidence, Json
@@ -42,10 +41,10 @@ def problems(profile: Profile) -> Iterator[Json]:
         yield finding(what, f"{_TOKENIZE} Or start the engine with its --reasoning-parser.")
     if format.engine_only and not wire.gates:
         yield finding("This format's markers have no text.", _ADD_PARSER)
-    if wire.joins:
-        what = "The engine's parser removes the markers, so the thinking arrives as part of the answer."
+    if wire.joins and not (profile.renders and profile.ids_on_chat and wire.ids_on_completions):
+        what = "The engine's parser removes the markers, so the thinking can arrive as part of the answer."
         yield finding(what, "Upgrade the engine." if wire.drops_ids else _ADD_PARSER)
-    if format.routed and wire.dialect is SGLANG and wire.parses_tools and not wire.gates:
+    if format.routed and profile.chat_loses_thinking(tools=True) and not wire.ids_on_completions:
         yield finding("The engine's tool parser discards the thinking of requests that have tools.", _ADD_PARSER)
 
 
@@ -65,6 +64,9 @@ def missing(profile: Profile) -> Iterator[Json]:
     elif not wire.ids_on_completions and profile.evidence is Evidence.ENGINE and profile.format.routed:
         what = "/v1/completions does not work, so this model can have no budget and cannot fail over."
         yield finding(what, "Let /v1/completions through to the engine.")
+    if profile.chat_loses_thinking(tools=True) and not wire.drops_ids:
+        what = "The engine's tool parser loses the thinking, so the proxy has it generated on /v1/completions."
+        yield finding(f"{what} The model's own sampling defaults do not apply there.", _ADD_PARSER)
     if wire.drops_ids:
         what = "The engine's reasoning parser drops the markers' token ids, so it splits, and counts are estimates."
         yield finding(what, f"{upgrade}.")

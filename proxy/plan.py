@@ -19,7 +19,6 @@ T = TypeVar("T")
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 _OWN_IDS = ("return_token_ids", "return_prompt_token_ids")  # which we can give from a stream's final ids
 _SWITCH_FIELDS = ("enable_thinking", "reasoning.enabled", "thinking.type")  # an effort alone is only a hint
-_JOINED = "the engine joins this model's thinking to its answer"
 
 
 @dataclass(slots=True)
@@ -67,13 +66,12 @@ async def _with_format(request: ChatRequest, link: Link, settings: Settings) -> 
     request = plan.request
     tool_grammar = await tool_grammar_for(link, request) if _thinking_is_on(request, link) else None
     tools_bind = tool_grammar in (ToolGrammar.NONE_KEEPS_TOOLS, ToolGrammar.NONE_DROPS_TOOLS)
-    if not (plan.governed or request.constrained or tools_bind or request.body.get("stop") or profile.wire.joins):
+    needs_raw = profile.chat_loses_thinking(tools=request.has_tools)
+    if not (plan.governed or request.constrained or tools_bind or needs_raw or request.body.get("stop")):
         return plan
 
     start = await link.expected_start(request, profile.grammar)
     may_think = _may_think(start, request, link)
-    if may_think and profile.wire.joins and wishes.hide:
-        raise _refusal("include_reasoning", _JOINED)
     if not may_think:
         plan.reserve = 0
         if not (start.undecided or profile.format.reopen):
@@ -85,6 +83,10 @@ async def _with_format(request: ChatRequest, link: Link, settings: Settings) -> 
         plan.start_from_ids = plan.defer_grammar and tool_grammar is ToolGrammar.NONE_DROPS_TOOLS
         if not (plan.defer_grammar or profile.wire.gates):
             plan.budget, plan.reserve = None, 0  # there will be no thinking
+    if needs_raw and may_think:
+        plan.start_from_ids = True
+        if request.has_tools and not profile.format.routed:  # the call needs the chat route, for its tool parser
+            plan.tools_bind = plan.defer_grammar = True
     if request.continued and not may_think and resume.gate_would_stay_shut(link, request):
         plan.start_from_ids = plan.past_thinking = True
         asked_by = asked_by or "continue_final_message"
@@ -92,6 +94,8 @@ async def _with_format(request: ChatRequest, link: Link, settings: Settings) -> 
     if plan.governed:
         uncuttable = await _why_no_cut(plan, link)
         if obstacle := uncuttable or (None if request.has_media else resume.why_no_later_leg(link, request)):
+            if profile.wire.joins and may_think:  # the one leg that is left does not show where the thinking ends
+                asked_by, uncuttable = "include_reasoning" if wishes.hide else asked_by, obstacle
             if asked_by and (may_think or plan.past_thinking):
                 raise _refusal(asked_by, obstacle)
             plan = _without_legs(plan, rule.max_budget if may_think else None, uncuttable)
@@ -157,8 +161,6 @@ def _thinking_is_on(request: ChatRequest, link: Link) -> bool:
 async def _why_no_cut(plan: Plan, link: Link) -> str | None:
     """Returns the reason why this request's thinking cannot be cut and closed, if there is one."""
     profile, request = link.profile, plan.request
-    if profile.wire.joins:
-        return _JOINED
     if not (profile.tokenizes and profile.renders):
         return "the engine does not tokenize chats"
     if not profile.grammar.replayable or (profile.format and profile.format.engine_only):

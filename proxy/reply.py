@@ -38,15 +38,22 @@ class Reply:
     journal: Journal | None = None
 
     def __init__(self, request: ChatRequest, request_id: str) -> None:
-        identity = {
+        self._identity = {
             "id": f"chatcmpl-{request_id}",
             "object": "chat.completion.chunk",
             "created": int(time.time()),
             "model": request.model or "",
         }
-        self.writer = Writer(request.view, identity, weakly(self._add))
         self._view = request.view
+        self.start_again()
+
+    def start_again(self) -> None:
+        """Forgets all that was written, which nobody has seen yet if the reply is a whole one."""
+        self.writer = Writer(self._view, self._identity, weakly(self._add))
         self._fold = Fold()
+
+    def has_broken_arguments(self) -> bool:
+        return self._fold.has_broken_arguments()
 
     def body(self, *, may_think: bool) -> Json:
         shown = may_think and not self._view.hide_thinking and self._view.field != "inline"

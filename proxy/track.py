@@ -73,7 +73,9 @@ class Track:
             self._leg_ids = None
 
     async def attach(self, link: Link, stream: Stream, grammar: Grammar, state: str | None = None) -> None:
-        self._show(self.choice, await link.resolve(lambda: self.choice.attach(stream, grammar, state)))
+        deltas = await link.resolve(lambda: self.choice.attach(stream, grammar, state))
+        if self.choice.tokens:  # or the reply would begin before an engine has accepted the request
+            self._show(self.choice, deltas)
         self.gate = Gate(self.choice, self.gate.rules)
 
     async def stop(self, link: Link) -> None:
@@ -202,7 +204,8 @@ class Track:
         """Ends the thinking as the template would. `over` says that the thinking has passed its limit."""
         choice, rules, request = self.choice, self.gate.rules, plan.request
         # A hand-over that allows a call also allows more thinking, so the model is offered it only once.
-        tools = request.has_tools and not request.constrained and not choice.cuts
+        calls_in_header = request.forces_tool and link.profile.chat_loses_thinking(tools=True)
+        tools = request.has_tools and (calls_in_header or not request.constrained) and not choice.cuts
         closing = cuts.closing(choice.reader.splitter, link.profile.closing, tools=tools)
         if stopped_at_closer:
             await self._insert(link, plan, closing.marker, room())  # the model's own, so this is no cut

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from middleware.events import Evidence
 from middleware.readers.base import Reader, Stream
 from middleware.readers.corrected import CorrectedReader
-from middleware.readers.ids import IdReader
 from middleware.readers.joined import JoinedReader
+from middleware.readers.refilled import RefilledReader
 from middleware.splitter import Splitter
 
 __all__ = ["Reader", "Stream", "reader_for"]
@@ -16,5 +16,5 @@ def reader_for(start: Splitter, stream: Stream, said: bytes | bytearray = b"", s
     """`stops` are the stop strings that the engine was given."""
     if stream.evidence is Evidence.COUNTS and stops and not start.reading.legacy:
         return JoinedReader(start.copy(), stream, bytearray(said), stops)
-    kind = {Evidence.IDS: IdReader, Evidence.ENGINE: CorrectedReader}.get(stream.evidence, Reader)
+    kind = {Evidence.IDS: RefilledReader, Evidence.ENGINE: CorrectedReader}.get(stream.evidence, Reader)
     return kind(start.copy(), stream, bytearray(said))

@@ -10,7 +10,7 @@ from middleware.readers.base import Reader, Stream
 from middleware.readers.decoding import DecodingReader
 from middleware.readers.engine import EngineReader
 from middleware.readers.ids import IdReader
-from middleware.replay import follow
+from middleware.readers.rereading import History
 from middleware.splitter import Splitter
 
 _AFTER_CUT = ("cut", "overrun", "reclosed")
@@ -32,8 +32,10 @@ class CorrectedReader(EngineReader):
         self._run_bytes = 0  # the length of the text that the engine has sent for them
         grammar = splitter.grammar
         ends = grammar.in_use(format.end) if format else ()
-        self._closers = {grammar.by_text[end].id for end in ends if end in grammar.by_text}
-        self._last_atom: int | None = None
+        closers = frozenset(grammar.by_text[end].id for end in ends if end in grammar.by_text)
+        # Where ids alone do not show the markers, a correction reads the stream again from its start.
+        may_reread = self._corrects and stream.has_ids and closers and not (self._by_ids or self._reading.tools)
+        self._history = History(splitter, said, closers) if may_reread and not stream.lagging else None
         self._answered = not (splitter.thinking or splitter.undecided)
         if self._corrects and stream.has_ids and (state in _AFTER_CUT or (self._by_ids and state == "closed")):
             self._take_over(IdReader(splitter, stream, said))
@@ -52,6 +54,7 @@ class CorrectedReader(EngineReader):
     def copy(self) -> Self:
         twin = super().copy()
         twin._run = self._run[:]
+        twin._history = self._history and self._history.copy()
         if self._raw:
             twin._take_over(self._raw.copy())
         return twin
@@ -64,18 +67,19 @@ class CorrectedReader(EngineReader):
             return self._raw.read(_joined(step))
         if not self._corrects:
             return super().read(step)
+        if not self._by_ids:
+            return self._read_without_counting(step)
         ids, atoms = step.ids or (), self.splitter.grammar.by_id
         last_atom = None if atoms.keys().isdisjoint(ids) else max(at for at, token in enumerate(ids) if token in atoms)
         if last_atom is not None and self._has_odd_marker(step, ids):
             if not self._stream.lagging:
                 return self._take_over_by_ids(step)
             self.splitter.exact = False  # the engine's text is behind, so only the count can be corrected
-        spans = super().read(step) if self._by_ids else self._read_by_text(step)
+        spans = super().read(step)
         if last_atom is None:
             self._run.extend(ids)
             self._run_bytes += len((step.thinking + step.text).encode())
         else:
-            self._last_atom = ids[last_atom]
             self._run = array("I", ids[last_atom + 1 :])
             self._run_bytes = len((step.thinking if self.thinking else step.text).encode()) if self._run else 0
         return spans
@@ -83,48 +87,29 @@ class CorrectedReader(EngineReader):
     def _take_over(self, raw: Reader) -> None:
         self._raw, self.splitter, self.said = raw, raw.splitter, raw.said
 
-    def _before(self) -> Splitter | None:
-        """Returns a splitter in the state that the ids so far have led to, if that is known without their text."""
-        splitter, fields = self.splitter.with_reading(self._reading), self._fields
-        if not self._by_ids:
-            closed = self._last_atom in self._closers
-            if not self._closers or (self._answered and not fields.thinking):
-                return None
-            if closed or fields.thinking:
-                splitter.state = splitter.states["closed" if closed else "thinking"]
-            elif self._last_atom is not None or self._run:
-                return None  # it is inside a marker of several tokens
-            splitter.textless = fields.textless
-        agreed = splitter.thinking == fields.thinking
-        splitter.after_marker, splitter.newlines = (fields.after_marker, fields.newlines) if agreed else (True, 0)
-        return splitter
+    def _read_without_counting(self, step: Step) -> list[Span]:
+        if (history := self._history) is None:
+            return self._read_by_text(step)
+        if history.is_odd(step.ids or ()):
+            raw, spans = history.reread(step, self._stream)
+            self._take_over(raw)
+            return spans
+        spans = self._read_by_text(step)
+        history.add(step, spans)
+        return spans
 
     def _has_odd_marker(self, step: Step, ids: Sequence[int]) -> bool:
-        if self._by_ids:
-            splitter, spans = self._follow(step, ids)
-        elif not self._reading.tools and (before := self._before()) and self._could_be_odd(before, ids):
-            splitter = before.with_reading(before.reading._replace(atom_led=True))
-            splitter.textless = 0
-            spans = follow(splitter, ids, self._stream.spellings)
-            splitter.finish(spans)  # an opener that still waits for its label
-        else:
-            return False
+        splitter, spans = self._follow(step, ids)
         if splitter.irregular or self._reading.tools:
             return splitter.irregular
         channels = (span.channel for span in spans for _ in range(span.tokens))
         tool_ids = splitter.grammar.tool_ids
         return any(token in tool_ids and to is Channel.THINKING for token, to in zip(ids, channels, strict=False))
 
-    def _could_be_odd(self, before: Splitter, ids: Sequence[int]) -> bool:
-        """Spares an ordinary opener or closer the question to the engine that following it may take."""
-        grammar = before.grammar
-        atoms = [token for token in ids if token in grammar.by_id]
-        after_closer = before.state.name == "closed" or not self._closers.isdisjoint(atoms[:-1])
-        return after_closer or not grammar.tool_ids.isdisjoint(atoms)
-
     def _take_over_by_ids(self, step: Step) -> list[Span]:
-        splitter, said, spans = self._before(), self.said.copy(), []
-        assert splitter is not None
+        splitter, fields, said, spans = self.splitter.with_reading(self._reading), self._fields, self.said.copy(), []
+        agreed = splitter.thinking == fields.thinking
+        splitter.after_marker, splitter.newlines = (fields.after_marker, fields.newlines) if agreed else (True, 0)
         if self._fields.thinking and not splitter.thinking:  # the closer has come, but no text after it
             said += splitter.handover().encode(errors="surrogatepass")
             spans.append(Span(Channel.THINKING, "\n" * self._fields.newlines, padding=True))

@@ -6,11 +6,17 @@ from typing import Self
 
 from middleware.events import Span, Step
 from middleware.readers.base import Reader, Stream
-from middleware.spelling import BROKEN, shown_length
+from middleware.spelling import BROKEN, Spellings, shown_length
 from middleware.splitter import Splitter
 
 _BATCH = 24  # tokens, for each question to the engine
 _OVERLAP = 8  # tokens whose text an engine's parser may still have been holding back
+
+
+def unshown_text(run: Sequence[int], shown: str, more: Sequence[int], spellings: Spellings) -> str:
+    """Returns the text of `run` and `more` that comes after `shown`, which is what the stream gave for `run`."""
+    before, whole = spellings.of(run[-_OVERLAP:], [*run[-_OVERLAP:], *more])
+    return whole[shown_length(before.rstrip(BROKEN), shown) :]
 
 
 class DecodingReader(Reader):

@@ -63,7 +63,7 @@ class EngineReader(Reader):
 
     def read(self, step: Step) -> list[Span]:
         ids = (step.ids or ())[: -1 if self._silent_end(step) else None]
-        thinking, answer, tokens = step.thinking, step.text, 0
+        thinking, answer, tokens = step.thinking if self.said else self._without_opener(step.thinking), step.text, 0
         counted: list[Span] = []
         if self._by_ids:
             counted = self._count(step, ids)
@@ -79,7 +79,7 @@ class EngineReader(Reader):
             out.append(Span(Channel.MARKUP, tokens=fields.textless + tokens))
             fields.textless = tokens = 0
         elif not self._by_ids and thinking and not fields.thinking:
-            header = max((at + 1 for at, token in enumerate(ids) if token in self.splitter.grammar.by_id), default=0)
+            header = next((at + 1 for at, token in enumerate(ids) if token in self.splitter.grammar.opening_ids), 0)
             if header and not answer:
                 out.append(Span(Channel.MARKUP, tokens=fields.textless + header))
                 fields.textless, tokens = 0, tokens - header
@@ -100,6 +100,14 @@ class EngineReader(Reader):
         if not self._by_ids:
             self.splitter.thinking_tokens = fields.thinking_tokens
         return out + counted
+
+    def _without_opener(self, thinking: str) -> str:
+        """Removes the opener from the first thinking. Some parsers leave it there if other tokens share its step."""
+        format = self.splitter.grammar.format
+        if format is None or self._reading.legacy or self.splitter.state.name not in ("start", "opened"):
+            return thinking
+        text = thinking.lstrip()
+        return next((text.removeprefix(opener) for opener in format.start if text.startswith(opener)), thinking)
 
     def _follow(self, step: Step, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
         """Returns a copy of the splitter that has read `ids`, and the spans of their tokens."""

@@ -1,13 +1,9 @@
 """The ways in which an engine is started."""
 
-import os
 from dataclasses import dataclass
 
 from tests.engines import rig
 from tests.engines.puppet.families import FAMILIES
-from tests.engines.puppet.folder import cached_packages
-from tests.engines.rig.cache import cache_folder
-from tests.engines.rig.forks import PLUGIN_ENVIRONMENT
 
 ENGINES = ("vllm", "sglang")
 CONTEXT = 8192
@@ -30,17 +26,12 @@ class SetUp:
         return "+".join(parts)
 
     def serve(self):
-        env = None
-        if packages := FAMILIES[self.family].on(self.engine).get("packages"):
-            folder = cached_packages(packages, cache_folder() / "packages", rig.engine_python(self.engine))
-            env = {"PYTHONPATH": f"{PLUGIN_ENVIRONMENT['PYTHONPATH']}{os.pathsep}{folder}"}
         return rig.serve_puppet(
             self.engine,
             self.family,
             reasoning_parser=self.reasoning_parser,
             tool_parser=self.tool_parser,
             flags=["--stream-interval", str(self.stream_interval)],
-            env=env,
             context=CONTEXT,
             step_seconds=0.001,
         )

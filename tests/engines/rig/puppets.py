@@ -3,15 +3,16 @@
 import atexit
 import contextlib
 import functools
+import os
 import tempfile
 from pathlib import Path
 
 from tests.engines.puppet.families import FAMILIES
-from tests.engines.puppet.folder import cached_tokenizer, write_model
+from tests.engines.puppet.folder import cached_packages, cached_tokenizer, write_model
 from tests.engines.puppet.scripts import Script, ScriptFolder
 
 from .cache import cache_folder, engine_python
-from .forks import ForkServer
+from .forks import PLUGIN_ENVIRONMENT, ForkServer
 from .server import SERVED_NAME, Engine, claim_port, environment
 
 FLAGS = {
@@ -80,6 +81,9 @@ def serve_puppet(
     family = FAMILIES[family] if isinstance(family, str) else family
     if (settings := family.on(name)) is None:
         raise ValueError(f"The puppet does not play {family.name} on {name}.")
+    if packages := settings.get("packages"):
+        installed = cached_packages(packages, cache_folder() / "packages", engine_python(name))
+        env = {"PYTHONPATH": f"{PLUGIN_ENVIRONMENT['PYTHONPATH']}{os.pathsep}{installed}", **(env or {})}
     with contextlib.ExitStack() as stack:
         if env:
             forks = stack.enter_context(contextlib.closing(ForkServer(name, env, old)))

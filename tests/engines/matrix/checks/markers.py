@@ -2,10 +2,11 @@
 
 import re
 
-from tests.engines.matrix.exchange import ANYTHING, Such
+from tests.engines.matrix.exchange import ANYTHING, QUESTION, Such
+from tests.harness import user
 
 from .controls import LONG, within
-from .registry import check, only_if
+from .registry import check, on_vllm, only_if
 
 REOPENED = {"raw": "${open}One.${close}${reopen}Two.${close}${lead}Yes."}
 BOTH_THOUGHTS = Such("One. and Two.", re.compile(r"One\.\s*Two\.").fullmatch)
@@ -19,6 +20,12 @@ async def reopened(ask):
 @check()
 async def reopened_and_hidden(ask):
     (await ask(REOPENED, include_reasoning=False)).expect("", "Yes.")
+
+
+@check(applies=on_vllm)
+async def reopened_with_several_tokens_a_step(ask):
+    for stride in (4, 6):
+        (await ask(REOPENED, [user(f"{QUESTION} stride:{stride}")])).expect(BOTH_THOUGHTS, "Yes.")
 
 
 @check()

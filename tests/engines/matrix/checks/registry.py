@@ -24,6 +24,11 @@ def check(applies=lambda set_up, family: set_up.stream_interval == 1, needs_quie
     return add
 
 
+def on_vllm(set_up, family):
+    """Is the `applies` of a check that chooses how many tokens a step has, which only vLLM's puppet can do."""
+    return set_up.engine == "vllm"
+
+
 def only_if(condition):
     """Makes a check's `applies` from a condition on the family."""
     return lambda set_up, family: set_up.stream_interval == 1 and condition(family)

@@ -6,7 +6,7 @@ from tests.engines.matrix.exchange import ANYTHING, AS_IN_THE_IDS, THOUGHT, Such
 from tests.harness import CITY, TOOLS, WEATHER, assistant, user
 
 from .controls import LONG, within
-from .registry import check, only_if
+from .registry import check, on_vllm, only_if
 
 CALL = {"call": True}
 ASKED = [user(WEATHER)]
@@ -28,6 +28,11 @@ def expect_the_call(exchange, thinking=THOUGHT, finish="tool_calls", **others):
 @check()
 async def tool_used(ask):
     expect_the_call(await ask(CALL, ASKED, tools=TOOLS))
+
+
+@check(applies=on_vllm)
+async def tool_used_with_several_tokens_a_step(ask):
+    expect_the_call(await ask(CALL, [user(f"{WEATHER} stride:5")], tools=TOOLS))
 
 
 @check()
