@@ -171,7 +171,7 @@ class Gate:
         return rules.limit is not None and spent > rules.earliest_cut - _MARGIN
 
     def _in_doubt(self, scout: Reader) -> bool:
-        may_be_over = not scout.thinking or bool(scout.splitter.held)  # a marker may have begun
+        may_be_over = not scout.thinking or scout.splitter.held or scout.unplaced  # a marker may have begun
         if (self.rules.until_answer and may_be_over) or (self.rules.hold_answer and self._answered):
             return True
         return (scout.thinking or not self._answered) and self._near_limit(scout, 0)
