@@ -52,7 +52,7 @@ async def probe(
     if pin and pin.format is None:
         profile.grounds, profile.unsplit = "the config", True
     else:
-        await _Probe(profile, replace(tokenizer, lead=profile.lead), trials, catalogue, pin).run(first)
+        await _Probe(profile, replace(tokenizer, lead=profile.lead, replies={}), trials, catalogue, pin).run(first)
     if profile.renders:
         await tokenizer.render(PLAIN)  # a 500 that repeated was taken for a refusal, unless this fails too
     if profile.tokenizes:

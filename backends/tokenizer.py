@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import orjson
+
 from backends import errors
 from backends.client import EngineClient, Headers
 from middleware.events import Json
@@ -23,6 +25,7 @@ class Tokenizer:
     batches: bool  # /detokenize takes several runs at once
     # Decoded before each run and cut off again: SentencePiece drops a space at the very start of a text.
     lead: tuple[tuple[int, ...], str] = ((), "")
+    replies: dict[bytes, Json] | None = None  # if given, the same question goes to the engine only once
 
     async def encode(self, text: str) -> list[int]:
         return await self._tokenize({"prompt": text, "add_special_tokens": False})
@@ -60,12 +63,19 @@ class Tokenizer:
                 await self.spell(need)
 
     async def _tokenize(self, fields: Json) -> list[int]:
-        tokens = (await self.client.ask("/tokenize", {**fields, "model": self.model}, self.headers)).get("tokens")
+        tokens = (await self._ask("/tokenize", {**fields, "model": self.model})).get("tokens")
         if not isinstance(tokens, list):
             raise errors.malformed("a reply to /tokenize without the tokens")
-        return tokens
+        return tokens if self.replies is None else tokens.copy()
 
     async def _detokenize(self, tokens: Sequence[object], skip_special: bool) -> object:
         body = {"model": self.model, "tokens": tokens, "skip_special_tokens": skip_special}
-        reply = await self.client.ask("/detokenize", body, self.headers)
+        reply = await self._ask("/detokenize", body)
         return reply.get("prompt", reply.get("text"))
+
+    async def _ask(self, path: str, body: Json) -> Json:
+        if self.replies is None:
+            return await self.client.ask(path, body, self.headers)
+        if (question := orjson.dumps(body)) not in self.replies:
+            self.replies[question] = await self.client.ask(path, body, self.headers)
+        return self.replies[question]
