@@ -132,6 +132,13 @@ _READERS: dict[str, Reader] = {
 }
 _PATHS = [(name, *name.split(".")) for name in _READERS]
 _TOP_LEVEL = frozenset(path[1] for path in _PATHS)
+# A bad value in one of these, or a contradiction between two, gets a 400. The other fields are some provider's own,
+# which an engine would ignore. So they yield to these, and a value that we do not know is ignored.
+_CHECKED = frozenset({
+    "enable_thinking", "reasoning.enabled", "thinking.type", "reasoning_effort", "reasoning.effort", "thinking.effort",
+    "thinking_budget", "thinking_token_budget", "reasoning.max_tokens", "thinking.budget_tokens", "thinking",
+    "reasoning", "answer_reserve", "include_reasoning", "reasoning.exclude",
+})  # fmt: skip
 _SHARED_WITH_ENGINE = ("custom_params", "nvext")  # objects in which an engine would act on a control itself
 
 
@@ -141,7 +148,12 @@ def read_wishes(body: Json) -> Wishes:
     said: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for name, *path in _PATHS:
         if (value := _at(body, path)) not in _BLANK and not _is_for_engine(body, name):
-            control, setting = _READERS[name](value, name)
+            try:
+                control, setting = _READERS[name](value, name)
+            except ApiError:
+                if name in _CHECKED:
+                    raise
+                continue
             said[control][name] = setting
 
     effort_field, effort = _agreed(said["effort"])
@@ -165,7 +177,7 @@ def read_wishes(body: Json) -> Wishes:
         budget=None if budget == _UNLIMITED else budget,
         unlimited=budget == _UNLIMITED,
         reserve=_agreed(said["reserve"])[1],
-        hide=_agreed(said["shown"])[1] is False,
+        hide=_agreed(said["shown"])[1] is False or False in said["shown"].values(),
         on_field=on_field,
         budget_field=budget_field,
         keep=_agreed(said["keep"])[1],
@@ -207,9 +219,10 @@ def _word(value: object) -> str:
 
 
 def _agreed(said: dict[str, Any]) -> tuple[str | None, Any]:
-    """Returns the first field that has a setting, with that setting. Raises a 400 if another field differs."""
+    """Returns the field that decides, with its setting. Raises a 400 if two checked fields differ."""
     given = [(name, value) for name, value in said.items() if value is not None]
+    given.sort(key=lambda pair: pair[0] not in _CHECKED)
     for name, value in given[1:]:
-        if value != given[0][1]:
+        if value != given[0][1] and name in _CHECKED:
             raise ApiError(400, "contradiction", f"`{name}` contradicts `{given[0][0]}`.", param=name)
     return given[0] if given else (None, None)

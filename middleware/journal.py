@@ -17,7 +17,7 @@ from middleware.readers import Stream
 from middleware.spelling import Spellings
 from middleware.splitter import Splitter
 
-_STEP_FIELDS = [each.name for each in fields(Step) if each.name != "index"]
+_STEP_FIELDS = [each.name for each in fields(Step) if each.name not in ("index", "events", "cut")]
 
 
 @dataclass(slots=True)
@@ -42,6 +42,8 @@ class JournaledChoice(Choice):
     def read(self, step: Step) -> list[Delta]:
         deltas = super().read(step)
         self._note("read", _plain(step), deltas)
+        if step.cut:  # beside the step, where a replica of an earlier release will pass over it
+            self._journal.entries[-1]["cut"] = True
         return deltas
 
     def attach(self, stream: Stream, grammar: Grammar, state: str | None = None) -> list[Delta]:
@@ -97,7 +99,7 @@ class Replay:
             return
         choice = self._choices[index]
         if "read" in entry:
-            deltas = choice.read(Step(**entry["read"]))
+            deltas = choice.read(Step(**entry["read"], cut=entry.get("cut", False)))
         elif given := entry.get("attach"):
             deltas = choice.attach(*self._opened(given), given["state"])
         elif given := entry.get("stop"):

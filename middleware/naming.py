@@ -49,7 +49,8 @@ class Name:
 class Question:
     """The user's messages that a turn responds to. Each digest is computed only if it is needed."""
 
-    def __init__(self, asked: list[Json], own: Json) -> None:
+    def __init__(self, asked: list[Json], own: Json, first: "Question | None" = None) -> None:
+        self.first = first  # of the conversation, unless this is the first itself
         self.asked = asked  # the latest user messages that have no turn of the assistant's between them
         self.own = own  # the last user message so far that has more in it than an agent's notes
 
@@ -93,19 +94,31 @@ class Turn:
         """Returns the name that finds a turn which the agent has left alone."""
         return self._by_ids() if self._has_own_ids else self._exact()
 
-    def other_names(self, *, by_lines: bool) -> list[Name]:
-        """Returns the names to try next. Earlier releases stored every turn under its exact name."""
-        return [*([self._exact()] if self._has_own_ids else []), *self._loose_names(by_lines=by_lines)]
+    def other_names(self, *, trusted: bool) -> list[Name]:
+        """Returns the names to try next. Earlier releases stored every turn under its exact name.
 
-    def names_to_store(self, *, by_lines: bool) -> set[Name]:
-        return {self.best_name(), *self._loose_names(by_lines=by_lines)}
+        A `trusted` caller has a scope of its own, so a loose match can show it only its own thinking.
+        """
+        return [*([self._exact()] if self._has_own_ids else []), *self._loose_names(trusted=trusted)]
 
-    def _loose_names(self, *, by_lines: bool) -> list[Name]:
-        # Agents drop or replace the text beside a call. For an answer with no notes, this equals the exact name.
-        said = ["", self._calls] if self._calls else [_without_notes(self._text), []]
-        names = [Name(_digest([self._model, self._question.without_notes, *said]))]
-        if by_lines and not self._has_own_ids and self._question.lines:
-            names.append(Name(_digest([self._model, "lines", *said]), self._question.lines))
+    def names_to_store(self, *, trusted: bool) -> set[Name]:
+        return {self.best_name(), *self._loose_names(trusted=trusted)}
+
+    def _loose_names(self, *, trusted: bool) -> list[Name]:
+        question = self._question
+        if not self._calls:  # for an answer with no notes, the first of these equals the exact name
+            said: list[Any] = [_without_notes(self._text), []]
+            by_question = [question.without_notes, *said]
+        else:
+            # Agents drop or replace the text beside a call, and change the punctuation of its id.
+            said = [[_PUNCTUATION.sub("", str(each)).lower() for each in self._ids], self._calls]
+            # Some replace the id too. Many conversations have the same call after "continue", so the first question
+            # must then match as well. Callers who share a scope must always know the id.
+            first = (question.first or question).without_notes
+            by_question = [question.without_notes, *([first, self._calls] if trusted else said)]
+        names = [Name(_digest([self._model, *by_question]))]
+        if trusted and not self._has_own_ids and question.lines:
+            names.append(Name(_digest([self._model, "lines", *said]), question.lines))
         return names
 
     def _by_ids(self) -> Name:
@@ -120,12 +133,13 @@ class Turn:
 
 def questions_of(messages: list[Json]) -> list[Question]:
     """Returns the question that stands before each message, and then the one that the reply will respond to."""
-    questions, answered = [Question([], {})], True
+    questions, answered, first = [Question([], {})], True, None
     for message in messages:
         question = questions[-1]
         if message["role"] == "user":
             if answered:
-                question, answered = Question([], question.own), False
+                question, answered = Question([], question.own, first), False
+                first = first or question
             question.asked.append(message)
             if not _is_only_notes(message):
                 question.own = message

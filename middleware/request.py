@@ -70,6 +70,12 @@ class ChatRequest:
     def with_body(self, body: Json) -> "ChatRequest":
         return replace(self, body=body)
 
+    def without_tags_in_a_grammar(self) -> "ChatRequest":
+        """Moves inline thinking to its own field if tags would break the grammar that `content` must follow."""
+        if self.view.field == "inline" and (self.constrained or self.has_structural_tag):
+            return replace(self, view=replace(self.view, field="reasoning_content"))
+        return self
+
     def unconstrained(self) -> "ChatRequest":
         body = {name: value for name, value in self.body.items() if name not in GRAMMAR_FIELDS}
         return self.with_body({**body, "tool_choice": "auto"} if self.forces_tool else body)
@@ -117,11 +123,7 @@ def parse(given: Json, *, field: ReasoningField, exact_text: bool, always_usage:
         usage=options.get("include_usage", False) or always_usage or not stream,
         running_usage=stream and options.get("continuous_usage_stats", False),
     )
-    request = ChatRequest(body, view, stream, n, wishes)
-    if field == "inline" and (request.constrained or request.has_structural_tag):
-        # Tags in `content` would break the grammar that the client is going to parse it by.
-        return replace(request, view=replace(view, field="reasoning_content"))
-    return request
+    return ChatRequest(body, view, stream, n, wishes)
 
 
 def text_of(message: Json) -> str:
@@ -135,7 +137,8 @@ def text_of(message: Json) -> str:
 def _without_guided_fields(body: Json) -> Json:
     """Moves constraints from vLLM's old `guided_*` fields into `structured_outputs`, which replaced them."""
     guided = {kind: value for kind in GUIDED_KINDS if (value := body.pop(f"guided_{kind}", None))}
-    return {"structured_outputs": guided, **body} if guided and "response_format" not in body else body
+    has_format = body.get("response_format", {}).get("type") not in (None, "text")
+    return {"structured_outputs": guided, **body} if guided and not has_format else body
 
 
 def _checked_messages(messages: object) -> list[Json]:

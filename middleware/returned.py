@@ -8,6 +8,7 @@ OPENER, CLOSER = "<think>", "</think>"  # the tags of inline thinking, whatever 
 
 _OTHER_FIELDS = ("thinking", "reasoning_details", "thinking_blocks")  # Ollama's, OpenRouter's and LiteLLM's
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_MAX_BLOCKS = 16  # each costs a pass over the text
 _OPENING = re.compile(rf"\s*{OPENER}")
 # The closer as the proxy writes it. The thinking itself may quote a closer in the middle of a line.
 _OWN_CLOSER = re.compile(rf"\n{CLOSER}(?:\n\n|\s*\Z)")
@@ -39,10 +40,10 @@ def gathered(message: Json, *, parts: bool, tags: bool) -> Json:
 
 
 def most_complete(copies: list[str]) -> str:
-    """Returns the first copy, unless it is only the end of another. Some clients keep just the last fragment."""
+    """Returns the first copy, unless it is only a part of another. Some clients keep just one fragment."""
     best = ""
     for copy in copies:
-        if len(copy.strip()) > len(best.strip()) and copy.rstrip().endswith(best.strip()):
+        if len(copy.strip()) > len(best.strip()) and best.strip() in copy:
             best = copy
     return best
 
@@ -78,7 +79,15 @@ def _without_tags(content: object) -> tuple[str, object]:
 
 
 def _split(text: str) -> tuple[str, str] | None:
-    """Returns the thinking and the answer of a text that begins with a closed block of thinking."""
+    """Returns the thinking and the answer of a text that begins with closed blocks of thinking."""
+    thoughts: list[str] = []
+    while len(thoughts) < _MAX_BLOCKS and (found := _first_block(text)):
+        thoughts.append(found[0])
+        text = found[1]
+    return ("\n".join(filter(None, thoughts)), text) if thoughts else None
+
+
+def _first_block(text: str) -> tuple[str, str] | None:
     if not (opening := _OPENING.match(text)):
         return None
     start = opening.end()

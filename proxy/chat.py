@@ -27,7 +27,7 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
         field=_reasoning_field(http) or ("inline" if asks_for_inline(body) else None) or settings.reasoning_field,
         exact_text=settings.exact_text,
         always_usage=settings.always_usage,
-    )
+    ).without_tags_in_a_grammar()
     record.model, record.stream = request.model, request.stream
     if _resumable(http, request):
         return await resumable.start(http, service, caller, body, request, record)

@@ -45,7 +45,7 @@ class Memory:
         self._model = ""
         self._question = Question([], {})
         # Callers with no key share their turns, so they must know the whole question to get one.
-        self._by_lines = not caller.anonymous
+        self._trusted = not caller.anonymous
         self._answers: defaultdict[int, Answer] = defaultdict(Answer)
         self._generation: Generation | None = None
 
@@ -75,7 +75,7 @@ class Memory:
         outcomes: Counter[str] = Counter()
         earlier = [Turn(self._model, questions[at], messages[at]) for at in wanted]
         try:
-            found = await recall(self._service.store, self._caller.scope, earlier, by_lines=self._by_lines)
+            found = await recall(self._service.store, self._caller.scope, earlier, trusted=self._trusted)
         except Unavailable:
             self._record.restore = {"unavailable": len(wanted)}
             return request
@@ -135,7 +135,7 @@ class Memory:
             message, thought = self._answers[choice.index].message(), choice.thought.decode()
             kinds = self._positions & turns.CALLS if message["tool_calls"] else self._positions - turns.CALLS
             if kinds and (message["tool_calls"] or message["content"]):
-                for name in Turn(self._model, self._question, message).names_to_store(by_lines=self._by_lines):
+                for name in Turn(self._model, self._question, message).names_to_store(trusted=self._trusted):
                     seen[name].add(thought if thought.strip() else "")
         for name, thoughts in seen.items():
             if thoughts == {""}:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from backends import resume
+from backends.binding import ToolGrammar, schema_waits, tool_grammar_for
 from backends.limits import within_context
 from backends.link import Link
-from backends.tool_grammar import ToolGrammar, tool_grammar_for
 from middleware.errors import ApiError, invalid
 from middleware.request import ChatRequest
 from middleware.splitter import Splitter
@@ -76,8 +76,7 @@ async def _with_format(request: ChatRequest, link: Link, settings: Settings) -> 
         plan.reserve = 0
         if not (start.undecided or profile.format.reopen):
             plan.budget = None
-    # Releases that are old enough to drop ids also let a grammar past some of their parsers.
-    if (request.constrained or tools_bind) and may_think and (profile.wire.drops_ids or not profile.wire.gates):
+    if may_think and (tools_bind or (request.constrained and not await schema_waits(link))):
         plan.tools_bind = tools_bind
         plan.defer_grammar = _either(rule.schema_after_thinking, settings.schema_after_thinking)
         plan.start_from_ids = plan.defer_grammar and tool_grammar is ToolGrammar.NONE_DROPS_TOOLS

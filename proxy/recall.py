@@ -6,13 +6,13 @@ from middleware.naming import Name, Turn
 from state.store import Miss, Store
 
 
-async def recall(store: Store, scope: str, turns: list[Turn], *, by_lines: bool) -> list[str | Miss]:
+async def recall(store: Store, scope: str, turns: list[Turn], *, trusted: bool) -> list[str | Miss]:
     """Returns each turn's thinking. A second batch is fetched only for turns that their best name did not find."""
     found = await store.recall(scope, [turn.best_name().key for turn in turns])
     missing = [at for at, thought in enumerate(found) if thought is Miss.ABSENT]
     if not missing:
         return found
-    names = [turn.other_names(by_lines=by_lines) for turn in turns]
+    names = [turn.other_names(trusted=trusted) for turn in turns]
     keys = list({name.key for at in missing for name in names[at]})
     records = dict(zip(keys, await store.recall(scope, keys), strict=True))
     bearers = Counter(name.key for each in names for name in each)

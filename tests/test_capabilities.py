@@ -1,5 +1,7 @@
 """Engines that lack something which the proxy relies on, in ways that the real ones here cannot be made to."""
 
+from dataclasses import replace
+
 import pytest
 from aiohttp import web
 
@@ -12,6 +14,7 @@ from tests.harness import (
     SUM_ANSWER,
     SUM_THOUGHT,
     TOOLS,
+    WEATHER,
     answering,
     checked,
     proxy_before,
@@ -19,6 +22,7 @@ from tests.harness import (
     sent,
 )
 from tests.scripted import Engine, Model, thinker
+from tests.scripted.parsers import Hermes
 
 PLAIN = (SUM_THOUGHT, SUM_ANSWER)
 
@@ -156,6 +160,22 @@ async def test_a_budget_with_tools_on_a_stream_that_has_no_running_usage():
     async with scripted("sglang", counts=False, tool_parser=True) as client:
         reply = await client.both("What is the weather?", tools=TOOLS, thinking_budget=3)
         assert (reply.reasoning_tokens, reply.finish) == (3, "tool_calls")
+
+
+async def test_a_whole_reply_does_not_suffer_from_a_streaming_tool_parser(monkeypatch):
+    stream_call = Hermes._call
+
+    def garbled(parser, text):
+        for call in stream_call(parser, text):
+            yield replace(call, arguments=call.arguments.replace("}", "")) if sent(client.engine)["stream"] else call
+
+    monkeypatch.setattr(Hermes, "_call", garbled)
+    async with scripted(tool_parser=True) as client:
+        for generations in (2, 1):  # the second request is asked for in one piece at once
+            await client.chat(tools=TOOLS, stream=True)
+            client.engine.generations.clear()
+            assert (await client.chat(WEATHER, tools=TOOLS)).calls == [["get_weather", '{"city": "Paris"}']]
+            assert len(client.engine.generations) == generations
 
 
 async def test_an_adapter_has_the_context_of_its_parent():

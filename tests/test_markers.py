@@ -189,6 +189,8 @@ PARSED = {
     "swallowed": (
         [*OPEN, ("<tool_call> no" + " 🦜" * 20 + "</think>Yes", None)], "One 🦜\n<tool_call> no" + " 🦜" * 20, 67
     ),
+    "mislabelled": ([("<think>One 🦜\n", "text"), ("</think>", None), ("Yes", "text")], "One 🦜", 5),
+    "empty": ([("<think>", None), ("</think>", None), ("\n\nYes", "text")], "", 0),
     "no-tools": ([*OPEN, ("<tool_call> no</think>Yes", "text")], "One 🦜\n<tool_call> no", 7),
 }  # fmt: skip
 
@@ -246,6 +248,7 @@ def test_an_opener_inside_a_call_that_the_engine_holds_back_is_not_thinking(evid
         (".\n</think>\n\nYes", 5, True),
         ("</think>🦜", 5, True),
         ("</think>nevada", 3, True),
+        ("\n</think>\n\nEiffel", 6, True),
     ],
 )
 def test_the_count_of_a_held_step_tells_a_spelled_closer(held, tokens, real):

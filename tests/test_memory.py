@@ -132,6 +132,17 @@ async def test_only_their_ids_tell_two_equal_calls_apart(store, log):
         assert log[-1]["restore"] == {"ambiguous": 1}
 
 
+@pytest.mark.parametrize("headers", [KEY, {}])
+@pytest.mark.parametrize("call_id", ["x", "chatcmpl-tool-0123456789abcdef"])
+async def test_the_same_call_in_another_conversation_is_another_turn(headers, call_id):
+    mine, other = ([user(first), assistant("Fine."), user(WEATHER)] for first in ("Mine", "Another"))
+    async with replicas({}) as (client, _):
+        reply = await client.chat(messages=mine, tools=TOOLS, headers=headers)
+        turn = with_id(reply, lambda _: call_id)[1:]
+        assert reply.thinking not in await prompt_for(client, [*other, *turn], headers)
+        assert (reply.thinking in await prompt_for(client, [*mine, *turn], headers)) == bool(headers)
+
+
 async def test_one_thought_is_not_given_to_two_turns(log):
     async with replicas({}) as (one, _):
         messages = with_id(await one.chat(WEATHER, tools=TOOLS, headers=KEY), lambda _: "call_0")

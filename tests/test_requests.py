@@ -76,9 +76,9 @@ def test_loose_values_are_read_as_the_engines_read_them(loose, clean):
         ({"seed": "9" * 30}, "seed"),
         ({"stop_token_ids": [[1]]}, "stop_token_ids"),
         ({"logit_bias": [1]}, "logit_bias"),
-        ({"think": "lots"}, "think"),
+        ({"thinking": "lots"}, "thinking"),
         ({"reasoning_effort": "nan"}, "reasoning_effort"),
-        ({"think": False, "enable_thinking": True}, "think"),
+        ({"thinking": False, "enable_thinking": True}, "thinking"),
         ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
         ({"messages": [user("Hi"), user({"text": "Hi"})]}, "messages[1].content"),
         ({"messages": [user([None])]}, "messages[0].content"),
@@ -133,6 +133,24 @@ SPELLINGS = [
 def test_every_spelling_has_its_meaning(meaning, bodies):
     for body in bodies:
         assert {name: getattr(read_wishes(body), name) for name in meaning} == meaning, body
+
+
+@pytest.mark.parametrize(
+    ("common", "rare"),
+    [
+        ({"reasoning_effort": "high"}, {"output_config": {"effort": "medium"}}),
+        ({"thinking_budget": 50}, {"reasoning_budget": -1}),
+        ({"enable_thinking": False}, {"think": True}),
+        ({}, {"think": "lots"}),
+        ({}, {"google": {"thinking_config": {"thinking_level": "THINKING_LEVEL_UNSPECIFIED"}}}),
+    ],
+)
+def test_a_rare_spelling_yields_to_a_common_one_and_is_never_refused(common, rare):
+    assert parsed(**common, **rare).wishes == parsed(**common).wishes
+
+
+def test_any_field_that_hides_the_thinking_wins():
+    assert parsed(include_reasoning=True, reasoning_format="hidden").view.hide_thinking
 
 
 def test_a_budget_is_applied_by_the_proxy_or_by_the_callers_processor_but_not_both():

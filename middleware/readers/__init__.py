@@ -14,7 +14,9 @@ __all__ = ["Reader", "Stream", "reader_for"]
 
 def reader_for(start: Splitter, stream: Stream, said: bytes | bytearray = b"", stops: Sequence[str] = ()) -> Reader:
     """`stops` are the stop strings that the engine was given."""
-    if stream.evidence is Evidence.COUNTS and stops and not start.reading.legacy:
+    closers = start.grammar.format.end if start.grammar.format else ()
+    holds_closer = any(closer in stop for stop in stops for closer in closers)
+    if stream.evidence is Evidence.COUNTS and holds_closer and not start.reading.legacy:
         return JoinedReader(start.copy(), stream, bytearray(said), stops)
     kind = {Evidence.IDS: RefilledReader, Evidence.ENGINE: CorrectedReader}.get(stream.evidence, Reader)
     return kind(start.copy(), stream, bytearray(said))

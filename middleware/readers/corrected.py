@@ -10,6 +10,7 @@ from middleware.readers.base import Reader, Stream
 from middleware.readers.decoding import DecodingReader
 from middleware.readers.engine import EngineReader
 from middleware.readers.ids import IdReader
+from middleware.readers.refilled import RefilledReader
 from middleware.readers.rereading import History
 from middleware.splitter import Splitter
 
@@ -20,7 +21,8 @@ class CorrectedReader(EngineReader):
     """Believes the engine's split until the engine is likely to get it wrong, and from then on splits by itself.
 
     Engines' parsers leave a second thought in the answer, pass on a closer that follows a cut, and end the thinking
-    at a tool opener even if there are no tools. From such a marker on, the work goes to a reader of raw output.
+    at a tool opener even if there are no tools. Some miss the thinking altogether. From such a step on, the work
+    goes to a reader of raw output.
     """
 
     def __init__(self, splitter: Splitter, stream: Stream, said: bytearray) -> None:
@@ -71,7 +73,7 @@ class CorrectedReader(EngineReader):
             return self._read_without_counting(step)
         ids, atoms = step.ids or (), self.splitter.grammar.by_id
         last_atom = None if atoms.keys().isdisjoint(ids) else max(at for at, token in enumerate(ids) if token in atoms)
-        if last_atom is not None and self._has_odd_marker(step, ids):
+        if self._has_odd_marker(step, ids) if last_atom is not None else _is_mislabelled(step, self.splitter):
             if not self._stream.lagging:
                 return self._take_over_by_ids(step)
             self.splitter.exact = False  # the engine's text is behind, so only the count can be corrected
@@ -100,8 +102,10 @@ class CorrectedReader(EngineReader):
 
     def _has_odd_marker(self, step: Step, ids: Sequence[int]) -> bool:
         splitter, spans = self._follow(step, ids)
-        if splitter.irregular or self._reading.tools:
-            return splitter.irregular
+        if splitter.irregular or _is_mislabelled(step, splitter):
+            return True
+        if self._reading.tools:
+            return False
         channels = (span.channel for span in spans for _ in range(span.tokens))
         tool_ids = splitter.grammar.tool_ids
         return any(token in tool_ids and to is Channel.THINKING for token, to in zip(ids, channels, strict=False))
@@ -115,10 +119,13 @@ class CorrectedReader(EngineReader):
             spans.append(Span(Channel.THINKING, "\n" * self._fields.newlines, padding=True))
         start = len(said) - self._run_bytes
         raw: Reader
-        if self._reading.tools:  # only the engine's text is free of the calls that its tool parser has taken
-            raw = IdReader(splitter, self._stream, said)
+        atoms = [token for token in step.ids or () if token in splitter.grammar.by_id]
+        # Some parsers drop text where two markers share a step, and after a tool opener all of it. But only the
+        # engine's text is free of the calls that its tool parser has taken.
+        if self._reading.tools or (len(atoms) <= 1 and splitter.grammar.tool_ids.isdisjoint(atoms)):
+            raw = RefilledReader(splitter, self._stream, said)
             raw.continue_run(self._run, start)
-        else:  # some parsers drop text here, and after a tool opener all of it
+        else:
             raw = DecodingReader(splitter, self._stream, said, self._run, said[start:].decode(errors="ignore"))
         spans += raw.read(_joined(step))
         self._take_over(raw)
@@ -146,6 +153,11 @@ class CorrectedReader(EngineReader):
         openers = tuple(grammar.in_use(grammar.format.start))
         # A parser for a format with `reopen` may do so later, so it is overruled only once it has missed an opener.
         return text.startswith(openers) or (not grammar.format.reopen and any(o.startswith(text) for o in openers))
+
+
+def _is_mislabelled(step: Step, splitter: Splitter) -> bool:
+    """Whether the engine gave thinking as answer text, as it may after a closer in an earlier turn of the prompt."""
+    return splitter.thinking and bool(step.text.strip()) and not step.tool_calls
 
 
 def _joined(step: Step) -> Step:

@@ -10,6 +10,7 @@ from middleware.spelling import BROKEN, Spellings, shown_length
 from middleware.splitter import Splitter
 
 _BATCH = 24  # tokens, for each question to the engine
+_CHARACTER = 4  # tokens, at most
 _OVERLAP = 8  # tokens whose text an engine's parser may still have been holding back
 
 
@@ -58,12 +59,24 @@ class DecodingReader(Reader):
         atoms = self.splitter.grammar.by_id
         groups = [(is_atom, list(group)) for is_atom, group in groupby(ids, atoms.__contains__)]
         texts = self._stream.spellings.of(*(() if is_atom else group for is_atom, group in groups))
-        # Ids that end inside a character wait for the rest of it.
-        self._ids = groups.pop()[1] if texts and texts[-1].endswith(BROKEN) and not final else []
+        waiting: list[int] = []
+        if texts and texts[-1].endswith(BROKEN) and not final:
+            last = groups[-1][1]
+            keep, texts[-1] = self._whole_part(last, texts[-1], self._counted if len(groups) == 1 else 0)
+            groups[-1], waiting = (False, last[:keep]), last[keep:]
+        self._ids = waiting
         for (is_atom, group), text in zip(groups, texts, strict=False):
             if is_atom:
                 for token in group:
                     self._push(atoms[token].symbol, 1, out)
             else:
-                self._push(text[self._given :].rstrip(BROKEN), len(group) - self._counted, out)
+                fresh = text[self._given :]
+                self._push(fresh.removesuffix(BROKEN) if final else fresh, len(group) - self._counted, out)
             self._given = self._counted = 0
+
+    def _whole_part(self, ids: list[int], text: str, least: int) -> tuple[int, str]:
+        """Returns how many of `ids` end with a whole character, and their text. The others wait for its rest."""
+        ends = range(len(ids) - 1, max(len(ids) - _CHARACTER, least - 1), -1)
+        texts = self._stream.spellings.of(*(ids[:end] for end in ends))
+        whole = ((end, part) for end, part in zip(ends, texts, strict=True) if not part.endswith(BROKEN))
+        return next(whole, (len(ids), text))  # if there is none, the model has really written U+FFFD

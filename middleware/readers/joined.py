@@ -1,4 +1,4 @@
-"""The reader for `counts` evidence when the engine has stop strings."""
+"""The reader for `counts` evidence when one of the engine's stop strings holds the closer."""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from middleware.splitter import Splitter
 
 _LEAST_SPELLED = 3  # two tokens may be a real tag and an end-of-turn token, which has no text
 _QUOTES = " `'\"("  # what stands before a tag that is being talked about
+_SENTENCE_ENDS = ("", "\n", ".", "!", "?")  # and what stands before a real one; "" is any character but ASCII
 _PIECE = re.compile(rb" ?[A-Za-z]+|\n+|.", re.DOTALL)
 
 
@@ -31,12 +32,18 @@ class JoinedReader(Reader):
     def _marked(self, step: Step) -> str:
         if step.tokens > max(step.events, 1) and self._sends_single_tokens:
             text = step.text
-            if self.splitter.grammar.atom_texts.search(text):
-                if step.tokens >= _LEAST_SPELLED and step.tokens > self._most_tokens_if_real(text):
+            if tag := self.splitter.grammar.atom_texts.search(text):
+                too_many = step.tokens >= _LEAST_SPELLED and step.tokens > self._most_tokens_if_real(text)
+                if too_many and self._is_within_a_sentence(text[: tag.start()]):
                     return text
             elif text and text.isascii() and self._firsts.isdisjoint(text):
                 self._sends_single_tokens = False  # neither a stop string nor a broken character held this step
         return super()._marked(step)
+
+    def _is_within_a_sentence(self, before: str) -> bool:
+        """Whether the tag interrupts a sentence, as a real one seldom does. A busy engine joins steps anywhere."""
+        previous = (before.encode() or self.said)[-1:].decode(errors="ignore")
+        return previous not in _SENTENCE_ENDS
 
     def _most_tokens_if_real(self, text: str) -> int:
         """Returns the most tokens that a step which was held back can have, if every tag in it is a token."""

@@ -70,6 +70,9 @@ SELECTION = [
     "gpt-oss+sglang+parser",  # a cut that rules out the call
     "gpt-oss+vllm+parser",  # an effort that only the top-level field sets
     "deepseek-v4+sglang+parser",  # text without the markers that the ids hold
+    "deepseek-v4+sglang",
+    "kimi-k2-thinking+vllm+parser",  # a parser that misses the thinking after an earlier turn
+    "ministral-3+sglang+parser",  # a grammar that does not wait for the thinking
     "qwen3+sglang+interval-4",
     "qwen3+vllm+parser",
     "qwen3-thinking-2507+sglang",
@@ -84,6 +87,6 @@ SELECTION = [
     "deepseek-v3.1+sglang+parser",
     "minimax-m2+sglang+parser",
     "kimi-k2.5+vllm+parser",
-    "magistral+vllm+parser",
+    "magistral+vllm+parser",  # a grammar that does not wait for the thinking
     "seed-oss+vllm",
 ]

@@ -1,7 +1,8 @@
-"""Finds whether an engine's own grammar for tool calls would keep the model from thinking.
+"""Finds whether a grammar would bind from the first token, and so keep the model from thinking.
 
-Some tool parsers constrain the whole turn, for all tools, for strict ones, or for one call at a time. With no
-reasoning parser, that grammar binds from the first token and forbids the thinking markers.
+Some tool parsers constrain the whole turn, for all tools, for strict ones, or for one call at a time. A reasoning
+parser should make any grammar wait for the end of the thinking, but a few take the thinking to be over at once.
+Each question is tried when a request first needs it, since the engine has to compile a grammar for it.
 """
 
 from enum import Enum
@@ -35,33 +36,52 @@ async def tool_grammar_for(link: Link, request: ChatRequest) -> ToolGrammar:
         return ToolGrammar.ALLOWS_THINKING
 
 
+async def schema_waits(link: Link) -> bool:
+    """Whether the engine by itself applies a schema only after the thinking."""
+    wire = link.profile.wire
+    if not wire.gates or wire.drops_ids:  # releases that old let a grammar past some of their parsers
+        return False
+    if not link.dialect.gate_reads_prompt:
+        return True  # the probe has seen that its parser expects thinking
+    bound = {"response_format": {"type": "json_object"}}
+    try:
+        return await link.profile.remembered(["schema waits"], lambda: _compare(link, {}, bound)) is None
+    except ApiError:
+        return True
+
+
 def _is_strict(tool: object) -> bool:
     function = tool.get("function") if isinstance(tool, dict) else None
     return isinstance(function, dict) and bool(function.get("strict"))
 
 
 async def _try(link: Link, tools: Json) -> ToolGrammar:
-    """Compares a reply with tools to one that is the same but for the grammar."""
+    if (trials := await _compare(link, {**tools, "tool_choice": "none"}, tools)) is None:
+        return ToolGrammar.ALLOWS_THINKING
+    same_prompt = trials[0].prompt_tokens == trials[1].prompt_tokens
+    return ToolGrammar.NONE_KEEPS_TOOLS if same_prompt else ToolGrammar.NONE_DROPS_TOOLS
+
+
+async def _compare(link: Link, free: Json, bound: Json) -> tuple[Trial, Trial] | None:
+    """Returns the two trials if the model writes a thinking marker with the `free` fields but not the `bound` ones."""
     profile, trials = link.profile, link.trials()
     assert profile.format is not None
     if profile.format.routed:
-        return ToolGrammar.ALLOWS_THINKING  # a grammar for these formats describes the thinking too
+        return None  # a grammar for these formats describes the thinking too
     state = profile.switched_state if profile.off_by_default else profile.default_state
-    markers = profile.grammar.in_use(profile.format.end if state in ("opened", "thinking") else profile.format.start)
+    opened = state in ("opened", "thinking")
+    markers = profile.grammar.in_use(profile.format.end if opened else profile.format.start)
     atoms = [profile.token_ids[tag] for tag in profile.token_ids if markers[0].startswith(tag)]
 
     def has_marker(trial: Trial) -> bool:
         return atoms[0] in trial.ids if atoms and trial.ids else markers[0].strip() in trial.text
 
     # A bias makes the model write the marker at once if it may. Without one, it has to think first.
-    asked = {**profile.thinking_on(), **tools}
+    asked = profile.thinking_on()
     forced = [{**asked, "logit_bias": {str(atoms[0]): 100}, "max_tokens": 1}] if atoms else []
-    for options in (*forced, trials.long(asked)):
-        free = await trials.attempt({**options, "tool_choice": "none"})
-        if free and has_marker(free):
-            bound = await trials.attempt(options)
-            if bound is None or has_marker(bound):
-                break
-            same_prompt = bound.prompt_tokens == free.prompt_tokens
-            return ToolGrammar.NONE_KEEPS_TOOLS if same_prompt else ToolGrammar.NONE_DROPS_TOOLS
-    return ToolGrammar.ALLOWS_THINKING
+    for options in (*forced, trials.long(asked) if opened else asked):
+        without = await trials.attempt({**options, **free})
+        if without and has_marker(without):
+            under = await trials.attempt({**options, **bound})
+            return None if under is None or has_marker(under) else (without, under)
+    return None
