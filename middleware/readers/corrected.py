@@ -73,7 +73,7 @@ class CorrectedReader(EngineReader):
             return self._read_without_counting(step)
         ids, atoms = step.ids or (), self.splitter.grammar.by_id
         last_atom = None if atoms.keys().isdisjoint(ids) else max(at for at, token in enumerate(ids) if token in atoms)
-        if self._has_odd_marker(step, ids) if last_atom is not None else _is_mislabelled(step, self.splitter):
+        if self._is_mislabelled(step, ids) or (last_atom is not None and self._has_odd_marker(step, ids)):
             if not self._stream.lagging:
                 return self._take_over_by_ids(step)
             self.splitter.exact = False  # the engine's text is behind, so only the count can be corrected
@@ -100,12 +100,19 @@ class CorrectedReader(EngineReader):
         history.add(step, spans)
         return spans
 
+    def _is_mislabelled(self, step: Step, ids: Sequence[int]) -> bool:
+        """Whether the engine gave thinking as answer text, as it may if an earlier turn of the prompt has a closer."""
+        text, grammar = step.text.lstrip(), self.splitter.grammar
+        if not text or step.thinking or step.tool_calls:
+            return False
+        if self.splitter.state.name == "start":
+            return any(token in grammar.opening_ids and text.startswith(grammar.by_id[token].text) for token in ids)
+        return self.splitter.thinking and grammar.by_id.keys().isdisjoint(ids)
+
     def _has_odd_marker(self, step: Step, ids: Sequence[int]) -> bool:
         splitter, spans = self._follow(step, ids)
-        if splitter.irregular or _is_mislabelled(step, splitter):
-            return True
-        if self._reading.tools:
-            return False
+        if splitter.irregular or self._reading.tools:
+            return splitter.irregular
         channels = (span.channel for span in spans for _ in range(span.tokens))
         tool_ids = splitter.grammar.tool_ids
         return any(token in tool_ids and to is Channel.THINKING for token, to in zip(ids, channels, strict=False))
@@ -153,11 +160,6 @@ class CorrectedReader(EngineReader):
         openers = tuple(grammar.in_use(grammar.format.start))
         # A parser for a format with `reopen` may do so later, so it is overruled only once it has missed an opener.
         return text.startswith(openers) or (not grammar.format.reopen and any(o.startswith(text) for o in openers))
-
-
-def _is_mislabelled(step: Step, splitter: Splitter) -> bool:
-    """Whether the engine gave thinking as answer text, as it may after a closer in an earlier turn of the prompt."""
-    return splitter.thinking and bool(step.text.strip()) and not step.tool_calls
 
 
 def _joined(step: Step) -> Step:

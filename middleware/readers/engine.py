@@ -75,8 +75,9 @@ class EngineReader(Reader):
 
         out: list[Span] = []
         fields = self._fields
-        if self._has_thought and not (self.said or fields.thinking or self._reading.legacy):
-            fields.after_marker = True  # the ids hold a block of thinking that was empty
+        if self._by_ids and not (self.said or fields.thinking or self._reading.legacy):
+            # A block of thinking that is empty shows only in the ids.
+            fields.after_marker |= not self.splitter.grammar.by_id.keys().isdisjoint(ids)
         if not (self._by_ids or thinking or answer or self.splitter.grammar.by_id.keys().isdisjoint(ids)):
             out.append(Span(Channel.MARKUP, tokens=fields.textless + tokens))
             fields.textless = tokens = 0
