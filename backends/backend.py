@@ -112,7 +112,7 @@ class Backend:
 
     def chat_models(self) -> list[str]:
         """Returns the listed models, without those that were seen to refuse chat, such as embedding models."""
-        return [name for name in self.models if name not in self._profiles or self._profiles[name].refusal is None]
+        return [name for name in self.models if not (name in self._profiles and self._profiles[name].refuses_chat)]
 
     async def takes_unlisted(self, model: str, headers: Headers) -> bool:
         """Asks the engine for one token under a name that it does not list.

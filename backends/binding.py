@@ -78,7 +78,9 @@ async def _compare(link: Link, free: Json, bound: Json) -> tuple[Trial, Trial] |
 
     # A bias makes the model write the marker at once if it may. Without one, it has to think first.
     asked = profile.thinking_on()
-    forced = [{**asked, "logit_bias": {str(atoms[0]): 100}, "max_tokens": 1}] if atoms else []
+    forced = (
+        [{**asked, "logit_bias": {str(atoms[0]): 100}, "max_tokens": 1}] if atoms and profile.wire.takes_bias else []
+    )
     for options in (*forced, trials.long(asked) if opened else asked):
         without = await trials.attempt({**options, **free})
         if without and has_marker(without):

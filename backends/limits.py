@@ -64,6 +64,6 @@ def asks_too_much(error: ApiError) -> bool:
 async def _refusal(trials: Trials, options: Json) -> str:
     try:
         await trials.chat({**options, "stop": [" ", "\n"]})  # an engine that accepts it must not generate for long
-    except EngineError as error:
+    except ApiError as error:
         return error.message
     return ""

@@ -43,7 +43,7 @@ async def probe(
             raise
         # Requests are passed on as they are, so that each gets the engine's own verdict.
         wire = Wire(listed.dialect or VLLM, asks_for_ids=False)
-        return Profile(listed.name, wire, None, listed.context, refusal=error.message, unsplit=True)
+        return Profile(listed.name, wire, None, listed.context, refuses_chat=True, unsplit=True)
 
     profile = Profile(listed.name, trials.wire, None, listed.context)
     tokenizer = Tokenizer(client, listed.name, headers, trials.wire.dialect.batch_detokenize)
@@ -60,6 +60,7 @@ async def probe(
     if await verify.reads_only_guided_fields(trials, profile):
         profile.wire = replace(profile.wire, guided_fields=True)
     await limits.find_limits(trials, profile, first.prompt_tokens + profile.wire.uncounted_prompt)
+    profile.doubtful = trials.doubtful
     return profile
 
 

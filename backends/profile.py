@@ -82,7 +82,8 @@ class Profile:
     context: int | None = None
     default_limit: int | None = None  # the engine's own limit on the output of a request that sets none
     hard_limit: int | None = None  # and its limit on the output of any request
-    refusal: str | None = None  # why the engine refuses even the plainest chat, as it does for an embedding model
+    refuses_chat: bool = False  # the engine refuses even the plainest chat, as it does for an embedding model
+    doubtful: bool = False  # a capability was found missing by a failure that may pass
     unsplit: bool = False  # the operator turned splitting off
     tokenizes: bool = False  # the engine has /tokenize and /detokenize
     renders: bool = False  # and /tokenize takes messages
@@ -118,7 +119,7 @@ class Profile:
     @property
     def provisional(self) -> bool:
         """Whether a route failed while it was probed, so that another probe may learn more."""
-        return not (self.tokenizes if self.unsplit else self.renders)
+        return self.doubtful or not (self.tokenizes if self.unsplit else self.renders)
 
     def output_limit(self, prompt_tokens: int, max_tokens: int | None) -> int | None:
         """Returns the most tokens that a choice may have, or None if no limit is known."""
@@ -134,7 +135,8 @@ class Profile:
     def state_for(self, body: Json) -> str | None:
         """Returns the likeliest starting state for a request whose prompt cannot be seen."""
         on = self.switch.given(body) if self.switch else None
-        return self.switched_state if on == self.off_by_default else self.default_state
+        turned_over = on is not None and on == self.off_by_default
+        return self.switched_state if turned_over else self.default_state
 
     async def remembered(self, question: object, ask: Callable[[], Awaitable[T]]) -> T:
         """Asks the engine only if no request has had this question, which is JSON, answered lately."""

@@ -1,7 +1,9 @@
 """Short generations that show how an engine behaves. Version numbers would not show that."""
 
 import functools
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import orjson
 
@@ -13,7 +15,10 @@ from backends.errors import EngineError, unless_refused
 from backends.profile import Wire
 from backends.samples import QUESTION
 from backends.sse import EventReader
+from middleware.errors import ApiError
 from middleware.events import Json, Step
+
+T = TypeVar("T")
 
 _TOKENS = 12
 _LONG_TOKENS = 1024
@@ -68,6 +73,7 @@ class Trials:
     headers: Headers
     wire: Wire
     context: int | None = None
+    doubtful: bool = False  # an optional question failed in a way that may pass
 
     def long(self, options: Json) -> Json:
         """Returns `options` with enough tokens for most models to finish thinking about the question."""
@@ -87,8 +93,23 @@ class Trials:
         """Does what `chat` does, but returns None if the engine refuses the request."""
         return await unless_refused(lambda: self.chat(options))
 
+    async def optional(self, options: Json) -> Trial | None:
+        """Does what `chat` does, for something that the proxy can do without. Returns None on any failure."""
+        return await self.unless_failing(lambda: self.chat(options))
+
     async def accepts(self, options: Json) -> bool:
-        return await self.attempt({**options, "max_tokens": 1}) is not None
+        return await self.optional({**options, "max_tokens": 1}) is not None
+
+    async def unless_failing(self, ask: Callable[[], Awaitable[T]]) -> T | None:
+        """Returns None if a question is refused, or fails twice. A gateway may answer it with any status."""
+        for last_try in (False, True):
+            try:
+                return await ask()
+            except ApiError as error:
+                if error.status < 500 and error.status not in (408, 429):
+                    break
+                self.doubtful |= last_try
+        return None
 
     async def complete(self, prompt: list[int]) -> Trial:
         """Generates one token on the completions route."""
@@ -166,7 +187,7 @@ async def _first_accepted(trials: Trials, dialect: Dialect) -> tuple[Wire, Trial
 async def _model_info(trials: Trials) -> Json:
     """Returns what SGLang says of its parsers. Old releases say it only on the second route, which is larger."""
     for path in ("/model_info", "/server_info"):
-        info = await errors.unless_hidden(functools.partial(trials.client.ask, path, None, trials.headers))
+        info = await trials.unless_failing(functools.partial(trials.client.ask, path, None, trials.headers))
         if info and "reasoning_parser" in info:
             return info
     return {}

@@ -7,7 +7,6 @@ import asyncio
 from dataclasses import replace
 
 from backends.dialects import SGLANG, VLLM
-from backends.errors import unless_hidden
 from backends.profile import Profile, Wire
 from backends.trial import Trial, Trials
 from middleware.events import Json
@@ -32,7 +31,7 @@ async def verify_stream(trials: Trials, profile: Profile) -> Wire:
     if any(trial.thinking for trial in seen):
         wire = replace(wire, splits=True, gates=True)
     elif wire.dialect is SGLANG and not wire.gates and wire.parses_tools is None:  # it has not named its parsers
-        separated = await trials.attempt({**thinking_on, "separate_reasoning": True})
+        separated = await trials.optional({**thinking_on, "separate_reasoning": True})
         wire = replace(wire, gates=bool(separated and separated.thinking))
 
     if wire.has_ids and any(trial.lost_ids for trial in seen):
@@ -56,14 +55,14 @@ async def verify_legs(trials: Trials, profile: Profile, prompt: list[int]) -> No
     wire = profile.wire
     longer = [*prompt, *profile.lead[0] * _EXTRA_TOKENS]
     on_chat, on_completions, takes_bias = await asyncio.gather(
-        trials.attempt({**wire.dialect.prompt_ids(longer), "max_tokens": 1}),
-        unless_hidden(lambda: trials.complete(longer)),
+        trials.optional({**wire.dialect.prompt_ids(longer), "max_tokens": 1}),
+        trials.unless_failing(lambda: trials.complete(longer)),
         trials.accepts({"logit_bias": {str(prompt[0]): -100}}),
     )
     # An engine that ignores the ids counts the question's own prompt. For Kimi K3, any count is a little short.
     uncounted = len(longer) - (on_chat.prompt_tokens if on_chat else 0)
     profile.ids_on_chat = 0 <= uncounted < _EXTRA_TOKENS // 2
-    # Most tool parsers of such old releases do, and not always in a way that shows.
+    # The tool parsers of such old releases garble streamed calls, and not always in a way that shows.
     profile.garbles_calls = wire.dialect is VLLM and not profile.ids_on_chat
     profile.wire = replace(
         wire,
@@ -90,7 +89,7 @@ async def _until_a_marker(trials: Trials, profile: Profile, options: Json) -> li
         attempts = [trials.long(options)]
     seen = []
     for attempt in attempts:
-        if trial := await trials.attempt(attempt):
+        if trial := await trials.optional(attempt):
             seen.append(trial)
             if trial.ended_by_itself or not trial.ids or _has_marker(trial, profile):
                 break

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import orjson
-
 from middleware.events import Json
 
 
@@ -27,15 +25,10 @@ class Fold:
             _append(choice, {"logprobs": logprobs, "token_ids": ids} if ids else {"logprobs": logprobs})
             _overlay(choice, part)
 
-    def has_broken_arguments(self) -> bool:
-        """Whether the arguments of any tool call are not JSON."""
-        try:
-            for choice in self._choices.values():
-                for call in choice["message"].get("tool_calls", {}).values():
-                    orjson.loads("".join(call["function"]["arguments"]))
-        except orjson.JSONDecodeError:
-            return True
-        return False
+    def calls(self) -> list[tuple[str, str]]:
+        """Returns the name and the arguments of each tool call so far."""
+        calls = (call for choice in self._choices.values() for call in choice["message"].get("tool_calls", {}).values())
+        return [("".join(call["function"]["name"]), "".join(call["function"]["arguments"])) for call in calls]
 
     def reply(self, always: str | None) -> Json:
         """`always` names a field that each message has, if only as null."""

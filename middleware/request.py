@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import orjson
+
 from middleware.coercion import with_proper_types
 from middleware.controls import Wishes, read_wishes, without_controls
 from middleware.errors import invalid
@@ -100,6 +102,20 @@ class ChatRequest:
     @property
     def has_tools(self) -> bool:
         return bool(self.body.get("tools")) and self.body.get("tool_choice") != "none"
+
+    def could_be_arguments(self, name: str, arguments: str) -> bool:
+        """Whether a call's arguments are JSON, or are empty for a tool that requires none."""
+        if not arguments.strip():
+            functions = (tool.get("function") for tool in self.body.get("tools", ()) if isinstance(tool, dict))
+            schemas = (
+                each.get("parameters") for each in functions if isinstance(each, dict) and each.get("name") == name
+            )
+            return not any(isinstance(schema, dict) and schema.get("required") for schema in schemas)
+        try:
+            orjson.loads(arguments)
+        except orjson.JSONDecodeError:
+            return False
+        return True
 
     @property
     def forces_tool(self) -> bool:

@@ -43,7 +43,7 @@ async def _model(backend: Backend, name: str, proxy: str) -> Json:
         profile = await backend.profile(name, {})
     except ApiError as error:
         return {"model": name, "problems": [findings.failure(error)], "limits": []}
-    if profile.refusal:
+    if profile.refuses_chat:
         return {"model": name, "problems": [], "limits": list(findings.limits(profile))}
     switch = profile.switch
     report = {

@@ -85,21 +85,30 @@ class Exchange:
     async def _with_memory(self, link: Link) -> Generation:
         request = await fitting.with_keep_variable(fitting.with_thinking_gathered(self._request, link), link)
         restored = await self.memory.restore(request, link)
-        if restored is not request:
+        versions = [request] if restored is request else [restored, request]
+        try:
+            return await self._first_accepted(versions, link)
+        except EngineError as error:
+            if self._accepted or not (request.max_tokens and limits.asks_too_much(error)):
+                raise
+        return await self._first_accepted([limits.without_limit(version) for version in versions], link)
+
+    async def _first_accepted(self, versions: list[ChatRequest], link: Link) -> Generation:
+        """Runs the request with its restored thinking, if there is such a version, and else as the client sent it."""
+        if len(versions) > 1:
+            self._count_restored_as("restored")
             try:
-                return await self._run(restored, link)
+                return await self._run(versions[0], link)
             except EngineError as error:
                 # Engines word a full context in many ways, so any refusal earns a try without.
                 if error.status not in (400, 413) or self._accepted:
                     raise
-                outcomes = self._record.restore or {}
-                outcomes["overflow"] = outcomes.pop("restored", 0)
-        try:
-            return await self._run(request, link)
-        except EngineError as error:
-            if self._accepted or not (request.max_tokens and limits.asks_too_much(error)):
-                raise
-        return await self._run(limits.without_limit(request), link)
+            self._count_restored_as("overflow")
+        return await self._run(versions[-1], link)
+
+    def _count_restored_as(self, outcome: str) -> None:
+        outcomes = self._record.restore or {}
+        outcomes[outcome] = outcomes.pop("restored", 0) + outcomes.pop("overflow", 0)
 
     async def _run(self, request: ChatRequest, link: Link) -> Generation:
         # This comes after the restoring, which recognises turns by the messages as the client has them.
@@ -108,20 +117,21 @@ class Exchange:
         self._record.skipped = ",".join(plan.skipped) or None
         streams_calls = request.has_tools and not (request.stream or plan.governed or link.profile.garbles_calls)
         generation = await self._run_plan(plan, link)
-        if streams_calls and self._has_garbled_call(generation, link):
+        if streams_calls and self._has_garbled_call(generation, request, link):
             # The client did not ask for a stream, so it must not suffer from the engine's streaming tool parser.
             link.profile.garbles_calls = True
             self._reply.start_again()
             return await self._run_plan(plan, link)
         return generation
 
-    def _has_garbled_call(self, generation: Generation, link: Link) -> bool:
+    def _has_garbled_call(self, generation: Generation, request: ChatRequest, link: Link) -> bool:
         """Whether the engine's tool parser has left a call's arguments incomplete, or lost a call that was begun."""
         choices, openers = generation.choices, link.profile.grammar.tool_ids
         if link.profile.wire.parses_tools is False or any(choice.finish == "length" for choice in choices):
             return False
         lost = any(not (choice.called or openers.isdisjoint(choice.ids)) for choice in choices)
-        return lost or (any(choice.called for choice in choices) and self._reply.has_broken_arguments())
+        broken = (not request.could_be_arguments(*call) for call in self._reply.calls())
+        return lost or (any(choice.called for choice in choices) and any(broken))
 
     async def _run_plan(self, plan: Plan, link: Link) -> Generation:
         listener = self.memory.hear if self.memory.writes or self._reply.journal else None

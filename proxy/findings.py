@@ -51,6 +51,9 @@ def problems(profile: Profile) -> Iterator[Json]:
 def missing(profile: Profile) -> Iterator[Json]:
     """Yields the limits that come from the engine's release or a gateway, and which an operator can lift."""
     wire, upgrade = profile.wire, f"Upgrade to {_COMPLETE_SINCE[profile.wire.dialect.name]} or later"
+    if profile.refuses_chat:
+        what = "The engine refuses a plain chat with this model, so requests are passed on and nothing is split."
+        yield finding(what, "That is right for an embedding model. For a chat model, see the engine's log.")
     if profile.format is None:
         return
     if not profile.renders:
@@ -78,15 +81,12 @@ def missing(profile: Profile) -> Iterator[Json]:
 def limits(profile: Profile) -> Iterator[Json]:
     """Yields all that will not work, though replies stay right."""
     format = profile.format
-    if profile.refusal:
-        what = f"The engine refuses chat for this model, so requests are passed on as they are: {profile.refusal}"
-        yield finding(what, "That is right for an embedding model. A chat model needs a chat template.")
+    yield from missing(profile)
     if format is None:
         if profile.suspect:
             what = "The vocabulary has thinking tags, but nothing shows that the model uses them, so nothing is split."
             yield finding(what, f'If it does think: {PIN}, with format = "{profile.suspect}".')
         return
-    yield from missing(profile)
     if profile.alternatives:
         what = f"Probes cannot tell {format.name} from {', '.join(profile.alternatives)}. Their common grammar is used."
         yield finding(what, f"{PIN} if the model thinks again within its answer, or quotes tool tags as it thinks.")

@@ -21,7 +21,7 @@ from proxy.reply import Reply
 
 _MAX_WHOLE = 1 << 30
 _WIND_DOWN = 3
-_ABORTS, _ABORT_SECONDS = 3, 0.15  # an abort that reaches its engine ends the stream well within that time
+_ABORTS, _ABORT_SECONDS = 3, 0.25  # an abort that reaches its engine ends the stream well within that time
 _LINGER = 0.5  # after [DONE], the end of the body is worth this wait: it saves the connection
 _FRUITLESS_LANES = 16  # an engine whose events never repeat a layout is left to the general path
 

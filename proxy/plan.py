@@ -94,7 +94,8 @@ async def _with_format(request: ChatRequest, link: Link, settings: Settings) -> 
         uncuttable = await _why_no_cut(plan, link)
         if obstacle := uncuttable or (None if request.has_media else resume.why_no_later_leg(link, request)):
             if profile.wire.joins and may_think:  # the one leg that is left does not show where the thinking ends
-                asked_by, uncuttable = "include_reasoning" if wishes.hide else asked_by, obstacle
+                uncuttable = obstacle
+                asked_by = "include_reasoning" if wishes.hide else asked_by
             if asked_by and (may_think or plan.past_thinking):
                 raise _refusal(asked_by, obstacle)
             plan = _without_legs(plan, rule.max_budget if may_think else None, uncuttable)
@@ -120,6 +121,8 @@ def _without_legs(plan: Plan, cap: int | None, uncuttable: str | None) -> Plan:
 def _without_format(request: ChatRequest, link: Link) -> Plan:
     wishes, profile = request.wishes, link.profile
     by_effort = wishes.effort is not None and wishes.on_field not in _SWITCH_FIELDS
+    if profile.refuses_chat and wishes.hide:
+        raise _refusal("include_reasoning", "the engine refused the probe, so the thinking cannot be found")
     if profile.unsplit or profile.wire.splits:  # it may well think, but we cannot see where
         asked = [wishes.budget is not None and wishes.budget_field, wishes.reserve and "answer_reserve"]
         if name := next(filter(None, [*asked, not by_effort and wishes.on_field]), None):

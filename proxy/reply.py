@@ -52,8 +52,8 @@ class Reply:
         self.writer = Writer(self._view, self._identity, weakly(self._add))
         self._fold = Fold()
 
-    def has_broken_arguments(self) -> bool:
-        return self._fold.has_broken_arguments()
+    def calls(self) -> list[tuple[str, str]]:
+        return self._fold.calls()
 
     def body(self, *, may_think: bool) -> Json:
         shown = may_think and not self._view.hide_thinking and self._view.field != "inline"

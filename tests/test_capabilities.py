@@ -20,6 +20,7 @@ from tests.harness import (
     proxy_before,
     scripted,
     sent,
+    until,
 )
 from tests.scripted import Engine, Model, thinker
 from tests.scripted.parsers import Hermes
@@ -91,6 +92,31 @@ async def test_an_engine_with_no_way_to_continue_refuses_a_budget_at_once():
     async with scripted(ids_on_chat=False, intercept=hidden) as client:
         assert (await client.chat(thinking_budget=3)).error["code"] == "unsupported_control"
         assert (await client.both(response_format=SCHEMA)).finish == "stop"
+
+
+@pytest.mark.parametrize(("field", "status"), [("kv_transfer_params", 403), ("logit_bias", 501), ("min_tokens", 502)])
+async def test_a_gateway_that_refuses_one_field_does_not_stop_chat(field, status):
+    async with scripted(intercept=refusing(lambda _, body: field in body, status=status)) as client:
+        assert (await client.both()).split == PLAIN
+        assert (await client.both(thinking_budget=3)).content == SUM_ANSWER
+
+
+async def test_a_capability_that_a_passing_fault_hid_is_found_again(log, monkeypatch):
+    monkeypatch.setattr("backends.backend._FIRST_RETRY_SECONDS", 0)
+    busy = refusing(lambda path, _: path == "/v1/completions", status=429)
+    async with scripted(ids_on_chat=False, intercept=busy) as client:
+        assert (await client.chat(thinking_budget=3)).status == 400
+        client.engine.intercept = None
+        await client.chat()
+        await until(lambda: sum(line["event"] == "model_probed" for line in log) == 2)
+        assert (await client.chat(thinking_budget=3)).reasoning_tokens == 3
+
+
+async def test_thinking_is_not_shown_because_the_probe_was_refused(log):
+    async with scripted(intercept=refusing(lambda _, body: body.get("max_tokens") == 12)) as client:
+        assert (await client.chat()).status == 200
+        assert (await client.chat(include_reasoning=False)).error["code"] == "unsupported_control"
+    assert any(line["event"] == "model_limited" for line in log)
 
 
 async def test_a_cut_needs_no_logit_bias():

@@ -238,6 +238,13 @@ async def test_restoring_that_overflows_the_context_is_undone(store, dialect, lo
         assert log[-1]["restore"] == {"overflow": 1}
 
 
+async def test_a_max_tokens_that_has_to_be_lowered_costs_no_thinking(dialect, log):
+    async with replicas({}, dialect, context=4096) as (client, _):
+        reply = await client.chat(WEATHER, tools=TOOLS, headers=KEY)
+        assert PLAN in await prompt_for(client, sent_back(reply), max_tokens=4090)
+        assert log[-1]["restore"] == {"restored": 1}
+
+
 async def test_what_was_used_longest_ago_goes_first(store):
     async with replicas(store, settings={"scope_mb": 1000 / 2**20}) as (one, other):
         turns = []

@@ -107,7 +107,7 @@ async def test_a_balancer_that_sends_aborts_to_another_replica(engine):
     async with through_gateway(engine, statuses={"/abort_request": 200}) as client:
         reply = await client.chat(tag, thinking_budget=5)
     assert (reply.reasoning_tokens, reply.content) == (5, ANSWER)
-    assert len(engine.transcripts(tag)[0].ids) < 600
+    assert len(engine.transcripts(tag)[0].ids) < 900
 
 
 async def test_an_effort_becomes_the_nearest_level_of_the_template(engine):
