@@ -49,7 +49,7 @@ def without_prompt_ids(body):
 
 
 def without_closer(line):
-    return line.replace(b"</think>", b"") if line.startswith(b"data:") else line
+    return line.replace(b"</think>", b"") if b"chat.completion.chunk" in line else line
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -93,13 +93,10 @@ async def test_an_engine_whose_text_lacks_the_markers(engine):
     tag = engine.script(thought=THOUGHT, answer=ANSWER)
     async with through_gateway(engine, change_reply=without_closer) as client:
         reply, report = await client.both(tag), await checked(client.engine)
-        if engine.parser:
-            assert (reply.split, report["ok"]) == ((THOUGHT, ANSWER), True)
-            cut = await client.both(tag, thinking_budget=2)
-            assert (cut.split, cut.reasoning_tokens) == (("One and", ANSWER), 2)
-        else:
-            assert reply.content.endswith(ANSWER) and not report["ok"] and "--reasoning-parser" in str(report)
-            assert (await client.chat(tag, include_reasoning=False)).error["code"] == "unsupported_control"
+        assert (reply.split, report["ok"]) == ((THOUGHT, ANSWER), True)
+        cut = await client.both(tag, thinking_budget=3)
+        assert (cut.split, cut.reasoning_tokens) == (("One and", ANSWER), 3)
+        assert ("--reasoning-parser" in str(report)) != engine.parser
 
 
 async def test_a_balancer_that_sends_aborts_to_another_replica(engine):
@@ -125,14 +122,14 @@ async def test_max_tokens_is_lowered_to_what_fits(engine, max_tokens):
     async with proxy_before(engine) as client:
         tag = engine.script(thought=THOUGHT, answer=ANSWER)
         assert (await client.both(tag, max_tokens=max_tokens)).split == (THOUGHT, ANSWER)
-        cut = await client.both(tag, max_completion_tokens=max_tokens, thinking_budget=2)
+        cut = await client.both(tag, max_completion_tokens=max_tokens, thinking_budget=3)
         assert cut.split == ("One and", ANSWER)
 
 
 async def test_a_leg_on_the_completions_route_asks_for_no_more_than_fits(engine):
     async with through_gateway(engine, change_request=without_prompt_ids) as client:
         tag = engine.script(thought=THOUGHT, answer=ANSWER)
-        assert (await client.both(tag, thinking_budget=2)).split == ("One and", ANSWER)
+        assert (await client.both(tag, thinking_budget=3)).split == ("One and", ANSWER)
         asked = client.engine.bodies[-1]
     limit = CONTEXT if engine.name == "vllm" else KV_POOL
     assert limit - 3 < len(asked["prompt"]) + asked["max_tokens"] <= limit

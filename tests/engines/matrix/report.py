@@ -90,12 +90,12 @@ def markdown(outcomes):
         lines += ["", "| Further set-up | Checks |", "|---|---|"]
         lines += [f"| {ALL[name].family} on {_title(ALL[name])} | {tally} |" for name, tally in tallies.items()]
     if excuses := list(_excuse_rows(outcomes)):
-        lines += ["", "| Family | Set-ups | Excused checks | Without the proxy too |", "|---|---|---|---|", *excuses]
+        lines += ["", "| Families | Set-ups | Excused checks | Without the proxy too |", "|---|---|---|---|", *excuses]
     return "\n".join(lines)
 
 
 def _excuse_rows(outcomes):
-    """Gives one row for all the set-ups of a family that have the same checks excused for the same reason."""
+    """Gives one row for all the families and set-ups that have the same checks excused for the same reason."""
     titles = defaultdict(list)
     for outcome in outcomes:
         set_up, checks = ALL[outcome.set_up], defaultdict(list)
@@ -103,8 +103,11 @@ def _excuse_rows(outcomes):
             checks[cell.reason].append(f"`{cell.check}`")
         for reason, names in checks.items():
             titles[set_up.family, ", ".join(names), reason].append(_title(set_up))
+    families = defaultdict(list)
     for (family, names, reason), set_ups in titles.items():
-        yield f"| {family} | {', '.join(set_ups)} | {names} | {reason[0].upper()}{reason[1:]} |"
+        families[", ".join(set_ups), names, reason].append(family)
+    for (set_ups, names, reason), alike in families.items():
+        yield f"| {', '.join(alike)} | {set_ups} | {names} | {reason[0].upper()}{reason[1:]} |"
 
 
 def _title(set_up):
