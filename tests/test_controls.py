@@ -263,7 +263,10 @@ async def test_a_model_that_skips_its_thinking_still_gets_the_schema(dialect):
 
 
 async def test_a_schema_is_left_to_the_engine_if_it_gates_or_thinking_is_off(client):
-    await client.chat(JSON_SUM, response_format=SCHEMA, **({} if client.engine.reasoning_parser else OFF))
+    fields = {"response_format": SCHEMA, **({} if client.engine.reasoning_parser else OFF)}
+    await client.chat(JSON_SUM, **fields)  # the first schema makes the proxy try the engine's gate
+    client.engine.generations.clear()
+    await client.chat(JSON_SUM, **fields)
     assert len(client.engine.generations) == 1
 
 
