@@ -8,9 +8,9 @@ import orjson
 
 from bench import text, wire
 from bench.plan import MODEL, TOOL, Json, Plan
-from tests.scripted import Engine, Model, Tokenizer, harmony
-from tests.scripted.sglang import Sglang
-from tests.scripted.vllm import Vllm
+from tests.support.scripted import Engine, Model, Tokenizer, harmony
+from tests.support.scripted.sglang import Sglang
+from tests.support.scripted.vllm import Vllm
 
 _FIRST_ID = 100_000  # past the scripted tokenizer's own
 _IDS = {piece: _FIRST_ID + n for n, piece in enumerate(text.VOCABULARY)}

@@ -4,11 +4,11 @@ import pytest
 import structlog
 from hypothesis import settings
 
-from tests.redis_servers import redis_cluster, redis_server
+from tests.support.redis_servers import redis_cluster, redis_server
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.support.harness")
 
-collect_ignore = [] if os.environ.get("TEST_TEMPLATES") else ["test_templates.py"]
+collect_ignore = [] if os.environ.get("TEST_TEMPLATES") else ["contract/test_templates.py"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -22,9 +22,9 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from examples.resume import StreamError, stream_chat
-from tests.harness import bearer, chat_body, proxy_process, read_reply, until
-from tests.redis_servers import redis_server
-from tests.scripted import Engine, Model, tiny_reply
+from tests.support.harness import bearer, chat_body, proxy_process, read_reply, until
+from tests.support.redis_servers import redis_server
+from tests.support.scripted import Engine, Model, tiny_reply
 
 KEY = bearer("key")
 RAMBLE = "Ramble"

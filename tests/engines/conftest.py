@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engines import rig
-from tests.harness import proxy_before
+from tests.support.harness import proxy_before
 
 
 @pytest.fixture(scope="session", params=["vllm", "vllm+parser", "sglang", "sglang+parser"])

@@ -12,7 +12,7 @@ from langchain_openai import ChatOpenAI
 
 from proxy.server import listening
 from tests.engines.truth import decode
-from tests.harness import CHAT, WEATHER, assistant, proxy_process, user
+from tests.support.harness import CHAT, WEATHER, assistant, proxy_process, user
 
 QUESTION = f"{WEATHER} script:call"
 

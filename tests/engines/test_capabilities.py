@@ -9,7 +9,7 @@ from tests.engines import rig
 from tests.engines.gateway import gateway_before
 from tests.engines.puppet.families import FAMILIES
 from tests.engines.puppet.folder import template_of
-from tests.harness import OFF, SCHEMA, TOOLS, checked, proxy_before, until
+from tests.support.harness import OFF, SCHEMA, TOOLS, checked, proxy_before, until
 
 THOUGHT, ANSWER = "One and two.", "It is three."
 CONTEXT, KV_POOL, CAP = 4096, 3000, 60

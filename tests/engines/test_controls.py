@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.engines.puppet.scripts import Script, text_of
-from tests.harness import SCHEMA, SUM, assistant, user
+from tests.support.harness import SCHEMA, SUM, assistant, user
 
 BUDGET, LIMIT, RESERVE = 12, 44, 22
 CONTROLS = {

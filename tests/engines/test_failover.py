@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tests.engines import rig
-from tests.harness import CHAT, chat_body, proxy_before, read_reply
+from tests.support.harness import CHAT, chat_body, proxy_before, read_reply
 
 TOKENS, EVENTS_BEFORE_KILL = 120, 12
 FOREVER = "script:forever"

@@ -8,7 +8,7 @@ import pytest
 from tests.engines import rig
 from tests.engines.puppet.families import FAMILIES
 from tests.engines.puppet.folder import template_of
-from tests.harness import OFF, checked, proxy_before
+from tests.support.harness import OFF, checked, proxy_before
 
 
 @pytest.mark.parametrize("name", rig.ENGINES)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.engines import rig
-from tests.harness import CHAT, SCHEMA, TOOLS, Said, chat_body, checked, proxy_before
+from tests.support.harness import CHAT, SCHEMA, TOOLS, Said, chat_body, checked, proxy_before
 
 THOUGHT, ANSWER, JSON_ANSWER = "Start at 2 and count: 3, 4, 5. A parrot says 五.", "The answer is 5.", '{"answer": 5}'
 CALL = ("get_weather", {"city": "Paris"})

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.engines import rig
-from tests.harness import SCHEMA, TOOLS, assistant, bearer, user
+from tests.support.harness import SCHEMA, TOOLS, assistant, bearer, user
 
 PLAN = "I need the zebra tool."
 KEY = bearer("alice")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.engines import rig
 from tests.faults import Reader
-from tests.harness import chat_body, proxy_process, until
+from tests.support.harness import chat_body, proxy_process, until
 
 TOKENS = 150
 FOREVER, LONG = "script:forever", {"max_tokens": TOKENS}

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engines.truth import truth
-from tests.harness import CHINESE, OPENED, SPELLED, SUM, proxy_before
+from tests.support.harness import CHINESE, OPENED, SPELLED, SUM, proxy_before
 
 
 @pytest.mark.parametrize("question", [SUM, CHINESE, SPELLED])

@@ -6,7 +6,7 @@ import openai
 
 from tests.engines.puppet.scripts import Script
 from tests.engines.truth import ask
-from tests.harness import SUM, assistant, chat_body, user
+from tests.support.harness import SUM, assistant, chat_body, user
 
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tests.harness import CHAT, chat_body, thinking_ids
+from tests.support.harness import CHAT, chat_body, thinking_ids
 
 
 @dataclass

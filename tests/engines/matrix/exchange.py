@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tests.engines.matrix.counting import count
 from tests.engines.puppet.scripts import Script
-from tests.harness import CHAT, Result, Said, chat_body, read_reply, user
+from tests.support.harness import CHAT, Result, Said, chat_body, read_reply, user
 
 THOUGHT, ANSWER = Script.thought, Script.answer
 QUESTION = "What is 2 + 3?"

@@ -12,7 +12,7 @@ from tests.engines.matrix.exchange import Asker, Mismatch
 from tests.engines.matrix.excuses import excuse_for
 from tests.engines.matrix.report import EXCUSED, FAILED, PASSED, Cell, Outcome
 from tests.engines.puppet.families import FAMILIES
-from tests.harness import checked, proxy_before
+from tests.support.harness import checked, proxy_before
 
 COMMAND_CHECK = "thinkproxy_check"
 CHECK_NAMES = [COMMAND_CHECK, *CHECKS]

@@ -2,7 +2,7 @@
 
 from tests.engines.matrix.exchange import ANYTHING, AS_IN_THE_IDS, Such
 from tests.engines.matrix.setups import CONTEXT
-from tests.harness import SCHEMA
+from tests.support.harness import SCHEMA
 
 from .registry import check
 

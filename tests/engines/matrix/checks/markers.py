@@ -3,7 +3,7 @@
 import re
 
 from tests.engines.matrix.exchange import ANYTHING, QUESTION, Such
-from tests.harness import user
+from tests.support.harness import user
 
 from .controls import LONG, within
 from .registry import check, on_vllm, only_if

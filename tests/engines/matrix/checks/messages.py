@@ -1,7 +1,7 @@
 """Conversations of other shapes than one question."""
 
 from tests.engines.matrix.exchange import QUESTION, Such
-from tests.harness import assistant, user
+from tests.support.harness import assistant, user
 
 from .registry import check
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from tests.engines.matrix.exchange import ANYTHING, AS_IN_THE_IDS, QUESTION, THOUGHT, Such
-from tests.harness import user
+from tests.support.harness import user
 
 from .controls import LONG, within
 from .registry import check

@@ -3,7 +3,7 @@
 import json
 
 from tests.engines.matrix.exchange import ANYTHING, AS_IN_THE_IDS, THOUGHT, Such
-from tests.harness import CITY, TOOLS, WEATHER, assistant, user
+from tests.support.harness import CITY, TOOLS, WEATHER, assistant, user
 
 from .controls import LONG, within
 from .registry import check, on_vllm, only_if

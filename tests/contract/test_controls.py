@@ -6,7 +6,7 @@ import json
 import pytest
 from aiohttp import web
 
-from tests.harness import (
+from tests.support.harness import (
     CHINESE,
     FOREVER,
     JSON_SUM,
@@ -27,8 +27,8 @@ from tests.harness import (
     until,
     user,
 )
-from tests.scripted import TINY_TEMPLATE, Model, Tokenizer, thinker
-from tests.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
+from tests.support.scripted import TINY_TEMPLATE, Model, Tokenizer, thinker
+from tests.support.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
 
 ENGINES = {
     "plain": {},

@@ -18,10 +18,10 @@ from backends.splice import Banned, shape_of
 from proxy import catalogue
 from proxy.lane import Lane
 from proxy.pump import Tap
-from tests.harness import CHAT, answering, scripted, sent
-from tests.scripted import Model, Tokenizer
-from tests.scripted.harmony import ANALYSIS, FINAL, NEXT, harmony_model
-from tests.test_batching import OPENINGS
+from tests.core.test_batching import OPENINGS
+from tests.support.harness import CHAT, answering, scripted, sent
+from tests.support.scripted import Model, Tokenizer
+from tests.support.scripted.harmony import ANALYSIS, FINAL, NEXT, harmony_model
 
 WORDS = [
     " a",

@@ -8,7 +8,7 @@ import json
 import pytest
 from aiohttp import web
 
-from tests.harness import (
+from tests.support.harness import (
     CHINESE,
     DIALECTS,
     JSON_SUM,
@@ -23,8 +23,8 @@ from tests.harness import (
     proxy_before,
     until,
 )
-from tests.scripted import Engine, Model, Tokenizer, thinker
-from tests.scripted.harmony import harmony_model
+from tests.support.scripted import Engine, Model, Tokenizer, thinker
+from tests.support.scripted.harmony import harmony_model
 
 PAIRS = list(itertools.product(DIALECTS, repeat=2))
 VARIANTS = {

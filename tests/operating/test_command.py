@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from proxy import logs
-from tests.harness import (
+from tests.support.harness import (
     COMMAND,
     SUM,
     SUM_ANSWER,
@@ -24,7 +24,7 @@ from tests.harness import (
     proxy_process,
     scripted,
 )
-from tests.scripted import Engine
+from tests.support.scripted import Engine
 
 
 async def test_one_log_line_a_request_with_no_secrets(dialect):

@@ -7,7 +7,7 @@ import pytest
 from middleware.choice import Choice
 from middleware.fold import Fold
 from middleware.request import ChatRequest
-from tests.harness import CHAT, chat_body, scripted, until
+from tests.support.harness import CHAT, chat_body, scripted, until
 
 REQUESTS = {
     "plain": {},

@@ -8,7 +8,7 @@ from aiohttp import web
 from click.testing import CliRunner
 
 from proxy.cli import main
-from tests.harness import (
+from tests.support.harness import (
     CHAT,
     COMMAND,
     OPENED,
@@ -22,7 +22,7 @@ from tests.harness import (
     until,
     user,
 )
-from tests.scripted import TINY_TEMPLATE, Engine, Model, Tokenizer, thinker
+from tests.support.scripted import TINY_TEMPLATE, Engine, Model, Tokenizer, thinker
 
 BARE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
 

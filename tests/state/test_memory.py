@@ -13,7 +13,7 @@ from state.connection import Connection
 from state.local import LocalStore
 from state.remote import RedisStore
 from state.store import COUNTS, Limits, Miss, Report
-from tests.harness import (
+from tests.support.harness import (
     CHAT,
     OFF,
     SUM,
@@ -28,8 +28,8 @@ from tests.harness import (
     until,
     user,
 )
-from tests.scripted import TINY_TEMPLATE, Engine, Model
-from tests.scripted.constraints import tool_call
+from tests.support.scripted import TINY_TEMPLATE, Engine, Model
+from tests.support.scripted.constraints import tool_call
 
 KEY = bearer("alice")
 PLAN = "I need the weather tool."

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.harness import SUM, SUM_ANSWER, SUM_THOUGHT, TOOLS, assistant, scripted, user
-from tests.scripted.harmony import ANALYSIS, CALL, FINAL, NEXT, harmony_model
+from tests.support.harness import SUM, SUM_ANSWER, SUM_THOUGHT, TOOLS, assistant, scripted, user
+from tests.support.scripted.harmony import ANALYSIS, CALL, FINAL, NEXT, harmony_model
 
 CASES = {
     "answer": (f"{ANALYSIS}a b{NEXT}{FINAL}c", "a b", "c", [], 2),

@@ -12,7 +12,7 @@ from middleware.controls import Wishes, read_wishes
 from middleware.errors import ApiError
 from middleware.request import parse
 from middleware.returned import gathered
-from tests.harness import (
+from tests.support.harness import (
     CHAT,
     JSON_SUM,
     SCHEMA,
@@ -27,7 +27,7 @@ from tests.harness import (
     sent,
     user,
 )
-from tests.scripted import TINY_TEMPLATE, Model
+from tests.support.scripted import TINY_TEMPLATE, Model
 
 TEMPLATES = Path(os.environ["TEST_TEMPLATES"])
 INLINE = {"X-Reasoning-Field": "inline"}

@@ -8,7 +8,7 @@ from aiohttp import web
 from backends.efforts import real_levels
 from backends.template import Prompt
 from middleware.switches import EFFORTS
-from tests.harness import (
+from tests.support.harness import (
     CHAT,
     SCHEMA,
     SUM_ANSWER,
@@ -22,8 +22,8 @@ from tests.harness import (
     sent,
     until,
 )
-from tests.scripted import Engine, Model, thinker
-from tests.scripted.parsers import Hermes
+from tests.support.scripted import Engine, Model, thinker
+from tests.support.scripted.parsers import Hermes
 
 PLAIN = (SUM_THOUGHT, SUM_ANSWER)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import assistant, checked, scripted, sent, user
-from tests.scripted import Model, Tokenizer
+from tests.support.harness import assistant, checked, scripted, sent, user
+from tests.support.scripted import Model, Tokenizer
 
 FOLDER = Path(os.environ["TEST_TEMPLATES"])
 THOUGHT, SAID = "One two three", "It is four."

@@ -12,13 +12,13 @@ from state.connection import Connection, client_for
 from state.local import LocalStore
 from state.reporter import Reporter
 from state.store import Limits, Miss, Report, Unavailable
-from tests.harness import SUM, SUM_ANSWER, SUM_THOUGHT, assistant, bearer, scripted, until, user
-from tests.redis_servers import free_port, program, redis_server, wait_for
+from tests.support.harness import SUM, SUM_ANSWER, SUM_THOUGHT, assistant, bearer, scripted, until, user
+from tests.support.redis_servers import free_port, program, redis_server, wait_for
 
 KEY = bearer("SECRET-KEY")
 IN_SESSION = {**KEY, "X-Session-Id": "s"}
 LATER = [user(SUM), assistant(SUM_ANSWER), user("Why?")]
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parents[1] / "support" / "stored"
 
 
 def events(log):

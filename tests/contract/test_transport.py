@@ -8,7 +8,7 @@ import socket
 import pytest
 from aiohttp import web
 
-from tests.harness import (
+from tests.support.harness import (
     CHAT,
     OPENED,
     SUM,
@@ -22,7 +22,7 @@ from tests.harness import (
     sent,
     until,
 )
-from tests.scripted import Engine, Model
+from tests.support.scripted import Engine, Model
 
 
 def raw_request(body, version="1.1", path=CHAT):

@@ -5,9 +5,9 @@ import json
 import pytest
 from aiohttp import web
 
-from tests import captures
-from tests.harness import CHAT, DIALECTS, scripted, thinking_ids
-from tests.scripted import Model, Tokenizer
+from tests.support import captures
+from tests.support.harness import CHAT, DIALECTS, scripted, thinking_ids
+from tests.support.scripted import Model, Tokenizer
 
 CASES = [
     (engine, case)

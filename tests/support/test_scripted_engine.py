@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from tests import captures
-from tests.scripted import Engine, Model, Tokenizer, thinker
+from tests.support import captures
+from tests.support.scripted import Engine, Model, Tokenizer, thinker
 
 CHAT = "/v1/chat/completions"
 SUM = "What is 2 + 3?"

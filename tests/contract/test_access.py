@@ -6,7 +6,7 @@ import re
 import pytest
 
 from proxy.routes import RELAYED
-from tests.harness import CHAT, SUM, SUM_ANSWER, bearer, chat_body, scripted, sent
+from tests.support.harness import CHAT, SUM, SUM_ANSWER, bearer, chat_body, scripted, sent
 
 GUARDED = [
     "kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority", "custom_logit_processor",

@@ -17,7 +17,7 @@ from middleware.request import View
 from middleware.spelling import Spellings, Unspelled
 from middleware.splitter import Splitter
 from proxy import catalogue
-from tests.scripted import Tokenizer
+from tests.support.scripted import Tokenizer
 
 THINK = Format(name="think", start="<think>", end="</think>", tool_start="<tool_call>")
 WORDS = ["a", " b", "\n", "\n\n", " ", "<", "🦜", " 你", "x y z"]

@@ -13,7 +13,7 @@ from aiohttp import web
 from proxy import config, server
 from proxy.app import create_app
 from proxy.check import examine
-from tests.scripted import Engine
+from tests.support.scripted import Engine
 
 CHAT = "/v1/chat/completions"
 COMMAND = str(Path(sys.executable).with_name("thinkproxy"))

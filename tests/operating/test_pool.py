@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from backends import pool
-from tests.harness import (
+from tests.support.harness import (
     CHAT,
     SUM,
     SUM_ANSWER,
@@ -20,7 +20,7 @@ from tests.harness import (
     until,
     user,
 )
-from tests.scripted import Engine
+from tests.support.scripted import Engine
 
 NAMES = [f"conversation {number}" for number in range(20)]
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.harness import (
+from tests.support.harness import (
     CHAT,
     CHINESE,
     JSON_SUM,
@@ -24,7 +24,7 @@ from tests.harness import (
     thinking_ids,
     user,
 )
-from tests.scripted import TINY_TEMPLATE, Model, Tokenizer
+from tests.support.scripted import TINY_TEMPLATE, Model, Tokenizer
 
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 ENGINES = {

@@ -16,7 +16,9 @@ from proxy.app import create_app
 from proxy.service import SERVICE
 from state import remote_streams
 from tests.faults import KEY, LETTERS, RAMBLE, THOUGHT, VARIANTS, Reader, SteeredEngine, check, ramble, rambler
-from tests.harness import (
+from tests.state.test_memory import prompt_for, sent_back
+from tests.state.test_redis import load_stored
+from tests.support.harness import (
     CHAT,
     CHINESE,
     FOREVER,
@@ -37,11 +39,9 @@ from tests.harness import (
     until,
     user,
 )
-from tests.redis_servers import redis_server
-from tests.scripted import Engine
-from tests.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
-from tests.test_memory import prompt_for, sent_back
-from tests.test_redis import load_stored
+from tests.support.redis_servers import redis_server
+from tests.support.scripted import Engine
+from tests.support.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
 
 RESUMABLE = {**KEY, "X-Resumable": "true"}
 SESSION = {"X-Session-Id": "s"}

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from proxy import config
 from proxy.cli import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 URL = "http://127.0.0.1:1"
 
 

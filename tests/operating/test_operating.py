@@ -19,7 +19,7 @@ from proxy import config, server
 from proxy.app import create_app
 from proxy.facts import LOGGED
 from proxy.service import SERVICE
-from tests.harness import (
+from tests.support.harness import (
     CHAT,
     SUM,
     SUM_ANSWER,
@@ -34,9 +34,9 @@ from tests.harness import (
     until,
     user,
 )
-from tests.scripted import Engine
+from tests.support.scripted import Engine
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 KEY = bearer("k")
 TRACE = "00-" + "a" * 32 + "-" + "b" * 16 + "-01"
 

@@ -14,8 +14,19 @@ from middleware.errors import ApiError
 from middleware.grammar import Grammar, is_symbol
 from middleware.splitter import MAX_HEADER, Splitter
 from proxy import catalogue
-from tests import captures
-from tests.harness import CHAT, DIALECTS, SCHEMA, SUM, answering, assistant, chat_body, read_reply, scripted, user
+from tests.support import captures
+from tests.support.harness import (
+    CHAT,
+    DIALECTS,
+    SCHEMA,
+    SUM,
+    answering,
+    assistant,
+    chat_body,
+    read_reply,
+    scripted,
+    user,
+)
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
 VALUES = [

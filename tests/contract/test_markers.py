@@ -14,11 +14,11 @@ from middleware.request import View
 from middleware.spelling import Spellings, Unspelled
 from middleware.splitter import Splitter
 from proxy import catalogue
-from tests.harness import OFF, SCHEMA, TOOLS, scripted
-from tests.scripted import Tokenizer
-from tests.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
-from tests.test_batching import OPENINGS, steps_of
-from tests.test_failover import pair
+from tests.contract.test_failover import pair
+from tests.core.test_batching import OPENINGS, steps_of
+from tests.support.harness import OFF, SCHEMA, TOOLS, scripted
+from tests.support.scripted import Tokenizer
+from tests.support.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
 
 FORMATS = {format.name: format for format in catalogue.built_in() if not format.engine_only}
 THINK = FORMATS["think"]

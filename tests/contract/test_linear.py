@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import proxy
-from tests.harness import answering, assistant, bearer, scripted, user
+from tests.support.harness import answering, assistant, bearer, scripted, user
 
 OURS = tuple(str(Path(proxy.__file__).parent.with_name(name)) for name in ("proxy", "backends", "middleware", "state"))
 

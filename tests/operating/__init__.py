@@ -1,0 +1,1 @@
+"""Tests of what an operator sees: the command, settings, limits, logs and the pool."""

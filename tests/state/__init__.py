@@ -1,0 +1,1 @@
+"""Tests of all that is stored: thinking, sessions and resumable streams."""

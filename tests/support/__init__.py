@@ -1,0 +1,1 @@
+"""What the tests share: the harness, the scripted engine, recordings and stored records."""
