@@ -16,7 +16,7 @@ from backends.errors import EngineError
 from backends.profile import Listed, Profile
 from backends.samples import PLAIN
 from middleware.errors import ApiError
-from middleware.events import Json
+from middleware.types import Json
 
 log = structlog.get_logger()
 

@@ -11,8 +11,8 @@ from backends.link import Link
 from backends.samples import TOOL
 from backends.trial import Trial
 from middleware.errors import ApiError
-from middleware.events import Json
-from middleware.request import ChatRequest
+from middleware.request.model import Request
+from middleware.types import Json
 
 
 class ToolGrammar(Enum):
@@ -22,7 +22,7 @@ class ToolGrammar(Enum):
     NONE_DROPS_TOOLS = "none drops the tools from the prompt"
 
 
-async def tool_grammar_for(link: Link, request: ChatRequest) -> ToolGrammar:
+async def tool_grammar_for(link: Link, request: Request) -> ToolGrammar:
     """Tries tools like the request's, once for each kind. A failure leaves the request as the engine would take it."""
     if not request.has_tools or link.profile.wire.gates or link.profile.wire.parses_tools is False:
         return ToolGrammar.ALLOWS_THINKING
@@ -70,7 +70,7 @@ async def _compare(link: Link, free: Json, bound: Json) -> tuple[Trial, Trial] |
         return None  # a grammar for these formats describes the thinking too
     state = profile.switched_state if profile.off_by_default else profile.default_state
     opened = state in ("opened", "thinking")
-    markers = profile.grammar.in_use(profile.format.end if opened else profile.format.start)
+    markers = profile.table.in_use(profile.format.end if opened else profile.format.start)
     atoms = [profile.token_ids[tag] for tag in profile.token_ids if markers[0].startswith(tag)]
 
     def has_marker(trial: Trial) -> bool:

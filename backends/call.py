@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from backends import echo
 from backends.chunks import ChunkReader
 from backends.profile import Profile
-from middleware.events import Evidence, Json
-from middleware.grammar import Grammar
-from middleware.history import moved_to
-from middleware.readers import Stream
-from middleware.request import ChatRequest
-from middleware.spelling import Spellings
+from middleware.formats.table import MarkerTable
+from middleware.request.history import moved_to
+from middleware.request.model import Request
+from middleware.split.readers import StreamTraits
+from middleware.split.token_text import TokenText
+from middleware.steps import Evidence
+from middleware.types import Json
 
 CHAT = "/v1/chat/completions"
 
@@ -21,8 +22,8 @@ class Call:
     path: str
     body: Json
     chunks: ChunkReader
-    stream: Stream
-    grammar: Grammar
+    traits: StreamTraits
+    table: MarkerTable
     may_echo: bool = False  # the prompt must be checked before any text is believed
     prompt_length: int | None = None  # of a prompt given as ids, which an engine may ignore
 
@@ -31,7 +32,7 @@ class Call:
         return bool(self.body["stream"])
 
 
-def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings, *, may_cut: bool = False) -> Call:
+def chat_call(request: Request, profile: Profile, token_text: TokenText, *, may_cut: bool = False) -> Call:
     """With `may_cut`, the call also asks for all that is needed if we end it early."""
     wire, dialect = profile.wire, profile.wire.dialect
     body = wire.own_grammar(request.body)
@@ -90,15 +91,15 @@ def chat_call(request: ChatRequest, profile: Profile, spellings: Spellings, *, m
             profile.other_special if unwanted else None,
             has_ids,
         ),
-        Stream(
+        StreamTraits(
             evidence,
-            spellings,
+            token_text,
             has_ids,
             lagging,
             unwanted=(profile.token_ids if wire.delays_markers else profile.special or ()) if unwanted else (),
             printed=profile.printed[body.get("skip_special_tokens") is False or bool(body.get("tools"))],
             vocabulary=profile.fingerprint,
         ),
-        profile.text_grammar if evidence is Evidence.TEXT else profile.grammar,
+        profile.text_table if evidence is Evidence.TEXT else profile.table,
         may_echo,
     )

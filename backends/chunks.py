@@ -11,8 +11,9 @@ import orjson
 
 from backends import errors
 from backends.ids import without_prompt
-from middleware.events import Json, Step, logprob_entry
-from middleware.grammar import any_of
+from middleware.formats.table import any_of
+from middleware.steps import Step, logprob_entry
+from middleware.types import Json
 
 _LONG = 2048
 _PROMPT_FLAGS = ("return_token_ids", "return_prompt_token_ids", "return_input_ids_in_sglext")

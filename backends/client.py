@@ -10,7 +10,7 @@ import aiohttp
 import orjson
 
 from backends import errors
-from middleware.events import Json
+from middleware.types import Json
 
 Headers = Mapping[str, str]
 

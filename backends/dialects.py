@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from backends import grammars
-from middleware.events import Json
+from middleware.types import Json
 
 
 @dataclass(frozen=True, slots=True)

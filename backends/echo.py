@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from middleware.errors import invalid
-from middleware.events import Json
-from middleware.request import text_of
-from middleware.spelling import BROKEN, Spellings
+from middleware.request.model import text_of
+from middleware.split.token_text import BROKEN, TokenText
+from middleware.types import Json
 
 
 def avoid(body: Json) -> bool:
@@ -23,8 +23,8 @@ def avoid(body: Json) -> bool:
     return True
 
 
-def check(prompt: Sequence[int], spellings: Spellings) -> None:
-    if spellings.of(prompt[-4:])[0].endswith(BROKEN):
+def check(prompt: Sequence[int], token_text: TokenText) -> None:
+    if token_text.of(prompt[-4:])[0].endswith(BROKEN):
         raise invalid("messages", "give a prompt that ends in U+FFFD, which this engine would echo")
 
 

@@ -8,8 +8,8 @@ from itertools import groupby
 
 from backends.template import Prompt, Template
 from backends.trial import Trials
-from middleware.events import Json
-from middleware.switches import ANY_EFFORT, EFFORTS, Efforts
+from middleware.request.switches import ANY_EFFORT, EFFORTS, Efforts
+from middleware.types import Json
 
 _LEVELS = EFFORTS[1:]
 _COMMON = ("low", "medium", "high")  # which every release of both engines accepts

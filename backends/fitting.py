@@ -8,12 +8,12 @@ from backends.errors import unless_refused
 from backends.link import Link
 from backends.rendering import options_of, prompt_text
 from backends.samples import QUESTION, tool_round
-from middleware import instructions, returned
 from middleware.errors import ApiError
-from middleware.events import Json
-from middleware.history import HistoryField, with_thinking
-from middleware.instructions import Placement
-from middleware.request import ChatRequest
+from middleware.request import instructions, returned
+from middleware.request.history import HistoryField, with_thinking
+from middleware.request.instructions import Placement
+from middleware.request.model import Request
+from middleware.types import Json
 
 # The variables by which templates keep the thinking of earlier turns, each with the value that keeps it.
 _KEEP_VARIABLES = {
@@ -28,7 +28,7 @@ _WORDS = ("Zebra", "Walrus", "Pelican")  # which no template writes by itself
 _ENDING = 2  # tokens at the end of a prompt that show whether it cues the model's turn
 
 
-def with_thinking_gathered(request: ChatRequest, link: Link) -> ChatRequest:
+def with_thinking_gathered(request: Request, link: Link) -> Request:
     """Returns the request with each earlier turn's thinking in one place, from which the template gets it once."""
     profile = link.profile
     # Without knowing where the template reads thinking, we leave the content as the client shaped it.
@@ -45,12 +45,12 @@ def with_thinking_gathered(request: ChatRequest, link: Link) -> ChatRequest:
     return request.with_body({**request.body, "messages": messages})
 
 
-async def with_keep_variable(request: ChatRequest, link: Link) -> ChatRequest:
+async def with_keep_variable(request: Request, link: Link) -> Request:
     """Returns the request with its wish to keep or drop earlier thinking set in the template's own variable.
 
     No variable is added that leaves the prompt as it is, since vLLM refuses them all with a Mistral tokenizer.
     """
-    keep, field = request.wishes.keep, link.profile.history_field
+    keep, field = request.controls.keep, link.profile.history_field
     if keep is None or field is None:
         return request
     options = options_of(request, link)
@@ -66,7 +66,7 @@ async def with_keep_variable(request: ChatRequest, link: Link) -> ChatRequest:
     return request.with_body({**request.body, "chat_template_kwargs": variables})
 
 
-async def with_instructions_fitted(request: ChatRequest, link: Link) -> ChatRequest:
+async def with_instructions_fitted(request: Request, link: Link) -> Request:
     """Returns the request with its system and developer messages where the template will render them."""
     if not link.profile.renders or instructions.are_ordinary(request.messages):
         return request

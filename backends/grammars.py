@@ -5,8 +5,8 @@ import re
 import orjson
 
 from middleware.errors import invalid
-from middleware.events import Json
-from middleware.request import GUIDED_KINDS
+from middleware.request.model import GUIDED_KINDS
+from middleware.types import Json
 
 _SGLANG_TO_VLLM = {"regex": "regex", "ebnf": "grammar"}
 

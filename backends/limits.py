@@ -10,8 +10,8 @@ from backends.errors import EngineError
 from backends.profile import Profile
 from backends.trial import Trials
 from middleware.errors import ApiError
-from middleware.events import Json
-from middleware.request import ChatRequest
+from middleware.request.model import Request
+from middleware.types import Json
 
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _VLLM_LIMIT = re.compile(r"max_tokens=(\d+)")
@@ -40,7 +40,7 @@ async def find_limits(trials: Trials, profile: Profile, prompt_tokens: int) -> N
         profile.default_limit, profile.hard_limit = default, await limit_for(room)
 
 
-def within_context(request: ChatRequest, profile: Profile) -> ChatRequest:
+def within_context(request: Request, profile: Profile) -> Request:
     """Returns the request, with a lower limit if its own could fit beside no prompt at all."""
     if not profile.context or (request.max_tokens or 0) < profile.context:
         return request
@@ -51,7 +51,7 @@ def within_context(request: ChatRequest, profile: Profile) -> ChatRequest:
     return unlimited.with_body({**unlimited.body, "max_tokens": profile.context - 1})
 
 
-def without_limit(request: ChatRequest) -> ChatRequest:
+def without_limit(request: Request) -> Request:
     """Returns the request with no limit on its output. Only the engine knows how much room the prompt leaves."""
     return request.with_body({name: value for name, value in request.body.items() if name not in _LIMIT_FIELDS})
 

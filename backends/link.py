@@ -15,13 +15,13 @@ from backends.profile import Profile
 from backends.samples import QUESTION
 from backends.tokenizer import Tokenizer
 from backends.trial import Trials
-from middleware import prompt
 from middleware.errors import ApiError
-from middleware.events import Json
-from middleware.grammar import TAG, Grammar, is_symbol
-from middleware.request import GRAMMAR_FIELDS, ChatRequest, text_of
-from middleware.spelling import Spellings
-from middleware.splitter import Splitter
+from middleware.formats.table import TAG, MarkerTable, is_symbol
+from middleware.request.model import GRAMMAR_FIELDS, Request, text_of
+from middleware.split.splitter import Splitter
+from middleware.split.start import continue_with, starting_state
+from middleware.split.token_text import TokenText
+from middleware.types import Json
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Link:
         self.profile = profile
         self.headers = headers
         self.dialect = profile.wire.dialect
-        self.spellings = Spellings(profile.spellings)
+        self.token_text = TokenText(profile.token_text)
         self.tokenizer = Tokenizer(backend.client, profile.model, headers, self.dialect.batch_detokenize, profile.lead)
 
     def trials(self) -> Trials:
@@ -47,26 +47,26 @@ class Link:
     async def resolve(self, call: Callable[[], T]) -> T:
         return await self.tokenizer.resolve(call)
 
-    def start_from(self, ids: Sequence[int], request: ChatRequest, grammar: Grammar, *, continued: bool) -> Splitter:
-        """May raise `Unspelled`."""
+    def start_from(self, ids: Sequence[int], request: Request, table: MarkerTable, *, continued: bool) -> Splitter:
+        """May raise `NeedsText`."""
         if not (ids and self.profile.tokenizes):
-            return Splitter.new(grammar, self.profile.state_for(request.body))
+            return Splitter.new(table, self.profile.state_for(request.body))
         cue, after_tool = self.profile.cue, request.after_tool and not self.profile.cues_after_tool
         options = {"continued": continued, "after_tool": after_tool, "tools": request.has_tools}
-        return prompt.starting_state(grammar, ids, cue, self.spellings, **options)
+        return starting_state(table, ids, cue, self.token_text, **options)
 
-    async def expected_start(self, request: ChatRequest, grammar: Grammar) -> Splitter:
+    async def expected_start(self, request: Request, table: MarkerTable) -> Splitter:
         """The starting state, before or without the prompt's own ids."""
         profile = self.profile
         if isinstance(given := request.body.get("input_ids"), list):
-            return await self.resolve(lambda: self.start_from(given, request, grammar, continued=True))
-        start = Splitter.new(grammar, profile.state_for(request.body))
+            return await self.resolve(lambda: self.start_from(given, request, table, continued=True))
+        start = Splitter.new(table, profile.state_for(request.body))
         if profile.format and profile.renders:
             with contextlib.suppress(ApiError):  # the chat route may well take what /tokenize does not
                 ids = await standin.prompt_like(request, profile, self.tokenizer)
-                start = await self.resolve(lambda: self.start_from(ids, request, grammar, continued=False))
+                start = await self.resolve(lambda: self.start_from(ids, request, table, continued=False))
         if request.continued and request.messages[-1].get("role") == "assistant":
-            return prompt.continue_with(start, text_of(request.messages[-1]))
+            return continue_with(start, text_of(request.messages[-1]))
         return start
 
     async def prompt_ids(self, body: Json) -> list[int]:
@@ -76,12 +76,12 @@ class Link:
             chat.pop("add_generation_prompt", None)
         return await self.tokenizer.render(chat)
 
-    async def encode_marked(self, text: str, grammar: Grammar) -> list[int]:
+    async def encode_marked(self, text: str, table: MarkerTable) -> list[int]:
         """Atoms become their tokens, and tags that were spelled stay ordinary tokens."""
         ids: list[int] = []
         for symbols, characters in groupby(text, is_symbol):
             if symbols:
-                ids += [self.profile.token_ids[grammar.names[ord(symbol)]] for symbol in characters]
+                ids += [self.profile.token_ids[table.names[ord(symbol)]] for symbol in characters]
                 continue
             run, start = "".join(characters), 0
             cuts = [tag.start() + 2 for tag in TAG.finditer(run) if await self._is_token(tag.group())]
@@ -90,10 +90,10 @@ class Link:
                 start = end
         return ids
 
-    async def encode_own(self, text: str, grammar: Grammar) -> list[int]:
+    async def encode_own(self, text: str, table: MarkerTable) -> list[int]:
         """The same, for the few texts that the proxy itself writes."""
         question = ["own", text.encode(errors="surrogatepass").hex()]
-        return await self.profile.remembered(question, lambda: self.encode_marked(text, grammar))
+        return await self.profile.remembered(question, lambda: self.encode_marked(text, table))
 
     async def abort(self, rid: str) -> bool:
         """False if the engine refuses, as SGLang does once it has an admin key."""
@@ -106,17 +106,17 @@ class Link:
             return False
         return response.status == 200
 
-    async def check_grammar(self, request: ChatRequest) -> None:
+    async def check_grammar(self, request: Request) -> None:
         """One token under the grammar, so that a bad one fails before any thinking is paid for."""
         names = (*GRAMMAR_FIELDS, *(("tools", "tool_choice") if request.forces_tool else ()))
-        grammar = self.profile.wire.own_grammar({name: request.body[name] for name in names if name in request.body})
+        constraint = self.profile.wire.own_grammar({name: request.body[name] for name in names if name in request.body})
 
         async def generate() -> None:
-            body = {**grammar, "model": self.profile.model, "messages": [QUESTION], "max_tokens": 1}
+            body = {**constraint, "model": self.profile.model, "messages": [QUESTION], "max_tokens": 1}
             client = self.backend.client
             await client.read(await client.generate(CHAT, orjson.dumps(body), self.headers), 1 << 20)
 
-        await self.profile.remembered(["grammar", grammar], generate)
+        await self.profile.remembered(["grammar", constraint], generate)
 
     async def _is_token(self, tag: str) -> bool:
         return len(await self.profile.remembered(["tag", tag], lambda: self.tokenizer.encode(tag))) == 1

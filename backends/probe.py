@@ -13,12 +13,12 @@ from backends.samples import PLAIN
 from backends.template import Prompt, Template
 from backends.tokenizer import Tokenizer
 from backends.trial import Trial, Trials, try_engine
-from middleware.events import Json
-from middleware.formats import Format
-from middleware.prompt import starting_state
-from middleware.recognition import Recognition, ends_in_thinking, recognise, shows
-from middleware.spelling import Spellings
-from middleware.switches import EFFORT, IN_SYSTEM_PROMPT, Switch
+from middleware.formats.detect import Recognition, ends_in_thinking, recognise, shows
+from middleware.formats.schema import Format
+from middleware.request.switches import EFFORT, IN_SYSTEM_PROMPT, Switch
+from middleware.split.start import starting_state
+from middleware.split.token_text import TokenText
+from middleware.types import Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,9 +206,9 @@ class _Probe:
 
     async def _state_after(self, prompt: Prompt) -> str:
         profile = self._profile
-        spellings = Spellings(profile.spellings)
+        token_text = TokenText(profile.token_text)
         start = await self._tokenizer.resolve(
-            lambda: starting_state(profile.grammar, prompt.ids, profile.cue, spellings)
+            lambda: starting_state(profile.table, prompt.ids, profile.cue, token_text)
         )
         return start.state.name
 

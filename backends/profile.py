@@ -14,12 +14,13 @@ from backends import grammars
 from backends.chunks import Strings
 from backends.dialects import Dialect
 from backends.samples import PLAIN
-from middleware.events import Evidence, Json
-from middleware.formats import Format
-from middleware.grammar import Grammar
-from middleware.history import HistoryField
-from middleware.spelling import Run
-from middleware.switches import ANY_EFFORT, Efforts, Switch
+from middleware.formats.schema import Format
+from middleware.formats.table import MarkerTable
+from middleware.request.history import HistoryField
+from middleware.request.switches import ANY_EFFORT, Efforts, Switch
+from middleware.split.token_text import Run
+from middleware.steps import Evidence
+from middleware.types import Json
 
 T = TypeVar("T")
 
@@ -108,7 +109,7 @@ class Profile:
     # Learned while serving.
     garbles_calls: bool = False  # its tool parser loses parts of a streamed call when tokens share a step
     born: float = field(default_factory=time.monotonic)
-    spellings: dict[Run, str] = field(default_factory=dict)
+    token_text: dict[Run, str] = field(default_factory=dict)
     printed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
     answers: dict[bytes, Any] = field(default_factory=dict)  # to questions that requests share
 
@@ -178,12 +179,12 @@ class Profile:
         return Evidence.ENGINE if self.engine_splits(tools=False) else self.wire.evidence
 
     @cached_property
-    def grammar(self) -> Grammar:
-        return Grammar(self.format, self.token_ids)
+    def table(self) -> MarkerTable:
+        return MarkerTable(self.format, self.token_ids)
 
     @cached_property
-    def text_grammar(self) -> Grammar:
-        return Grammar(self.format, {})
+    def text_table(self) -> MarkerTable:
+        return MarkerTable(self.format, {})
 
     @cached_property
     def hides_markers(self) -> bool:

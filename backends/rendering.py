@@ -4,16 +4,16 @@ from backends.errors import unless_refused
 from backends.link import Link
 from backends.samples import QUESTION, TOOL, tool_round
 from backends.standin import switches_of
-from middleware.events import Json
-from middleware.history import with_thinking
-from middleware.request import ChatRequest
-from middleware.switching import switched
-from middleware.turns import Position, Rendering
+from middleware.request.history import with_thinking
+from middleware.request.model import Request
+from middleware.request.switching import switched
+from middleware.request.turns import Position, Rendering
+from middleware.types import Json
 
 _THOUGHT = "Zebra"
 
 
-async def rendering_for(link: Link, request: ChatRequest) -> Rendering:
+async def rendering_for(link: Link, request: Request) -> Rendering:
     field, format = link.profile.history_field, link.profile.format
     if field is None or format is None:
         return Rendering()
@@ -42,10 +42,10 @@ async def rendering_for(link: Link, request: ChatRequest) -> Rendering:
     return await link.profile.remembered(["rendering", chat], ask)
 
 
-def options_of(request: ChatRequest, link: Link) -> Json:
+def options_of(request: Request, link: Link) -> Json:
     """Returns the fields that make a sample conversation render as this request's own will."""
     profile = link.profile
-    options = switches_of(request.with_body(switched(request.body, request.wishes, profile.switch, profile.efforts)))
+    options = switches_of(request.with_body(switched(request.body, request.controls, profile.switch, profile.efforts)))
     options.pop("add_generation_prompt", None)
     return {**options, "tools": [TOOL]} if request.has_tools else options
 

@@ -8,14 +8,15 @@ from backends.errors import EngineError
 from backends.link import Link
 from backends.samples import QUESTION
 from backends.standin import switches_of
-from middleware.choice import Choice
 from middleware.errors import ApiError
-from middleware.events import Evidence, Json
-from middleware.formats import Format
-from middleware.readers import Stream
-from middleware.request import ChatRequest, text_of
-from middleware.spelling import BROKEN
-from middleware.switches import EFFORT
+from middleware.formats.schema import Format
+from middleware.output.choice import Choice
+from middleware.request.model import Request, text_of
+from middleware.request.switches import EFFORT
+from middleware.split.readers import StreamTraits
+from middleware.split.token_text import BROKEN
+from middleware.steps import Evidence
+from middleware.types import Json
 
 # These describe the first leg's prompt or its reply, and would spoil or repeat on a later one.
 _FIRST_LEG_ONLY = (
@@ -37,10 +38,10 @@ def cannot_continue(reason: str, kind: type[ApiError] = ApiError) -> ApiError:
     return kind(502, "cannot_continue", f"The generation cannot be continued: {reason}.")
 
 
-def check_portable(link: Link, request: ChatRequest, choice: Choice) -> None:
+def check_portable(link: Link, request: Request, choice: Choice) -> None:
     """Raises unless a choice that another backend began can go on at this one."""
-    profile, stream, format = link.profile, choice.stream, choice.start.grammar.format
-    has_ids = stream.has_ids and stream.vocabulary == profile.fingerprint
+    profile, traits, format = link.profile, choice.traits, choice.start.table.format
+    has_ids = traits.has_ids and traits.vocabulary == profile.fingerprint
     if choice.called:
         raise cannot_continue("the client has seen part of a tool call (`hold_tool_calls` prevents that)")
     if choice.answered and request.constrained:
@@ -53,35 +54,35 @@ def check_portable(link: Link, request: ChatRequest, choice: Choice) -> None:
         raise cannot_continue("the client has asked for token ids, which the other backend cannot go on with", Unsuited)
     if request.has_media and not (link.dialect.appends_continuation and not needs_completions(link, request)):
         raise cannot_continue("ids cannot carry its images", Unsuited)
-    if not has_ids and stream.evidence is Evidence.ENGINE and choice.thought and (format is None or format.routed):
+    if not has_ids and traits.evidence is Evidence.ENGINE and choice.thought and (format is None or format.routed):
         raise cannot_continue("the engine's parser kept the raw text to itself", Unsuited)
 
 
-def without_reopening(link: Link, request: ChatRequest, *, seen: bool) -> ChatRequest:
+def without_reopening(link: Link, request: Request, *, seen: bool) -> Request:
     """Bans the opener after a cut, if the format is known to think again or the model was `seen` to.
 
     Other models keep the token, since an answer may need to quote it.
     """
-    grammar = link.profile.grammar
-    if not (grammar.format and (grammar.format.reopen or seen) and link.profile.wire.takes_bias):
+    table = link.profile.table
+    if not (table.format and (table.format.reopen or seen) and link.profile.wire.takes_bias):
         return request
-    openers = {str(atom.id): -100 for text, atom in grammar.by_text.items() if text in grammar.format.start}
+    openers = {str(atom.id): -100 for text, atom in table.by_text.items() if text in table.format.start}
     return request.with_body({**request.body, "logit_bias": {**(request.body.get("logit_bias") or {}), **openers}})
 
 
-def needs_completions(link: Link, request: ChatRequest) -> bool:
+def needs_completions(link: Link, request: Request) -> bool:
     """Whether a leg that starts past the thinking would go wrong on the chat route."""
     return not link.profile.ids_on_chat or _parser_would_misread(link, request)
 
 
-def why_no_later_leg(link: Link, request: ChatRequest) -> str | None:
+def why_no_later_leg(link: Link, request: Request) -> str | None:
     """Returns the reason why a leg from token ids cannot serve this request, if there is one."""
     if link.profile.wire.joins and not link.profile.wire.ids_on_completions:
         return "the engine joins this model's thinking to its answer"
     return _why_not_on_completions(link, request) if needs_completions(link, request) else None
 
 
-def _why_not_on_completions(link: Link, request: ChatRequest) -> str | None:
+def _why_not_on_completions(link: Link, request: Request) -> str | None:
     profile = link.profile
     if not profile.wire.ids_on_completions:
         return "this engine does not continue from token ids"
@@ -90,7 +91,7 @@ def _why_not_on_completions(link: Link, request: ChatRequest) -> str | None:
     return None
 
 
-def _parser_would_misread(link: Link, request: ChatRequest) -> bool:
+def _parser_would_misread(link: Link, request: Request) -> bool:
     """Whether the engine's reasoning parser cannot be told that the thinking is over."""
     profile = link.profile
     splits = profile.engine_splits(tools=request.has_tools)
@@ -102,7 +103,7 @@ def _parser_would_misread(link: Link, request: ChatRequest) -> bool:
     return expects_thinking and not (profile.switch and profile.switch.read_by_engine)
 
 
-def _with_thinking_off(link: Link, request: ChatRequest) -> ChatRequest:
+def _with_thinking_off(link: Link, request: Request) -> Request:
     """Tells SGLang that the thinking is over. Its parsers and grammars read the switch, and never the ids."""
     if link.dialect.gate_reads_prompt:
         return request
@@ -110,12 +111,12 @@ def _with_thinking_off(link: Link, request: ChatRequest) -> ChatRequest:
     return request.with_body(switch.set(body, False) if switch and switch.read_by_engine else body)
 
 
-def gate_would_stay_shut(link: Link, request: ChatRequest) -> bool:
+def gate_would_stay_shut(link: Link, request: Request) -> bool:
     """SGLang's gate waits for a closer that has come already, and silently drops the grammar."""
     return request.constrained and link.profile.wire.gates and not link.dialect.gate_reads_prompt
 
 
-def later(link: Link, request: ChatRequest, spent: int, room: int | None) -> ChatRequest:
+def later(link: Link, request: Request, spent: int, room: int | None) -> Request:
     """Returns the request for a later leg, whose limits allow for the tokens that were `spent`."""
     body = {name: value for name, value in request.body.items() if name not in _FIRST_LEG_ONLY}
     if (request.max_tokens or link.profile.default_limit) and room is not None:
@@ -126,11 +127,11 @@ def later(link: Link, request: ChatRequest, spent: int, room: int | None) -> Cha
 
 
 async def from_ids(
-    link: Link, request: ChatRequest, ids: list[int], room: int | None, *, past_thinking: bool, shows_ids: bool = False
+    link: Link, request: Request, ids: list[int], room: int | None, *, past_thinking: bool, shows_ids: bool = False
 ) -> Call:
     """With `shows_ids`, the client gets each step's ids, which SGLang gives only on the completions route."""
     profile = link.profile
-    (ending,) = await link.resolve(lambda: link.spellings.of(ids[-16:]))
+    (ending,) = await link.resolve(lambda: link.token_text.of(ids[-16:]))
     if link.dialect.echoes_broken_prompt and ending.endswith(BROKEN):
         raise cannot_continue("its text ends in U+FFFD")
     if BROKEN in ending:
@@ -144,14 +145,14 @@ async def from_ids(
         call = _completions_call(link, request, ids, room)
     else:
         request = _with_thinking_off(link, request) if past_thinking else request
-        call = chat_call(request, profile, link.spellings, may_cut=True)
+        call = chat_call(request, profile, link.token_text, may_cut=True)
         call.body.update(link.dialect.prompt_ids(ids))
         if not link.profile.wire.has_ids:
             call.body.pop("return_token_ids", None)  # asked of a vLLM that failed; this engine would refuse it
     return replace(call, may_echo=False, prompt_length=len(ids), chunks=replace(call.chunks, asked={}))
 
 
-def _completions_call(link: Link, request: ChatRequest, ids: list[int], room: int | None) -> Call:
+def _completions_call(link: Link, request: Request, ids: list[int], room: int | None) -> Call:
     profile, wire = link.profile, link.profile.wire
     has_ids = wire.has_ids or wire.has_final_ids or wire.drops_ids  # no parser runs on this route
     body = {name: value for name, value in wire.own_grammar(request.body).items() if name not in _CHAT_ONLY}
@@ -172,14 +173,18 @@ def _completions_call(link: Link, request: ChatRequest, ids: list[int], room: in
         "/v1/completions",
         body,
         ChunkReader({}, request.view.hide_thinking, has_ids=has_ids, top_logprobs=top),
-        Stream(
-            Evidence.IDS if has_ids else Evidence.TEXT, link.spellings, has_ids, lagging, vocabulary=profile.fingerprint
+        StreamTraits(
+            Evidence.IDS if has_ids else Evidence.TEXT,
+            link.token_text,
+            has_ids,
+            lagging,
+            vocabulary=profile.fingerprint,
         ),
-        profile.grammar if has_ids else profile.text_grammar,
+        profile.table if has_ids else profile.text_table,
     )
 
 
-async def continues_by_message(link: Link, request: ChatRequest) -> bool:
+async def continues_by_message(link: Link, request: Request) -> bool:
     """Ids cannot carry images, but a continued message can, unless the template rewrites it."""
     format = link.profile.format
     if format is None or _parser_would_misread(link, request) or gate_would_stay_shut(link, request):
@@ -202,24 +207,24 @@ async def continues_by_message(link: Link, request: ChatRequest) -> bool:
     return await link.profile.remembered(["continues", chat], survives)
 
 
-def by_message(link: Link, request: ChatRequest, choice: Choice) -> Call:
+def by_message(link: Link, request: Request, choice: Choice) -> Call:
     """On vLLM, only for a choice whose thinking has just been closed."""
     profile, body = link.profile, request.body
     if link.dialect.appends_continuation:
-        text = choice.reader.text().translate(profile.grammar.names)
+        text = choice.reader.text().translate(profile.table.names)
         if request.continued:
             text, body = text_of(request.messages[-1]) + text, {**body, "messages": request.messages[:-1]}
     else:
         assert profile.format is not None
         text = _closed_block(link, profile.format, choice.thought.decode().strip("\n"))
     request = request.with_body(_continuing(body, text)) if choice.tokens else request
-    call = chat_call(request, profile, link.spellings, may_cut=True)
+    call = chat_call(request, profile, link.token_text, may_cut=True)
     return replace(call, chunks=replace(call.chunks, asked={}))
 
 
 def _closed_block(link: Link, format: Format, thought: str) -> str:
     """Laid out as templates lay it out, since some take it apart and insist on finding it again."""
-    opener, closer = (link.profile.grammar.in_use(markers)[0] for markers in (format.start, format.end))
+    opener, closer = (link.profile.table.in_use(markers)[0] for markers in (format.start, format.end))
     return f"{opener.rstrip()}\n{thought}\n{closer}\n\n"
 
 

@@ -1,6 +1,6 @@
 """The short conversations with which engines are probed."""
 
-from middleware.events import Json
+from middleware.types import Json
 
 QUESTION = {"role": "user", "content": "What is 2 + 3?"}
 PLAIN: Json = {"messages": [QUESTION]}

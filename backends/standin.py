@@ -10,8 +10,8 @@ from backends.errors import unless_refused
 from backends.profile import Profile
 from backends.samples import TOOL, tool_round
 from backends.tokenizer import Tokenizer
-from middleware.events import Json
-from middleware.request import ChatRequest, text_of
+from middleware.request.model import Request, text_of
+from middleware.types import Json
 
 _SWITCHES = (
     "chat_template_kwargs", "chat_template", "reasoning_effort", "add_generation_prompt",
@@ -24,7 +24,7 @@ _SUSPECT = re.compile(r"think(?:(?<=[\w/<|]think)|ing(?: mode)?:? o[nf])")  # be
 _TAIL = 128
 
 
-async def prompt_like(request: ChatRequest, profile: Profile, tokenizer: Tokenizer) -> list[int]:
+async def prompt_like(request: Request, profile: Profile, tokenizer: Tokenizer) -> list[int]:
     """Ids that end as this request's prompt does, leaving out a continued message."""
     switches = switches_of(request)
     messages = request.messages
@@ -38,7 +38,7 @@ async def prompt_like(request: ChatRequest, profile: Profile, tokenizer: Tokeniz
     return await profile.remembered(chat, lambda: _render(tokenizer, chat, messages[-1:], switches))
 
 
-def switches_of(request: ChatRequest) -> Json:
+def switches_of(request: Request) -> Json:
     return {name: request.body[name] for name in _SWITCHES if request.body.get(name) is not None}
 
 

@@ -8,14 +8,14 @@ from typing import get_args
 from backends.errors import unless_refused
 from backends.samples import PLAIN, QUESTION, TOOL, tool_round
 from backends.tokenizer import Tokenizer
-from middleware import switches
-from middleware.events import Json
-from middleware.formats import Format
-from middleware.grammar import any_of
-from middleware.history import HistoryField, with_thinking
-from middleware.prompt import after_cue
-from middleware.recognition import Sightings
-from middleware.switches import Switch
+from middleware.formats.detect import Sightings
+from middleware.formats.schema import Format
+from middleware.formats.table import any_of
+from middleware.request import switches
+from middleware.request.history import HistoryField, with_thinking
+from middleware.request.switches import Switch
+from middleware.split.start import after_cue
+from middleware.types import Json
 
 _THOUGHT, _ANSWER, _NEXT = "Zebra", "Walrus", "Pelican"  # words that no template writes by itself
 _LATER = {"role": "user", "content": _NEXT}

@@ -9,8 +9,8 @@ import orjson
 
 from backends import errors
 from backends.client import EngineClient, Headers
-from middleware.events import Json
-from middleware.spelling import Unspelled
+from middleware.split.token_text import NeedsText
+from middleware.types import Json
 
 T = TypeVar("T")
 
@@ -50,17 +50,17 @@ class Tokenizer:
             raise errors.malformed("a reply to /detokenize without the text")
         return [text.removeprefix(lead_text) for text in texts]
 
-    async def spell(self, need: Unspelled) -> None:
+    async def fetch_text(self, need: NeedsText) -> None:
         for run, text in zip(need.runs, await self.decode_each(need.runs), strict=True):
-            need.spellings.record(run, text)
+            need.token_text.record(run, text)
 
     async def resolve(self, call: Callable[[], T]) -> T:
         """Calls into the core, answering its questions until it has none."""
         while True:
             try:
                 return call()
-            except Unspelled as need:
-                await self.spell(need)
+            except NeedsText as need:
+                await self.fetch_text(need)
 
     async def _tokenize(self, fields: Json) -> list[int]:
         tokens = (await self._ask("/tokenize", {**fields, "model": self.model})).get("tokens")

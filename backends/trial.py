@@ -16,7 +16,8 @@ from backends.profile import Wire
 from backends.samples import QUESTION
 from backends.sse import EventReader
 from middleware.errors import ApiError
-from middleware.events import Json, Step
+from middleware.steps import Step
+from middleware.types import Json
 
 T = TypeVar("T")
 

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 
 from backends.profile import Profile
 from backends.samples import PLAIN
-from middleware.events import Json
-from middleware.formats import Format
-from middleware.switches import KNOWN
+from middleware.formats.schema import Format
+from middleware.request.switches import KNOWN
+from middleware.types import Json
 
 # Gives a whole reply's raw text, and whether the engine's parser found thinking in it.
 Ask = Callable[[Json], Awaitable[tuple[str, bool]]]

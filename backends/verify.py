@@ -9,7 +9,7 @@ from dataclasses import replace
 from backends.dialects import SGLANG, VLLM
 from backends.profile import Profile, Wire
 from backends.trial import Trial, Trials
-from middleware.events import Json
+from middleware.types import Json
 
 _EXTRA_TOKENS = 8
 _REPEATS = 4
@@ -25,7 +25,7 @@ async def verify_stream(trials: Trials, profile: Profile) -> Wire:
     as_sent = {**thinking_on, "skip_special_tokens": None} if wire.has_ids else thinking_on
     seen = await _until_a_marker(trials, profile, as_sent)
     # Old releases lose only a marker that is alone in its step, and a busy engine joins steps.
-    for _ in range(_REPEATS if wire.has_ids and profile.grammar.by_id and not profile.ids_on_chat else 0):
+    for _ in range(_REPEATS if wire.has_ids and profile.table.by_id and not profile.ids_on_chat else 0):
         if not any(trial.lost_ids or _has_lone_marker(trial, profile) for trial in seen):
             seen += await _until_a_marker(trials, profile, as_sent)
     if any(trial.thinking for trial in seen):
@@ -97,15 +97,15 @@ async def _until_a_marker(trials: Trials, profile: Profile, options: Json) -> li
 
 
 def _has_marker(trial: Trial, profile: Profile) -> bool:
-    return not profile.grammar.by_id.keys().isdisjoint(trial.ids)
+    return not profile.table.by_id.keys().isdisjoint(trial.ids)
 
 
 def _has_lone_marker(trial: Trial, profile: Profile) -> bool:
-    return any(step.ids and len(step.ids) == 1 and step.ids[0] in profile.grammar.by_id for step in trial.steps[:-1])
+    return any(step.ids and len(step.ids) == 1 and step.ids[0] in profile.table.by_id for step in trial.steps[:-1])
 
 
 def _has_late_marker(trial: Trial, profile: Profile) -> bool:
-    atoms = profile.grammar.by_id
+    atoms = profile.table.by_id
     return any(
         atoms[token].text not in step.text and atoms[token].text in trial.text
         for step in trial.steps
@@ -115,6 +115,6 @@ def _has_late_marker(trial: Trial, profile: Profile) -> bool:
 
 
 def _lacks_marker(trial: Trial, profile: Profile) -> bool:
-    atoms = profile.grammar.by_id
+    atoms = profile.table.by_id
     written = trial.ids[:-1] if trial.ended_by_itself else trial.ids  # the token that ends a turn has no text
     return any(atoms[token].text not in trial.text for token in written if token in atoms)

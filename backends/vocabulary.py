@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from backends.errors import unless_hidden, unless_refused
 from backends.tokenizer import Tokenizer
-from middleware.formats import Format
+from middleware.formats.schema import Format
 
 _NEIGHBOURS = 256
 _SAMPLE = "The quick brown fox; 12345.678\n\n\tdef f(x): return x**2  # naïve 你好, мир 🦜"

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from backends.probe import Pin
-from middleware.formats import Format
+from middleware.formats.schema import Format
 from proxy.config import explain
 from proxy.settings import ModelRule, Settings, SettingsError
 
@@ -46,8 +46,8 @@ class Catalogue:
 
 @functools.cache
 def built_in() -> list[Format]:
-    text = resources.files("middleware").joinpath("formats.toml").read_text("utf-8")
-    return _parse(tomllib.loads(text)["formats"], "formats.toml")
+    text = resources.files("middleware.formats").joinpath("builtin.toml").read_text("utf-8")
+    return _parse(tomllib.loads(text)["formats"], "builtin.toml")
 
 
 def _installed() -> list[Format]:

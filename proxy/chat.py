@@ -4,10 +4,9 @@ from typing import cast, get_args
 
 from aiohttp import web
 
-from middleware import request as chat_request
-from middleware.controls import asks_for_inline
 from middleware.errors import invalid
-from middleware.request import ChatRequest, ReasoningField
+from middleware.request.controls import asks_for_inline
+from middleware.request.model import ReasoningField, Request, parse
 from proxy import access, inbound, resumable
 from proxy.exchange import Exchange
 from proxy.logs import RECORD
@@ -22,7 +21,7 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     caller = access.caller_of(http, settings)
     record.session_id = caller.session
     body = (await inbound.json_body(http, settings))[1]
-    request = chat_request.parse(
+    request = parse(
         body,
         field=_reasoning_field(http) or ("inline" if asks_for_inline(body) else None) or settings.reasoning_field,
         exact_text=settings.exact_text,
@@ -38,7 +37,7 @@ async def chat_completions(http: web.Request) -> web.StreamResponse:
     return spout.response if spout else json_response(reply.body(may_think=record.format != "none"))
 
 
-def _resumable(http: web.Request, request: ChatRequest) -> bool:
+def _resumable(http: web.Request, request: Request) -> bool:
     value = http.headers.get("X-Resumable", "false").strip().lower()
     if value not in ("true", "false"):
         raise invalid("X-Resumable", "must be true or false")

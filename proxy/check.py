@@ -5,7 +5,7 @@ import aiohttp
 from backends.backend import Backend
 from backends.profile import Profile
 from middleware.errors import ApiError
-from middleware.events import Json
+from middleware.types import Json
 from proxy import findings, server
 from proxy.app import create_app
 from proxy.sampling import BUDGET, Sampler

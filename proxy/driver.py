@@ -10,9 +10,9 @@ from backends import errors, resume
 from backends.call import Call, chat_call
 from backends.link import Link
 from middleware.errors import ApiError
-from middleware.gate import Cause
-from middleware.request import ChatRequest
-from middleware.splitter import Splitter
+from middleware.output.gate import Cause
+from middleware.request.model import Request
+from middleware.split.splitter import Splitter
 from proxy.intake import IdsIgnored, Intake
 from proxy.job import Job
 from proxy.leg import Leg
@@ -48,7 +48,7 @@ class Driver:
             except ApiError as error:
                 if self._tracks and all(track.choice.finish for track in self._tracks):
                     for track in self._tracks:  # only the usage is missing
-                        track.estimated |= not track.choice.stream.has_ids
+                        track.estimated |= not track.choice.traits.has_ids
                     break
                 if not job.accepted:
                     raise  # the request can simply be sent again
@@ -62,16 +62,16 @@ class Driver:
 
     async def _opening(self) -> Call:
         call = self._first_call()
-        self._job.evidence = self._job.evidence or call.stream.evidence.value
-        if self._job.plan.start_from_ids or not call.stream.has_ids:
-            self._begin(await self._link.expected_start(self._request, call.grammar), call)
+        self._job.evidence = self._job.evidence or call.traits.evidence.value
+        if self._job.plan.start_from_ids or not call.traits.has_ids:
+            self._begin(await self._link.expected_start(self._request, call.table), call)
         return await self._next_call() if self._job.plan.start_from_ids else call
 
     async def _recovered(self) -> Call | None:
         link, request = self._link, self._request
         if not self._tracks:
             call = self._first_call()
-            self._begin(await link.expected_start(request, call.grammar), call)
+            self._begin(await link.expected_start(request, call.table), call)
         track = self._tracks[0]
         if track.stopped:
             await track.stop(link)
@@ -112,13 +112,13 @@ class Driver:
         job.legs += 1
 
         def begin(prompt: Sequence[int]) -> None:
-            self._begin(link.start_from(prompt, self._request, call.grammar, continued=self._request.continued), call)
+            self._begin(link.start_from(prompt, self._request, call.table, continued=self._request.continued), call)
 
         first = not before and not any(track.causes for track in tracks)
         intake = Intake(job, link, call, tracks, begin, first=first)
         await Leg(call, intake, job.reply, link).run(headers)
         if first and tracks:
-            job.evidence = tracks[0].choice.stream.evidence.value
+            job.evidence = tracks[0].choice.traits.evidence.value
         if intake.interrupted:
             return
         for track in tracks:
@@ -135,7 +135,7 @@ class Driver:
         request = self._request
         if plan.defer_grammar and not plan.start_from_ids:  # or this call is made only to render its prompt
             request = self._until_answer(request)
-        return chat_call(request, self._link.profile, self._link.spellings, may_cut=plan.governed)
+        return chat_call(request, self._link.profile, self._link.token_text, may_cut=plan.governed)
 
     async def _next_call(self) -> Call:
         link, track, prompts = self._link, self._tracks[0], self._job.prompts
@@ -156,21 +156,21 @@ class Driver:
             call = await resume.from_ids(
                 link, request, ids, self._room(), past_thinking=past_thinking, shows_ids=choice.view.ids
             )
-        await track.attach(link, call.stream, call.grammar, "plain" if request.constrained and past_thinking else None)
+        await track.attach(link, call.traits, call.table, "plain" if request.constrained and past_thinking else None)
         return call
 
-    def _until_answer(self, request: ChatRequest) -> ChatRequest:
-        request, grammar = request.unconstrained(), self._link.profile.grammar
+    def _until_answer(self, request: Request) -> Request:
+        request, table = request.unconstrained(), self._link.profile.table
         if self._job.plan.tools_bind:
             request = request.with_body({**request.body, "tool_choice": "none"})
-        if not (grammar.format and grammar.atomic) or grammar.format.answer_start:
+        if not (table.format and table.atomic) or table.format.answer_start:
             return request
         # The engine then stops by itself, and no token is wasted.
-        closers = [grammar.by_text[closer].id for closer in grammar.in_use(grammar.format.end)]
+        closers = [table.by_text[closer].id for closer in table.in_use(table.format.end)]
         body = {name: value for name, value in request.body.items() if name != "min_tokens"}  # which would ban them
         return request.with_body({**body, "stop_token_ids": [*(body.get("stop_token_ids") or ()), *closers]})
 
-    def _own_request(self) -> ChatRequest:
+    def _own_request(self) -> Request:
         request = self._job.plan.request
         if len(self._indexes) == request.n:
             return request
@@ -181,8 +181,8 @@ class Driver:
     def _begin(self, start: Splitter, call: Call) -> None:
         plan = self._job.plan
         if (self._request.constrained or plan.tools_bind) and not (self._link.profile.wire.gates or plan.defer_grammar):
-            start = Splitter.new(start.grammar, "plain")  # the grammar binds from the first token
-        self._tracks += (self._job.begin(index, start, call.stream) for index in self._indexes)
+            start = Splitter.new(start.table, "plain")  # the grammar binds from the first token
+        self._tracks += (self._job.begin(index, start, call.traits) for index in self._indexes)
 
     def _room(self) -> int | None:
         return self._job.room(self._link.profile, self._tracks[0].choice.tokens)

@@ -9,8 +9,8 @@ import uuid
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from middleware.apis.chat.encode import DONE, frame
 from middleware.errors import ApiError
-from middleware.writer import DONE, frame
 from proxy import access, cors
 from proxy.logs import RECORD, Record, as_api_error
 from proxy.reply import json_response

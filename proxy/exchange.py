@@ -6,8 +6,8 @@ from backends import fitting, limits
 from backends.errors import EngineError
 from backends.link import Link
 from middleware.errors import ApiError
-from middleware.events import Json
-from middleware.request import ChatRequest
+from middleware.request.model import Request
+from middleware.types import Json
 from proxy.access import Caller
 from proxy.generation import Generation
 from proxy.logs import Record, as_api_error
@@ -23,7 +23,7 @@ class Exchange:
         self,
         service: Service,
         caller: Caller,
-        request: ChatRequest,
+        request: Request,
         reply: Reply,
         record: Record,
         earlier: tuple[Json, list[Json]] | None = None,
@@ -93,7 +93,7 @@ class Exchange:
                 raise
         return await self._first_accepted([limits.without_limit(version) for version in versions], link)
 
-    async def _first_accepted(self, versions: list[ChatRequest], link: Link) -> Generation:
+    async def _first_accepted(self, versions: list[Request], link: Link) -> Generation:
         """Runs the request with its restored thinking, if there is such a version, and else as the client sent it."""
         if len(versions) > 1:
             self._count_restored_as("restored")
@@ -110,7 +110,7 @@ class Exchange:
         outcomes = self._record.restore or {}
         outcomes[outcome] = outcomes.pop("restored", 0) + outcomes.pop("overflow", 0)
 
-    async def _run(self, request: ChatRequest, link: Link) -> Generation:
+    async def _run(self, request: Request, link: Link) -> Generation:
         # This comes after the restoring, which recognises turns by the messages as the client has them.
         request = await fitting.with_instructions_fitted(request, link)
         plan = await make_plan(request, link, self._settings)
@@ -124,9 +124,9 @@ class Exchange:
             return await self._run_plan(plan, link)
         return generation
 
-    def _has_garbled_call(self, generation: Generation, request: ChatRequest, link: Link) -> bool:
+    def _has_garbled_call(self, generation: Generation, request: Request, link: Link) -> bool:
         """Whether the engine's tool parser has left a call's arguments incomplete, or lost a call that was begun."""
-        choices, openers = generation.choices, link.profile.grammar.tool_ids
+        choices, openers = generation.choices, link.profile.table.tool_ids
         if link.profile.wire.parses_tools is False or any(choice.finish == "length" for choice in choices):
             return False
         lost = any(not (choice.called or openers.isdisjoint(choice.ids)) for choice in choices)

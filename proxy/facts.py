@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field, fields
 
-from middleware.events import Json
+from middleware.types import Json
 
 _MAX_TEXT = 256
 _UNLOGGED = ("served_model", "finished", "budget_cuts", "deferred", "_began")

@@ -6,7 +6,8 @@ import structlog
 
 from backends.profile import Profile
 from middleware.errors import ApiError
-from middleware.events import Evidence, Json
+from middleware.steps import Evidence
+from middleware.types import Json
 
 log = structlog.get_logger()
 
@@ -95,7 +96,7 @@ def limits(profile: Profile) -> Iterator[Json]:
     if profile.evidence is Evidence.ENGINE:
         what = "The engine's own parser splits the text, so a closer that the model only quotes may end the thinking."
         yield finding(what, "Nothing needs to change.")
-    elif not profile.grammar.by_id or profile.evidence is Evidence.TEXT:
+    elif not profile.table.by_id or profile.evidence is Evidence.TEXT:
         yield finding("Markers are matched as text, so a quoted closer ends the thinking.", "There is no fix.")
     if profile.renders and not (profile.switch and profile.switch.off is not None):
         yield finding("The template has no known switch that turns thinking off.", "Off then means a budget of zero.")

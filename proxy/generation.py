@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from backends.link import Link
-from middleware import cuts
-from middleware.choice import Choice
-from middleware.events import Delta, Json
-from middleware.gate import Cause
-from middleware.journal import Replay
-from middleware.splitter import Splitter
-from middleware.writer import usage_report
+from middleware.apis.chat.encode import usage_report
+from middleware.output import cuts
+from middleware.output.choice import Choice
+from middleware.output.gate import Cause
+from middleware.output.journal import Replay
+from middleware.split.splitter import Splitter
+from middleware.steps import Delta
+from middleware.types import Json
 from proxy.cycles import weakly
 from proxy.driver import Driver, together
 from proxy.job import Job
@@ -98,7 +99,7 @@ class Generation:
         job.usage, job.prompt_tokens = checkpoint.get("usage", {}), checkpoint.get("prompt_tokens", 0)
         job.apply_reserve(link.profile)
         replay = Replay(
-            entries, link.profile.format, link.spellings, lambda *start: job.begin(*start).choice, self._show
+            entries, link.profile.format, link.token_text, lambda *start: job.begin(*start).choice, self._show
         )
         await link.resolve(replay.run)
         self._writer.restore(checkpoint["writer"])
@@ -107,15 +108,15 @@ class Generation:
             track.estimated = checkpoint["estimated"]
 
     async def _measure_insertions(self, link: Link) -> None:
-        job, grammar = self._job, link.profile.grammar
-        assert grammar.format is not None
-        closing = cuts.closing(Splitter.new(grammar), link.profile.closing)
-        closer = await link.encode_own(closing.marker, grammar)
-        openers = grammar.in_use(grammar.format.start)
-        opener = await link.encode_own(grammar.mark(openers[0]), grammar) if openers else closer
-        job.markers = len(opener) + len(closer) + len(await link.encode_own(closing.after, grammar))
-        job.newlines = len(await link.encode_own(closing.before, grammar))
-        job.wrap_up = len(await link.encode_own(cuts.last_words(job.plan.wrap_up, closing), grammar))
+        job, table = self._job, link.profile.table
+        assert table.format is not None
+        closing = cuts.closing(Splitter.new(table), link.profile.closing)
+        closer = await link.encode_own(closing.marker, table)
+        openers = table.in_use(table.format.start)
+        opener = await link.encode_own(table.mark(openers[0]), table) if openers else closer
+        job.markers = len(opener) + len(closer) + len(await link.encode_own(closing.after, table))
+        job.newlines = len(await link.encode_own(closing.before, table))
+        job.wrap_up = len(await link.encode_own(cuts.last_words(job.plan.wrap_up, closing), table))
         job.apply_reserve(link.profile)
 
     def _show(self, choice: Choice, deltas: list[Delta]) -> None:
@@ -138,7 +139,7 @@ class Generation:
         in_choices = self._request.view.ids and link.dialect.ids_field != "token_ids"
         if not (in_choices or body.get("return_output_ids_in_sglext") or body.get("return_prompt_token_ids")):
             return
-        visible = await link.resolve(lambda: [choice.visible_ids(link.profile.grammar) for choice in choices])
+        visible = await link.resolve(lambda: [choice.visible_ids(link.profile.table) for choice in choices])
         if body.get("return_output_ids_in_sglext"):
             self._writer.adopt({"sglext": {"output_ids": visible}})
         for choice, ids in zip(choices, visible, strict=True):

@@ -7,9 +7,9 @@ import orjson
 from aiohttp import web
 
 from backends.dialects import is_guarded
-from middleware.coercion import coerced
 from middleware.errors import ApiError
-from middleware.events import Json
+from middleware.request.coercion import coerced
+from middleware.types import Json
 from proxy.service import SERVICE, Service
 from proxy.settings import Settings
 

@@ -7,7 +7,8 @@ from backends.call import Call
 from backends.chunks import Update
 from backends.link import Link
 from middleware.errors import ApiError
-from middleware.events import Json, Step
+from middleware.steps import Step
+from middleware.types import Json
 from proxy.job import Job
 from proxy.lane import Lane
 from proxy.track import Track
@@ -51,7 +52,7 @@ class Intake:
         return self._finished or (rid is not None and await self._link.abort(rid))
 
     def apply(self, update: Update) -> None:
-        """May raise `Unspelled`, and is then called again with what is left of the update."""
+        """May raise `NeedsText`, and is then called again with what is left of the update."""
         if update.usage or update.prompt_ids:
             self._note_prompt(update)
         if not self._tracks and update.steps:
@@ -93,7 +94,7 @@ class Intake:
         if usage and final:
             self.usage = usage
         if call.may_echo and update.prompt_ids:
-            echo.check(update.prompt_ids, self._link.spellings)
+            echo.check(update.prompt_ids, self._link.token_text)
         if length and call.prompt_length is not None:
             uncounted = self._link.profile.wire.uncounted_prompt
             if call.prompt_length not in (length, length + uncounted) and "messages" in call.body:
@@ -104,7 +105,7 @@ class Intake:
         if usage and (final or not job.usage):
             job.usage = usage
         if update.prompt_ids and (job.plan.governed or job.routing.has_spare):
-            job.prompts[call.stream.vocabulary] = update.prompt_ids
+            job.prompts[call.traits.vocabulary] = update.prompt_ids
         if length and not job.prompt_tokens:
             job.prompt_tokens = length
             job.apply_reserve(self._link.profile)

@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from backends.profile import Profile
-from middleware.choice import Choice
-from middleware.events import Delta, Evidence, Json
-from middleware.gate import Rules
-from middleware.grammar import TAG
-from middleware.journal import Journal, JournaledChoice
-from middleware.readers import Stream
-from middleware.splitter import Splitter
-from middleware.stops import StopMatcher, engine_stops
+from middleware.formats.table import TAG
+from middleware.output.choice import Choice
+from middleware.output.gate import GateRules
+from middleware.output.journal import Journal, JournaledChoice
+from middleware.output.stops import StopMatcher, engine_stops
+from middleware.split.readers import StreamTraits
+from middleware.split.splitter import Splitter
+from middleware.steps import Delta, Evidence
+from middleware.types import Json
 from proxy.lane import Lane
 from proxy.plan import Plan
 from proxy.reply import Reply
@@ -44,18 +45,18 @@ class Job:
     def accepted(self) -> bool:
         return any(track.choice.tokens for track in self.tracks.values())
 
-    def begin(self, index: int, start: Splitter, stream: Stream) -> Track:
+    def begin(self, index: int, start: Splitter, traits: StreamTraits) -> Track:
         plan, body = self.plan, self.plan.request.body
         keep = bool(body.get("include_stop_str_in_output") or body.get("no_stop_trim"))
-        view = replace(plan.request.view, ids=plan.request.view.ids and stream.has_ids)
+        view = replace(plan.request.view, ids=plan.request.view.ids and traits.has_ids)
         stops = StopMatcher(plan.stops, keep=keep) if plan.stops else None
         if not (plan.request.has_tools or start.reading.legacy):
             start = start.with_reading(start.reading._replace(tools=False))
-        options = index, start, stream, view, stops, body.get("min_tokens") or 0, engine_stops(body)
+        options = index, start, traits, view, stops, body.get("min_tokens") or 0, engine_stops(body)
         choice = Choice(*options) if self.journal is None else JournaledChoice(self.journal, *options)
         # Nobody sees a whole reply before its end, so its calls and grammars can always start again.
         unseen = not plan.request.stream and self.routing.has_spare
-        rules = Rules(
+        rules = GateRules(
             limit=plan.budget,
             wrap_up=self.wrap_up,
             newlines=self.newlines,
@@ -64,15 +65,15 @@ class Job:
             stop_tokens=body.get("stop_token_ids") or (),
             hold_calls=plan.hold_calls or unseen,
             hold_answer=unseen and plan.request.constrained,
-            wait_for_ids=self.has_final_ids and self._joins_tags(stream) and not (plan.request.stream or plan.governed),
+            wait_for_ids=self.has_final_ids and self._joins_tags(traits) and not (plan.request.stream or plan.governed),
         )
         self.tracks[index] = Track(choice, rules, self.show)
         return self.tracks[index]
 
-    def _joins_tags(self, stream: Stream) -> bool:
+    def _joins_tags(self, traits: StreamTraits) -> bool:
         """Returns whether a stop string can make the engine send a spelled tag in one step."""
         stops = engine_stops(self.plan.request.body)
-        return stream.evidence is Evidence.COUNTS and any(TAG.search(stop) for stop in stops)
+        return traits.evidence is Evidence.COUNTS and any(TAG.search(stop) for stop in stops)
 
     def room(self, profile: Profile, spent: int) -> int | None:
         """Returns how many more tokens a choice may have, or None if that is not known."""

@@ -13,9 +13,10 @@ import orjson
 
 from backends import errors, splice
 from backends.call import Call
-from middleware.events import Channel, Delta, Json, Step
-from middleware.gate import Gate
-from middleware.grammar import is_symbol
+from middleware.formats.table import is_symbol
+from middleware.output.gate import Gate
+from middleware.steps import Channel, Delta, Step
+from middleware.types import Json
 from proxy.reply import Reply
 from proxy.track import Track
 
@@ -35,17 +36,17 @@ class Lane:
         if splitter is None or not _at_rest(track.gate) or (choice.stops and choice.stops.held):
             return None
         thinking = splitter.state.channel is Channel.THINKING
-        if not (thinking or choice.answered) or not (choice.stream.has_ids or call.chunks.has_counts):
+        if not (thinking or choice.answered) or not (choice.traits.has_ids or call.chunks.has_counts):
             return None
 
-        grammar, unwanted = choice.reader.splitter.grammar, call.chunks.unwanted
+        table, unwanted = choice.reader.splitter.table, call.chunks.unwanted
         # A token's name comes in one event. Other markers, and stop strings, can begin at the end of one.
-        names = frozenset(grammar.by_text).union(unwanted.all if unwanted else ())
+        names = frozenset(table.by_text).union(unwanted.all if unwanted else ())
         firsts = {marker[0] for marker in splitter.state.moves if not is_symbol(marker[0])}
         firsts.update(choice.stops.firsts if choice.stops and not thinking else ())
-        banned = splice.Banned(frozenset(firsts), names, frozenset(grammar.by_id))
+        banned = splice.Banned(frozenset(firsts), names, frozenset(table.by_id))
         text, may_pad = step.thinking or step.text, bool(splitter.state.moves)
-        shape = splice.shape_of(event, text, choice.stream.has_ids, banned, newlines_apart=may_pad)
+        shape = splice.shape_of(event, text, choice.traits.has_ids, banned, newlines_apart=may_pad)
         if shape is None:
             return None
         frame = b""
@@ -110,7 +111,7 @@ class Lane:
         texts, numbers = list(map(add, flat[0::4], flat[1::4])), flat[2::4]
         # The last event with text, and those after it, go one by one: the general path treats them specially.
         last = next((at for at in reversed(range(len(texts))) if texts[at]), 0)
-        if self.track.choice.reader.splitter.grammar.atom_texts.search("".join(texts)):
+        if self.track.choice.reader.splitter.table.atom_texts.search("".join(texts)):
             last = 0  # joined, a tag that was spelled over several events would look like the token
         self._writer.muted = bool(self._head)
         try:

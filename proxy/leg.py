@@ -13,7 +13,7 @@ from backends.client import Headers
 from backends.link import Link
 from backends.sse import EventReader
 from middleware.errors import ApiError
-from middleware.spelling import Unspelled
+from middleware.split.token_text import NeedsText
 from proxy.intake import Intake
 from proxy.lane import Lane
 from proxy.pump import Tap
@@ -35,7 +35,7 @@ class Leg:
         self._events = EventReader()
         self._unread: deque[bytes] = deque()
         self._update: Update | None = None
-        self._question: Unspelled | None = None
+        self._question: NeedsText | None = None
         self._lane: Lane | None = None
         self._lanes_left = _FRUITLESS_LANES
         self._winding_down = False
@@ -141,13 +141,13 @@ class Leg:
                     self._update = self._call.chunks.read(data)
                 self._intake.apply(self._update)
                 self._update = None
-        except Unspelled as question:
+        except NeedsText as question:
             self._question = question
 
     async def _catch_up(self) -> None:
         await self._reply.drain()
         while question := self._question:
             self._question = None
-            await self._link.tokenizer.spell(question)
+            await self._link.tokenizer.fetch_text(question)
             self._advance()
             await self._reply.drain()

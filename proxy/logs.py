@@ -8,7 +8,7 @@ import structlog
 from aiohttp import web
 
 from middleware.errors import ApiError
-from middleware.events import Json
+from middleware.types import Json
 from proxy import metrics
 from proxy.cycles import drop_frames
 from proxy.facts import Facts

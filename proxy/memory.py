@@ -6,13 +6,14 @@ from collections import Counter, defaultdict
 
 from backends.link import Link
 from backends.rendering import rendering_for
-from middleware import turns
 from middleware.errors import ApiError
-from middleware.events import Delta, Json
-from middleware.history import with_thinking
-from middleware.naming import Name, Question, Turn, questions_of
-from middleware.request import ChatRequest
-from middleware.turns import Answer, Position
+from middleware.request import turns
+from middleware.request.history import with_thinking
+from middleware.request.model import Request
+from middleware.request.naming import Name, Question, Turn, questions_of
+from middleware.request.turns import Answer, Position
+from middleware.steps import Delta
+from middleware.types import Json
 from proxy.access import Caller
 from proxy.generation import Generation
 from proxy.logs import Record
@@ -53,7 +54,7 @@ class Memory:
     def writes(self) -> bool:
         return bool(self._positions or self._caller.session)
 
-    async def restore(self, request: ChatRequest, link: Link) -> ChatRequest:
+    async def restore(self, request: Request, link: Link) -> Request:
         """Returns the same object if nothing was put back."""
         if not self._service.settings.remember:
             return request

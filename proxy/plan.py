@@ -8,10 +8,10 @@ from backends.binding import ToolGrammar, schema_waits, tool_grammar_for
 from backends.limits import within_context
 from backends.link import Link
 from middleware.errors import ApiError, invalid
-from middleware.request import ChatRequest
-from middleware.splitter import Splitter
-from middleware.switches import EFFORT, nearest
-from middleware.switching import switched
+from middleware.request.model import Request
+from middleware.request.switches import EFFORT, nearest
+from middleware.request.switching import switched
+from middleware.split.splitter import Splitter
 from proxy.settings import ModelRule, Settings
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _SWITCH_FIELDS = ("enable_thinking", "reasoning.enabled", "thinking.type")  # an
 
 @dataclass(slots=True)
 class Plan:
-    request: ChatRequest  # with the model's own switch set, and without the stop strings that we match
+    request: Request  # with the model's own switch set, and without the stop strings that we match
     budget: int | None = None
     reserve: int = 0
     wrap_up: str = ""
@@ -42,7 +42,7 @@ class Plan:
         return self.budget is not None or any((self.reserve, self.defer_grammar, self.start_from_ids, self.stops))
 
 
-async def make_plan(request: ChatRequest, link: Link, settings: Settings) -> Plan:
+async def make_plan(request: Request, link: Link, settings: Settings) -> Plan:
     profile = link.profile
     request = within_context(request, profile)
     plan = await _with_format(request, link, settings) if profile.format else _without_format(request, link)
@@ -50,16 +50,16 @@ async def make_plan(request: ChatRequest, link: Link, settings: Settings) -> Pla
     return plan
 
 
-async def _with_format(request: ChatRequest, link: Link, settings: Settings) -> Plan:
-    profile, wishes = link.profile, request.wishes
+async def _with_format(request: Request, link: Link, settings: Settings) -> Plan:
+    profile, controls = link.profile, request.controls
     assert profile.format is not None
     rule, switch = settings.rule_for(profile.model), profile.switch
-    plan = Plan(request.with_body(switched(request.body, wishes, switch, profile.efforts)))
+    plan = Plan(request.with_body(switched(request.body, controls, switch, profile.efforts)))
     plan.wrap_up = _either(rule.wrap_up, settings.wrap_up)
     reserve, limit = _either(rule.answer_reserve, settings.answer_reserve), profile.output_limit(0, request.max_tokens)
-    plan.reserve = _either(wishes.reserve, min(reserve, limit // 2) if limit else reserve)
+    plan.reserve = _either(controls.reserve, min(reserve, limit // 2) if limit else reserve)
     plan.budget, asked_by = _budget(request, rule, link)
-    if wishes.reserve:
+    if controls.reserve:
         asked_by = asked_by or "answer_reserve"
     if plan.budget == 0 and switch and switch.off is not None and switch.given(request.body) is None:
         plan.request = request.with_body(switch.set(request.body, False))
@@ -70,7 +70,7 @@ async def _with_format(request: ChatRequest, link: Link, settings: Settings) -> 
     if not (plan.governed or request.constrained or tools_bind or needs_raw or request.body.get("stop")):
         return plan
 
-    start = await link.expected_start(request, profile.grammar)
+    start = await link.expected_start(request, profile.table)
     may_think = _may_think(start, request, link)
     if not may_think:
         plan.reserve = 0
@@ -95,7 +95,7 @@ async def _with_format(request: ChatRequest, link: Link, settings: Settings) -> 
         if obstacle := uncuttable or (None if request.has_media else resume.why_no_later_leg(link, request)):
             if profile.wire.joins and may_think:  # the one leg that is left does not show where the thinking ends
                 uncuttable = obstacle
-                asked_by = "include_reasoning" if wishes.hide else asked_by
+                asked_by = "include_reasoning" if controls.hide else asked_by
             if asked_by and (may_think or plan.past_thinking):
                 raise _refusal(asked_by, obstacle)
             plan = _without_legs(plan, rule.max_budget if may_think else None, uncuttable)
@@ -118,44 +118,44 @@ def _without_legs(plan: Plan, cap: int | None, uncuttable: str | None) -> Plan:
     return plain
 
 
-def _without_format(request: ChatRequest, link: Link) -> Plan:
-    wishes, profile = request.wishes, link.profile
-    by_effort = wishes.effort is not None and wishes.on_field not in _SWITCH_FIELDS
-    if profile.refuses_chat and wishes.hide:
+def _without_format(request: Request, link: Link) -> Plan:
+    controls, profile = request.controls, link.profile
+    by_effort = controls.effort is not None and controls.on_field not in _SWITCH_FIELDS
+    if profile.refuses_chat and controls.hide:
         raise _refusal("include_reasoning", "the engine refused the probe, so the thinking cannot be found")
     if profile.unsplit or profile.wire.splits:  # it may well think, but we cannot see where
-        asked = [wishes.budget is not None and wishes.budget_field, wishes.reserve and "answer_reserve"]
-        if name := next(filter(None, [*asked, not by_effort and wishes.on_field]), None):
+        asked = [controls.budget is not None and controls.budget_field, controls.reserve and "answer_reserve"]
+        if name := next(filter(None, [*asked, not by_effort and controls.on_field]), None):
             raise _refusal(name, "the proxy does not split this model's output")
-    elif wishes.on and wishes.on_field and not by_effort and wishes.on_field != wishes.budget_field:
-        raise _refusal(wishes.on_field, "this model does not reason")
-    return Plan(request.with_body({**request.body, EFFORT: wishes.effort}) if wishes.effort else request)
+    elif controls.on and controls.on_field and not by_effort and controls.on_field != controls.budget_field:
+        raise _refusal(controls.on_field, "this model does not reason")
+    return Plan(request.with_body({**request.body, EFFORT: controls.effort}) if controls.effort else request)
 
 
-def _budget(request: ChatRequest, rule: ModelRule, link: Link) -> tuple[int | None, str | None]:
+def _budget(request: Request, rule: ModelRule, link: Link) -> tuple[int | None, str | None]:
     """The limit on thinking tokens, and the caller's field that demands one."""
-    wishes, switch = request.wishes, link.profile.switch
-    budget, asked_by = wishes.budget, wishes.budget_field if wishes.budget is not None else None
+    controls, switch = request.controls, link.profile.switch
+    budget, asked_by = controls.budget, controls.budget_field if controls.budget is not None else None
     if (
         budget is None
-        and wishes.on is False
+        and controls.on is False
         and not (switch and (switch.off is not None or switch.given(request.body)))
     ):
-        budget, asked_by = 0, wishes.on_field
-    if budget is None and not wishes.unlimited:
+        budget, asked_by = 0, controls.on_field
+    if budget is None and not controls.unlimited:
         by_level = {str(level): tokens for level, tokens in rule.effort_budgets.items()}
-        level = nearest(by_level, wishes.effort) if wishes.effort and wishes.on else None
+        level = nearest(by_level, controls.effort) if controls.effort and controls.on else None
         budget = by_level[level] if level else rule.budget
     return min((each for each in (budget, rule.max_budget) if each is not None), default=None), asked_by
 
 
-def _may_think(start: Splitter, request: ChatRequest, link: Link) -> bool:
+def _may_think(start: Splitter, request: Request, link: Link) -> bool:
     if start.thinking or (request.continued and not link.dialect.appends_continuation):
         return True  # a template decides how a continued message ends, and we see that only with the prompt
     return start.state.name in ("start", "header") and _thinking_is_on(request, link)
 
 
-def _thinking_is_on(request: ChatRequest, link: Link) -> bool:
+def _thinking_is_on(request: Request, link: Link) -> bool:
     switch = link.profile.switch
     return _either(switch.given(request.body) if switch else None, not link.profile.off_by_default)
 
@@ -165,7 +165,7 @@ async def _why_no_cut(plan: Plan, link: Link) -> str | None:
     profile, request = link.profile, plan.request
     if not (profile.tokenizes and profile.renders):
         return "the engine does not tokenize chats"
-    if not profile.grammar.replayable or (profile.format and profile.format.engine_only):
+    if not profile.table.recountable or (profile.format and profile.format.engine_only):
         return "this format's markers cannot be found among its tokens"
     if option := _unstreamable(request, link):
         return f"`{option}` needs the reply in one piece"
@@ -176,7 +176,7 @@ async def _why_no_cut(plan: Plan, link: Link) -> str | None:
     return None
 
 
-def _unstreamable(request: ChatRequest, link: Link) -> str | None:
+def _unstreamable(request: Request, link: Link) -> str | None:
     options = () if request.stream else link.dialect.unstreamable(request.body)
     return next((name for name in options if name not in _OWN_IDS or not link.profile.wire.has_final_ids), None)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from middleware.naming import Name, Turn
+from middleware.request.naming import Name, Turn
 from state.store import Miss, Store
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import orjson
 
+from middleware.apis.chat.encode import DONE, frame
 from middleware.errors import ApiError
-from middleware.events import Json
-from middleware.journal import Journal
-from middleware.writer import DONE, frame
+from middleware.output.journal import Journal
+from middleware.types import Json
 from proxy.access import Caller
 from proxy.pump import Spout
 from proxy.service import Service

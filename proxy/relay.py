@@ -10,8 +10,8 @@ from aiohttp import web
 from backends import errors
 from backends.backend import Backend
 from backends.client import EngineClient
+from middleware.apis.chat.encode import frame
 from middleware.errors import ApiError
-from middleware.writer import frame
 from proxy import access, inbound
 from proxy.logs import RECORD
 from proxy.reply import json_response

@@ -8,12 +8,13 @@ from typing import Protocol
 import orjson
 from aiohttp import web
 
+from middleware.apis.chat.encode import DONE, Writer, frame
+from middleware.apis.chat.fold import Fold
 from middleware.errors import ApiError
-from middleware.events import Delta, Json
-from middleware.fold import Fold
-from middleware.journal import Journal
-from middleware.request import ChatRequest
-from middleware.writer import DONE, Writer, frame
+from middleware.output.journal import Journal
+from middleware.request.model import Request
+from middleware.steps import Delta
+from middleware.types import Json
 from proxy.cycles import weakly
 
 _CHECKS = 3  # looks at a stream in each heartbeat interval
@@ -37,7 +38,7 @@ class Reply:
 
     journal: Journal | None = None
 
-    def __init__(self, request: ChatRequest, request_id: str) -> None:
+    def __init__(self, request: Request, request_id: str) -> None:
         self._identity = {
             "id": f"chatcmpl-{request_id}",
             "object": "chat.completion.chunk",
@@ -96,7 +97,7 @@ class Reply:
 class StreamedReply(Reply):
     def __init__(
         self,
-        request: ChatRequest,
+        request: Request,
         request_id: str,
         outlet: Outlet,
         journal: Journal | None = None,

@@ -8,11 +8,10 @@ import secrets
 import orjson
 from aiohttp import web
 
-from middleware import request as chat_request
+from middleware.apis.chat.encode import DONE, frame
 from middleware.errors import ApiError
-from middleware.events import Json
-from middleware.request import ChatRequest
-from middleware.writer import DONE, frame
+from middleware.request.model import Request, parse
+from middleware.types import Json
 from proxy.access import Caller
 from proxy.exchange import Exchange
 from proxy.logs import Record
@@ -25,7 +24,7 @@ from state.streams import Inheritance
 
 
 async def start(
-    http: web.Request, service: Service, caller: Caller, body: Json, request: ChatRequest, record: Record
+    http: web.Request, service: Service, caller: Caller, body: Json, request: Request, record: Record
 ) -> web.StreamResponse:
     client, view = Spout(http), request.view
     recorder = Recorder(service, caller, secrets.token_hex(16), client)
@@ -62,7 +61,7 @@ async def take_over(service: Service, caller: Caller, name: str) -> None:
 
 async def _carry_on(service: Service, caller: Caller, recorder: Recorder, inheritance: Inheritance) -> None:
     stored = orjson.loads(inheritance.request)
-    request = chat_request.parse(stored["body"], **stored["options"])
+    request = parse(stored["body"], **stored["options"])
     record = Record(stored["request_id"], "POST", "/v1/chat/completions", 200, model=request.model, stream=True)
     record.session_id, record.taken_over = stored["session"], True
     checkpoint = orjson.loads(inheritance.checkpoint)
@@ -77,7 +76,7 @@ async def _carry_on(service: Service, caller: Caller, recorder: Recorder, inheri
 async def _own(
     service: Service,
     caller: Caller,
-    request: ChatRequest,
+    request: Request,
     record: Record,
     recorder: Recorder,
     earlier: tuple[Json, list[Json]] | None,

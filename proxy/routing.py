@@ -6,7 +6,7 @@ from backends.backend import Backend
 from backends.link import Link
 from backends.resume import Unsuited
 from middleware.errors import ApiError
-from middleware.request import ChatRequest, text_of
+from middleware.request.model import Request, text_of
 from proxy.access import Caller
 from proxy.cycles import drop_frames
 from proxy.logs import Record, log
@@ -26,7 +26,7 @@ def affinity_of(caller: Caller, messages: object) -> bytes:
 
 
 class Routing:
-    def __init__(self, service: Service, caller: Caller, request: ChatRequest, record: Record) -> None:
+    def __init__(self, service: Service, caller: Caller, request: Request, record: Record) -> None:
         self._service = service
         self._caller = caller
         self._record = record

@@ -6,7 +6,7 @@ import aiohttp
 
 from backends.profile import Profile
 from backends.samples import QUESTION
-from middleware.events import Json
+from middleware.types import Json
 from proxy.catalogue import built_in
 from proxy.findings import PIN, finding
 

@@ -10,8 +10,8 @@ from redis.exceptions import RedisError
 
 from backends.client import base_url
 from backends.dialects import is_guarded
-from middleware.formats import Marker
-from middleware.request import ReasoningField
+from middleware.formats.schema import Marker
+from middleware.request.model import ReasoningField
 from proxy.routes import RELAYED
 from state.connection import SCHEMES, client_for
 

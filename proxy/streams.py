@@ -6,8 +6,8 @@ import time
 
 from aiohttp import web
 
+from middleware.apis.chat.encode import DONE, frame
 from middleware.errors import ApiError, invalid
-from middleware.writer import DONE, frame
 from proxy import access, resumable
 from proxy.access import Caller
 from proxy.logs import RECORD, as_api_error

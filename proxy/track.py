@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from backends.link import Link
-from middleware import cuts
-from middleware.choice import Choice
 from middleware.errors import ApiError
-from middleware.events import Delta, Evidence, Step
-from middleware.gate import Cause, Gate, Rules
-from middleware.grammar import Grammar
-from middleware.readers import Stream
-from middleware.stops import engine_stops
+from middleware.formats.table import MarkerTable
+from middleware.output import cuts
+from middleware.output.choice import Choice
+from middleware.output.gate import Cause, Gate, GateRules
+from middleware.output.stops import engine_stops
+from middleware.split.readers import StreamTraits
+from middleware.steps import Delta, Evidence, Step
 from proxy.plan import Plan
 
 
 class Track:
-    def __init__(self, choice: Choice, rules: Rules, show: Callable[[Choice, list[Delta]], None]) -> None:
+    def __init__(self, choice: Choice, rules: GateRules, show: Callable[[Choice, list[Delta]], None]) -> None:
         self.choice = choice
         self.gate = Gate(choice, rules)
         self.estimated = False
@@ -43,21 +43,21 @@ class Track:
         return not reader.thinking and (closed or cut_for_grammar)
 
     def drain(self) -> None:
-        """May raise `Unspelled`, and then goes on from there."""
+        """May raise `NeedsText`, and then goes on from there."""
         ready = self.gate.ready
         while ready and not self.stopped:
             self._read(ready[0])
             ready.popleft()
 
     def leg_gave(self, ids: list[int]) -> None:
-        """Takes the ids of a leg whose stream had none, which arrive at its end. May raise `Unspelled`."""
+        """Takes the ids of a leg whose stream had none, which arrive at its end. May raise `NeedsText`."""
         choice, gate = self.choice, self.gate
         if gate.waiting_for_ids and len(ids) == choice.tokens + sum(step.tokens for step in gate.held):
-            stream = replace(choice.stream, evidence=Evidence.IDS, has_ids=True)
-            self._show(choice, choice.attach(stream, choice.start.grammar))
+            traits = replace(choice.traits, evidence=Evidence.IDS, has_ids=True)
+            self._show(choice, choice.attach(traits, choice.start.table))
             choice.learn_ids(ids[: choice.tokens])
             gate.stop_waiting(ids[choice.tokens :])
-        elif not choice.stream.has_ids:
+        elif not choice.traits.has_ids:
             self._leg_ids = ids
         self.stop_waiting()
 
@@ -72,8 +72,8 @@ class Track:
             self.choice.learn_ids([*self.choice.ids, *self._leg_ids])
             self._leg_ids = None
 
-    async def attach(self, link: Link, stream: Stream, grammar: Grammar, state: str | None = None) -> None:
-        deltas = await link.resolve(lambda: self.choice.attach(stream, grammar, state))
+    async def attach(self, link: Link, traits: StreamTraits, table: MarkerTable, state: str | None = None) -> None:
+        deltas = await link.resolve(lambda: self.choice.attach(traits, table, state))
         if self.choice.tokens:  # or the reply would begin before an engine has accepted the request
             self._show(self.choice, deltas)
         self.gate = Gate(self.choice, self.gate.rules)
@@ -87,19 +87,19 @@ class Track:
             choice.learn_ids([*choice.ids, *self._leg_ids][: choice.tokens])
         if len(choice.ids) == choice.tokens:
             with contextlib.suppress(ApiError):  # the reply is complete, so it is not failed for its count
-                discard = await link.resolve(lambda: cuts.past_stop(choice.ids, hit, link.spellings))
+                discard = await link.resolve(lambda: cuts.past_stop(choice.ids, hit, link.token_text))
         ending = Step(finish="stop", choice_fields={link.dialect.stop_field: hit.stop})
         self._show(choice, choice.end_at_stop(ending, discard))
 
     async def recover(self, link: Link, *, has_tools: bool) -> None:
         """Its engine is gone. What the choice has not read is dropped, and the rest becomes ids for `link`."""
-        choice, grammar = self.choice, link.profile.grammar
+        choice, table = self.choice, link.profile.table
         self.causes.append(Cause.FAILOVER)
         self.gate, self._leg_ids = Gate(choice, replace(self.gate.rules, wait_for_ids=False)), None
         taken_back = 0
-        if choice.stream.vocabulary == link.profile.fingerprint and len(choice.ids) == choice.tokens:
-            keep = cuts.before_unseen_call(choice, grammar) if has_tools else choice.tokens
-            keep = await link.resolve(lambda: cuts.whole_characters(choice.ids, keep, link.spellings))
+        if choice.traits.vocabulary == link.profile.fingerprint and len(choice.ids) == choice.tokens:
+            keep = cuts.before_unseen_call(choice, table) if has_tools else choice.tokens
+            keep = await link.resolve(lambda: cuts.whole_characters(choice.ids, keep, link.token_text))
             if taken_back := choice.tokens - keep:
                 choice.learn_ids(choice.ids[:keep])
         else:
@@ -111,11 +111,11 @@ class Track:
 
     async def close_thinking(self, link: Link, plan: Plan, room: Callable[[], int | None]) -> None:
         """Keeps what the gate's rules allow, and hands over to the answer. That may also finish the choice."""
-        choice, gate, grammar = self.choice, self.gate, link.profile.grammar
+        choice, gate, table = self.choice, self.gate, link.profile.table
         assert gate.cause is not None
         self.causes.append(gate.cause)
         ids = await self._all_ids(link)
-        keep, over, goes_on = await link.resolve(lambda: cuts.place(choice, ids, gate, grammar, link.spellings))
+        keep, over, goes_on = await link.resolve(lambda: cuts.place(choice, ids, gate, table, link.token_text))
         await self._catch_up(link, ids[:keep])
         if choice.reader.thinking and (goes_on or not (over or keep < len(ids) or gate.held[-1].finish)):
             return  # the ids show that the stream's coarser evidence was wrong, so the thinking goes on
@@ -123,7 +123,7 @@ class Track:
 
         if choice.reader.thinking:
             # While a grammar waits, the engine is told to stop at the closer, which is then left out of `ids`.
-            at_closer = gate.cause is Cause.SCHEMA and not over and gate.held[-1].stop_token in grammar.by_id
+            at_closer = gate.cause is Cause.SCHEMA and not over and gate.held[-1].stop_token in table.by_id
             await self._write_closing(link, plan, room, over=over, stopped_at_closer=at_closer)
         if not choice.finish and (left := room()) is not None and left <= 0:
             await self.finish(link, "length")
@@ -134,19 +134,19 @@ class Track:
 
     async def settle(self, link: Link, *, ids_complete: bool) -> None:
         """Makes the count as exact as the evidence allows."""
-        choice, grammar = self.choice, link.profile.grammar
+        choice, table = self.choice, link.profile.table
         has_ids = ids_complete and len(choice.ids) == choice.tokens > 0
         splitter = choice.reader.splitter
-        exact = splitter.exact and choice.stream.evidence is not Evidence.TEXT
-        if choice.stream.has_ids and exact and has_ids and not self.causes:
+        exact = splitter.exact and choice.traits.evidence is not Evidence.TEXT
+        if choice.traits.has_ids and exact and has_ids and not self.causes:
             return
         with contextlib.suppress(ApiError):  # the reply is complete, so it is not failed for its count
-            same_ids = has_ids and choice.stream.vocabulary == link.profile.fingerprint
-            if same_ids and grammar.replayable and link.profile.tokenizes:
-                if grammar.atomic or splitter.thinking or not exact:
-                    await link.resolve(lambda: choice.recount(grammar))
+            same_ids = has_ids and choice.traits.vocabulary == link.profile.fingerprint
+            if same_ids and table.recountable and link.profile.tokenizes:
+                if table.atomic or splitter.thinking or not exact:
+                    await link.resolve(lambda: choice.recount(table))
                 return
-            if not choice.thought or (exact and not choice.stream.has_ids):
+            if not choice.thought or (exact and not choice.traits.has_ids):
                 return
             if not self.causes:  # a cut has counted already
                 splitter.thinking_tokens = len(await link.tokenizer.encode(choice.thought.decode()))
@@ -167,7 +167,7 @@ class Track:
         """Of what the choice has read and the gate has held, less any end-of-turn token."""
         choice, held = self.choice, self.gate.held
         ended = bool(held) and held[-1].end_of_turn
-        if choice.stream.has_ids:
+        if choice.traits.has_ids:
             ids = [*choice.ids, *(token for step in held for token in step.ids or ())]
         elif self._leg_ids is not None:
             ids, self._leg_ids = [*choice.ids, *self._leg_ids], None
@@ -181,22 +181,22 @@ class Track:
 
     async def _ids_from_text(self, link: Link) -> list[int]:
         """These need not be the tokens that the model chose, so the counts become estimates."""
-        choice, grammar = self.choice, link.profile.grammar
+        choice, table = self.choice, link.profile.table
         self.estimated = True
-        choice.learn_ids(await link.encode_marked(choice.reader.said_in(grammar), grammar))
-        held = "".join(grammar.mark(step.thinking + step.text) for step in self.gate.held)
-        return [*choice.ids, *await link.encode_marked(held, grammar)]
+        choice.learn_ids(await link.encode_marked(choice.reader.said_in(table), table))
+        held = "".join(table.mark(step.thinking + step.text) for step in self.gate.held)
+        return [*choice.ids, *await link.encode_marked(held, table)]
 
     async def _catch_up(self, link: Link, ids: list[int]) -> None:
         """From here to the next leg, the steps are ours: their ids are known, and every marker has its text."""
-        choice, held, grammar = self.choice, self.gate.held, link.profile.grammar
-        ours = Stream(
-            Evidence.IDS, link.spellings, True, printed=set(grammar.by_id), vocabulary=link.profile.fingerprint
+        choice, held, table = self.choice, self.gate.held, link.profile.table
+        ours = StreamTraits(
+            Evidence.IDS, link.token_text, True, printed=set(table.by_id), vocabulary=link.profile.fingerprint
         )
-        await self.attach(link, ours, grammar)
-        step = await link.resolve(lambda: cuts.catch_up(choice, ids, held, grammar, link.spellings))
+        await self.attach(link, ours, table)
+        step = await link.resolve(lambda: cuts.catch_up(choice, ids, held, table, link.token_text))
         await link.resolve(lambda: self._read(step))
-        await link.resolve(lambda: choice.recount(grammar))
+        await link.resolve(lambda: choice.recount(table))
 
     async def _write_closing(
         self, link: Link, plan: Plan, room: Callable[[], int | None], *, over: bool, stopped_at_closer: bool
@@ -224,8 +224,8 @@ class Track:
         """Writes text of our own. If that would end the choice, optional text is left out instead."""
         if not marked or self.choice.finish:
             return
-        grammar = link.profile.grammar
-        ids, text = await link.encode_own(marked, grammar), marked.translate(grammar.names)
+        table = link.profile.table
+        ids, text = await link.encode_own(marked, table), marked.translate(table.names)
         stops = engine_stops(plan.request.body)
         met: list[str | int] = [
             *(stop for stop in stops if stop in text),
@@ -237,4 +237,4 @@ class Track:
             await self.finish(link, "stop" if met else "length", met[0] if met else None)
             return
         logprobs = bool(plan.request.body.get("logprobs"))
-        await link.resolve(lambda: self._read(cuts.inserted(ids, text, link.spellings, logprobs=logprobs, cut=cut)))
+        await link.resolve(lambda: self._read(cuts.inserted(ids, text, link.token_text, logprobs=logprobs, cut=cut)))

@@ -6,8 +6,8 @@ import time
 
 from aiohttp import web
 
-from middleware.events import Json
-from middleware.writer import DONE, frame
+from middleware.apis.chat.encode import DONE, frame
+from middleware.types import Json
 
 MODEL = "demo"
 QUESTION = "Which tag ends your thinking?"

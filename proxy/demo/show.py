@@ -5,7 +5,7 @@ import json
 import aiohttp
 import click
 
-from middleware.events import Json
+from middleware.types import Json
 from proxy import config, logs, server
 from proxy.app import create_app
 from proxy.demo.engine import MODEL, QUESTION, create_engine

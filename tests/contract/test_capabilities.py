@@ -7,7 +7,7 @@ from aiohttp import web
 
 from backends.efforts import real_levels
 from backends.template import Prompt
-from middleware.switches import EFFORTS
+from middleware.request.switches import EFFORTS
 from tests.support.harness import (
     CHAT,
     SCHEMA,

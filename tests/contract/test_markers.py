@@ -5,14 +5,14 @@ import itertools
 
 import pytest
 
-from middleware.choice import Choice
-from middleware.events import Evidence, Step
-from middleware.grammar import Grammar, Reading
-from middleware.journal import Journal, JournaledChoice, Replay
-from middleware.readers import Stream
-from middleware.request import View
-from middleware.spelling import Spellings, Unspelled
-from middleware.splitter import Splitter
+from middleware.formats.table import MarkerTable, Reading
+from middleware.output.choice import Choice
+from middleware.output.journal import Journal, JournaledChoice, Replay
+from middleware.request.model import View
+from middleware.split.readers import StreamTraits
+from middleware.split.splitter import Splitter
+from middleware.split.token_text import NeedsText, TokenText
+from middleware.steps import Evidence, Step
 from proxy import catalogue
 from tests.contract.test_failover import pair
 from tests.core.test_batching import OPENINGS, steps_of
@@ -30,10 +30,10 @@ class Output:
 
     def __init__(self, format=THINK, evidence=Evidence.IDS, *, tools=True, view=None, stops=(), journal=None):
         whole = [tag for tag in format.tags if not any(part in tag and part != tag for part in format.tokens)]
-        self.tokenizer, self.spellings = Tokenizer(added=whole), Spellings({})
-        self.grammar = Grammar(format, {} if evidence is Evidence.TEXT else self.tokenizer.ids)
-        self.stream = Stream(evidence, self.spellings, evidence in (Evidence.IDS, Evidence.ENGINE))
-        options = 0, Splitter.new(self.grammar, reading=Reading(tools)), self.stream, view or View(), None, 0, stops
+        self.tokenizer, self.token_text = Tokenizer(added=whole), TokenText({})
+        self.table = MarkerTable(format, {} if evidence is Evidence.TEXT else self.tokenizer.ids)
+        self.stream = StreamTraits(evidence, self.token_text, evidence in (Evidence.IDS, Evidence.ENGINE))
+        options = 0, Splitter.new(self.table, reading=Reading(tools)), self.stream, view or View(), None, 0, stops
         self.choice = JournaledChoice(journal, *options) if journal else Choice(*options)
         self.deltas, self.ids = [], []
 
@@ -41,9 +41,9 @@ class Output:
         while True:
             try:
                 return call(*arguments)
-            except Unspelled as need:
+            except NeedsText as need:
                 for run in need.runs:
-                    self.spellings.record(run, self.tokenizer.decode(run))
+                    self.token_text.record(run, self.tokenizer.decode(run))
 
     def read(self, steps):
         for step in steps:
@@ -71,14 +71,14 @@ class Output:
 
     def cut_after(self, script):
         """Reads `script` and the proxy's own closer, and then begins another leg."""
-        ours = Stream(Evidence.IDS, self.spellings, True, printed=set(self.tokenizer.names))
-        exact = Grammar(self.grammar.format, self.tokenizer.ids)
+        ours = StreamTraits(Evidence.IDS, self.token_text, True, printed=set(self.tokenizer.names))
+        exact = MarkerTable(self.table.format, self.tokenizer.ids)
         self.choice.attach(ours, exact)
         closer = self.choice.reader.splitter.handover().translate(exact.names)
         for text in (script, closer):
             self.ids += (ids := self.tokenizer.script(text))
             self.read([Step(text=text, ids=ids, tokens=len(ids), cut=text is closer)])
-        self.choice.attach(self.stream, self.grammar)
+        self.choice.attach(self.stream, self.table)
         return self
 
     @property
@@ -90,7 +90,7 @@ class Output:
         """The count as the proxy settles it at the end."""
         if not self.choice.reader.splitter.exact or self.stream.evidence is Evidence.TEXT:
             self.choice.learn_ids(self.ids)
-            self.resolve(self.choice.recount, Grammar(self.grammar.format, self.tokenizer.ids))
+            self.resolve(self.choice.recount, MarkerTable(self.table.format, self.tokenizer.ids))
         return self.choice.thinking_tokens
 
 
@@ -151,7 +151,7 @@ def replayed(output, entries):
         return output.choice
 
     output.deltas.clear()
-    replay = Replay(entries, THINK, output.spellings, begin, lambda _, deltas: output.deltas.extend(deltas))
+    replay = Replay(entries, THINK, output.token_text, begin, lambda _, deltas: output.deltas.extend(deltas))
     output.resolve(replay.run)
     return output
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from middleware.controls import Wishes, read_wishes
 from middleware.errors import ApiError
-from middleware.request import parse
-from middleware.returned import gathered
+from middleware.request.controls import Controls, read_controls
+from middleware.request.model import parse
+from middleware.request.returned import gathered
 from tests.support.harness import (
     CHAT,
     JSON_SUM,
@@ -132,7 +132,7 @@ SPELLINGS = [
 @pytest.mark.parametrize(("meaning", "bodies"), SPELLINGS)
 def test_every_spelling_has_its_meaning(meaning, bodies):
     for body in bodies:
-        assert {name: getattr(read_wishes(body), name) for name in meaning} == meaning, body
+        assert {name: getattr(read_controls(body), name) for name in meaning} == meaning, body
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_every_spelling_has_its_meaning(meaning, bodies):
     ],
 )
 def test_a_rare_spelling_yields_to_a_common_one_and_is_never_refused(common, rare):
-    assert parsed(**common, **rare).wishes == parsed(**common).wishes
+    assert parsed(**common, **rare).controls == parsed(**common).controls
 
 
 def test_any_field_that_hides_the_thinking_wins():
@@ -157,7 +157,7 @@ def test_a_budget_is_applied_by_the_proxy_or_by_the_callers_processor_but_not_bo
     params = {"thinking_budget": 8, "other": 1}
     assert parsed(custom_params=params).body["custom_params"] == {"other": 1}
     request = parsed(custom_params=params, custom_logit_processor="code")
-    assert (request.body["custom_params"], request.wishes) == (params, Wishes())
+    assert (request.body["custom_params"], request.controls) == (params, Controls())
 
 
 async def test_a_byte_order_mark_a_trailing_slash_and_guarded_defaults(log):

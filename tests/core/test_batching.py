@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.sse import EventReader
-from middleware.choice import Choice
-from middleware.events import Evidence, Step
-from middleware.formats import Format
-from middleware.grammar import Grammar, Reading
-from middleware.readers import Stream
-from middleware.request import View
-from middleware.spelling import Spellings, Unspelled
-from middleware.splitter import Splitter
+from middleware.formats.schema import Format
+from middleware.formats.table import MarkerTable, Reading
+from middleware.output.choice import Choice
+from middleware.request.model import View
+from middleware.split.readers import StreamTraits
+from middleware.split.splitter import Splitter
+from middleware.split.token_text import NeedsText, TokenText
+from middleware.steps import Evidence, Step
 from proxy import catalogue
 from tests.support.scripted import Tokenizer
 
@@ -60,25 +60,25 @@ def steps_of(tokenizer, ids, batches, evidence, lag=0, skip_special=False):
 def split(format, tokenizer, script, batches, evidence, tools=True, **options):
     """Returns the thinking, the answer, the calls and the settled count."""
     ids = [*tokenizer.script(script), tokenizer.add("<|stop|>", special=True)]
-    spellings = Spellings({})
+    token_text = TokenText({})
 
     def resolve(call, *arguments):
         while True:
             try:
                 return call(*arguments)
-            except Unspelled as need:
+            except NeedsText as need:
                 for run in need.runs:
-                    spellings.record(run, tokenizer.decode(run))
+                    token_text.record(run, tokenizer.decode(run))
 
-    grammar = Grammar(format, {} if evidence is Evidence.TEXT else tokenizer.ids)
-    stream = Stream(evidence, spellings, evidence is Evidence.IDS, lagging=bool(options.get("lag")))
-    choice = Choice(0, Splitter.new(grammar, reading=Reading(tools)), stream, View(ids=True))
+    table = MarkerTable(format, {} if evidence is Evidence.TEXT else tokenizer.ids)
+    stream = StreamTraits(evidence, token_text, evidence is Evidence.IDS, lagging=bool(options.get("lag")))
+    choice = Choice(0, Splitter.new(table, reading=Reading(tools)), stream, View(ids=True))
     deltas = [d for step in steps_of(tokenizer, ids, batches, evidence, **options) for d in resolve(choice.read, step)]
     if evidence is Evidence.IDS:
         assert [token for delta in deltas for token in delta.ids] == ids
     if not choice.reader.splitter.exact or evidence is Evidence.TEXT:
         choice.learn_ids(ids)
-        resolve(choice.recount, grammar)
+        resolve(choice.recount, table)
     thinking, answer = ("".join(d.text for d in deltas if d.thinking == side) for side in (True, False))
     calls = [call["function"] for delta in deltas for call in delta.tool_calls]
     return thinking, answer, "".join(f"{c.get('name', '')}{c['arguments']}" for c in calls), choice.thinking_tokens

@@ -11,8 +11,8 @@ import pytest
 from backends.chunks import ChunkReader
 from backends.sse import EventReader
 from middleware.errors import ApiError
-from middleware.grammar import Grammar, is_symbol
-from middleware.splitter import MAX_HEADER, Splitter
+from middleware.formats.table import MarkerTable, is_symbol
+from middleware.split.splitter import MAX_HEADER, Splitter
 from proxy import catalogue
 from tests.support import captures
 from tests.support.harness import (
@@ -108,7 +108,7 @@ def test_an_event_of_short_lines_takes_no_more_memory_than_its_bytes():
 def test_the_splitter_places_every_token_and_holds_little(format):
     rng = random.Random(format.name)
     for _ in range(30 * ROUNDS):
-        grammar = Grammar(format, {tag: n for n, tag in enumerate(format.tags) if rng.random() < 0.6})
+        table = MarkerTable(format, {tag: n for n, tag in enumerate(format.tags) if rng.random() < 0.6})
         parts = [
             *format.markers,
             *(m[: rng.randrange(len(m))] for m in format.markers),
@@ -118,9 +118,9 @@ def test_the_splitter_places_every_token_and_holds_little(format):
             "to=f",
             "a" * 99,
         ]
-        splitter, spans, pieces = Splitter.new(grammar), [], rng.choices(parts, k=60)
+        splitter, spans, pieces = Splitter.new(table), [], rng.choices(parts, k=60)
         for piece in pieces:
-            splitter.push(grammar.mark(piece), 1, spans)
+            splitter.push(table.mark(piece), 1, spans)
             assert len(splitter.held) < 128 and len(splitter.header) <= MAX_HEADER + 128
         splitter.finish(spans)
         assert sum(span.tokens for span in spans) == len(pieces)

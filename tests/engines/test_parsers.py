@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import pytest
 
-from middleware.events import Channel
-from middleware.grammar import Grammar, any_of
-from middleware.prompt import continue_with
-from middleware.splitter import Splitter
+from middleware.formats.table import MarkerTable, any_of
+from middleware.split.splitter import Splitter
+from middleware.split.start import continue_with
+from middleware.steps import Channel
 from proxy import catalogue
 from tests.engines.rig import ENGINES, engine_python
 
@@ -414,10 +414,10 @@ EVERY_CASE = [(engine, parser, case) for (engine, parser), sample in SAMPLES.ite
 
 def our_split(format, sample, output):
     """Feeds the splitter token by token: the sample's own tokens, and one for each other character."""
-    grammar = Grammar(format, {token: n for n, token in enumerate(sample.tokens)})
-    splitter, spans = continue_with(Splitter.new(grammar), sample.prompt), []
+    table = MarkerTable(format, {token: n for n, token in enumerate(sample.tokens)})
+    splitter, spans = continue_with(Splitter.new(table), sample.prompt), []
     for piece in re.findall(f"{any_of(sample.tokens)}|.", output, re.DOTALL):
-        splitter.push(grammar.mark(piece), 1, spans)
+        splitter.push(table.mark(piece), 1, spans)
     splitter.finish(spans)
 
     text, calls = dict.fromkeys(Channel, ""), []

@@ -4,9 +4,9 @@ import gc
 
 import pytest
 
-from middleware.choice import Choice
-from middleware.fold import Fold
-from middleware.request import ChatRequest
+from middleware.apis.chat.fold import Fold
+from middleware.output.choice import Choice
+from middleware.request.model import Request
 from tests.support.harness import CHAT, chat_body, scripted, until
 
 REQUESTS = {
@@ -19,7 +19,7 @@ REQUESTS = {
 
 
 def alive():
-    return [each for each in gc.get_objects() if type(each) in (ChatRequest, Choice, Fold)]
+    return [each for each in gc.get_objects() if type(each) in (Request, Choice, Fold)]
 
 
 @pytest.fixture

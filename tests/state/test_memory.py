@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from backends.profile import Profile
-from middleware.history import moved_to
+from middleware.request.history import moved_to
 from state.connection import Connection
 from state.local import LocalStore
 from state.remote import RedisStore

@@ -1,0 +1,1 @@
+"""Implements the Chat Completions API."""

@@ -1,0 +1,1 @@
+"""Describes, as data, how each model family marks its thinking."""

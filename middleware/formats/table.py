@@ -1,0 +1,190 @@
+"""A format, compiled against one model's vocabulary into the splitter's table of states.
+
+A marker's tag that is a token of its own is an *atom*. Before the splitter sees any text, each real atom
+is replaced by a lone surrogate, which decoded text can never hold. Matching markers is then plain text
+matching, and a tag that the model spelled from ordinary tokens cannot match.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from middleware.formats.schema import Format
+from middleware.steps import Channel
+
+_FIRST_SYMBOL, _LAST_SYMBOL = "\ud800", "\udfff"
+_NOTHING = "(?!)"
+# Text that might be the name of a token, of this format or not.
+TAG = re.compile(r"(<[^<>\s]{1,64}>|\[/?[A-Z_]{1,64}\])")
+
+
+class Atom(NamedTuple):
+    id: int
+    text: str
+    symbol: str
+
+
+class Move(NamedTuple):
+    target: str | None  # None: wherever the header routes the message
+    keep: bool = False  # the marker stays in the text that follows it
+    pair: int = 0  # of an opener: its place among the format's openers
+    irregular: bool = False  # an engine's own parser may not make this move
+
+
+class Reading(NamedTuple):
+    """What, besides the format, decides how one choice's output is read."""
+
+    tools: bool = True  # the request has tools, so a tool opener ends the thinking
+    legacy: bool = False  # the rules of a journal that names none: the thinking begins again only with `reopen`
+    atom_led: bool = False  # markers that begin with ordinary text are ignored, so ids can be read without their text
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    name: str
+    channel: Channel
+    moves: Mapping[str, Move]
+    otherwise: str | None  # where the first text other than whitespace leads
+    alert: re.Pattern[str]  # a character that could begin a marker
+    markers: re.Pattern[str]
+    markers_or_partial: re.Pattern[str]  # also the beginning of a marker, at the end of the text
+    scans_text: bool  # some marker begins with ordinary text
+
+
+class _Row(NamedTuple):
+    """A state before it is compiled. Its markers are plain text."""
+
+    name: str
+    channel: Channel
+    moves: Mapping[str, Move]
+    otherwise: str | None = None
+
+
+def is_symbol(character: str) -> bool:
+    return _FIRST_SYMBOL <= character <= _LAST_SYMBOL
+
+
+def any_of(strings: Iterable[str]) -> str:
+    """A regular expression for the longest of `strings` that matches."""
+    return "|".join(map(re.escape, sorted(set(strings), key=len, reverse=True))) or _NOTHING
+
+
+class MarkerTable:
+    """With no format, everything is the answer. With no token ids, markers are matched as text."""
+
+    def __init__(self, format: Format | None, token_ids: Mapping[str, int]) -> None:
+        self.format = format
+        tags = [tag for tag in format.tags if tag in token_ids] if format and not format.spelled else []
+        atoms = [Atom(token_ids[tag], tag, chr(ord(_FIRST_SYMBOL) + n)) for n, tag in enumerate(tags)]
+        self.by_id = {atom.id: atom for atom in atoms}
+        self.by_text = {atom.text: atom for atom in atoms}
+        self.names = {ord(atom.symbol): atom.text for atom in atoms}
+        self.atom_texts = re.compile(any_of(tags))
+
+        tool_openers = "".join(self.mark(marker) for marker in format.tool_start) if format else ""
+        self.tool_ids = frozenset(atom.id for atom in atoms if atom.symbol in tool_openers)
+        # The last atom of each marker after which thinking may begin.
+        openers = [self.mark(marker) for marker in format.start + format.header_end] if format else []
+        last_symbols = {symbols[-1] for opener in openers if (symbols := list(filter(is_symbol, opener)))}
+        self.opening_ids = frozenset(atom.id for atom in atoms if atom.symbol in last_symbols)
+        self._tables: dict[Reading, dict[str, State]] = {}
+        self.initial = "plain" if format is None else "header" if format.routed else "start"
+
+        # Ids alone show where the thinking begins and ends.
+        delimiters = [*self.in_use(format.start), *self.in_use(format.end)] if format else []
+        self.atomic = bool(delimiters) and all(marker in self.by_text for marker in delimiters)
+        # Markers can be found from ids: decoding a few at a time would break a character that spans tokens.
+        self.recountable = format is not None and all(
+            self.atom_texts.sub("", marker).isascii() for marker in format.start + format.end + format.header_end
+        )
+
+    def mark(self, text: str) -> str:
+        """Takes every tag in `text` for the real token."""
+        return self.atom_texts.sub(lambda tag: self.by_text[tag.group()].symbol, text)
+
+    def in_use(self, markers: tuple[str, ...]) -> Sequence[str]:
+        """Of a marker's variants, those that the vocabulary has tokens for, if any."""
+        return self._with_atoms(markers) or markers
+
+    def states(self, reading: Reading) -> Mapping[str, State]:
+        """Returns the states by name. Every reading has the same names."""
+        if reading not in self._tables:
+            rows = [_Row("plain", Channel.ANSWER, {})]
+            if self.format:
+                rows += self._routed(self.format) if self.format.routed else self._delimited(self.format, reading)
+            self._tables[reading] = {row.name: self._compile(row, reading) for row in rows}
+        return self._tables[reading]
+
+    def _delimited(self, format: Format, reading: Reading) -> list[_Row]:
+        closed = "answer" if reading.legacy and not format.answer_start else "closed"
+        opens = {marker: Move("thinking", pair=n) for n, marker in enumerate(self.in_use(format.start))}
+        closes = dict.fromkeys(self.in_use(format.end), Move(closed))
+        wraps = dict.fromkeys(self.in_use(format.answer_start), Move("wrapping"))
+        unwraps = dict.fromkeys(self.in_use(format.answer_end), Move("unwrapped"))
+        # A format lists the tool openers of several families. The vocabulary shows which is this model's.
+        openers = self._with_atoms(format.tool_start) if self._with_atoms(format.end) else format.tool_start
+        calls = dict.fromkeys(openers if reading.tools else (), Move("answer", keep=True))
+        reopens = opens if format.reopen else {}
+        rewraps = dict.fromkeys(wraps, Move("wrapped"))
+        # Out of place, only a wrapper that is a token counts: a model can muse about "<answer>" in text.
+        strays = {marker: move for marker, move in (rewraps | unwraps).items() if self._with_atoms((marker,))}
+        leaves = {**strays, **calls, **closes}
+        # A reply may begin with a stray closer, but one that is a phrase could begin any answer.
+        tags = {marker: move for marker, move in closes.items() if " " not in marker}
+        # Until the answer has begun, an opener begins the thinking again, and a further closer is dropped.
+        again = {marker: move._replace(irregular=True) for marker, move in (tags | opens).items()}
+        if reading.legacy:
+            again = reopens
+
+        # After a cut, the model may finish its thought and write the closer itself. That one closer is dropped.
+        # A model that first writes an opener or a call is past its thought, so any closer after that is text.
+        inside_wrapper = any(marker in (format.handover or "") for marker in format.answer_start)
+        answer, ends = ("wrapped", unwraps) if inside_wrapper else ("answer", strays)
+        quotes = dict.fromkeys(opens, Move(answer, keep=True))
+        recloses = dict.fromkeys(closes, Move("reclosed"))
+        return [
+            _Row("start", Channel.ANSWER, {**strays, **wraps, **tags, **opens}, otherwise="answer"),
+            _Row("opened", Channel.THINKING, {**opens, **leaves}, otherwise="thinking"),
+            _Row("thinking", Channel.THINKING, leaves),
+            _Row("closed", Channel.ANSWER, {**strays, **wraps, **again}, otherwise="answer"),
+            _Row("wrapping", Channel.ANSWER, {**unwraps, **again}, otherwise="wrapped"),
+            _Row("wrapped", Channel.ANSWER, {**unwraps, **reopens}),
+            _Row("unwrapped", Channel.ANSWER, {**unwraps, **rewraps, **reopens}),
+            _Row("answer", Channel.ANSWER, {**strays, **reopens}),
+            _Row("cut", Channel.ANSWER, {**ends, **wraps, **recloses, **again}, otherwise="overrun"),
+            _Row("overrun", Channel.ANSWER, {**ends, **calls, **quotes, **reopens, **recloses}),
+            _Row("reclosed", Channel.ANSWER, {**ends, **rewraps, **reopens, **recloses}, otherwise=answer),
+        ]
+
+    def _with_atoms(self, markers: tuple[str, ...]) -> list[str]:
+        return [marker for marker in markers if self.mark(marker) != marker]
+
+    def _routed(self, format: Format) -> list[_Row]:
+        ends = dict.fromkeys(format.message_end, Move("header"))
+        starts = dict.fromkeys(format.message_start, Move("header", keep=True))
+        restarts = {marker: move for marker, move in starts.items() if not marker.endswith(format.header_end)}
+        routes = dict.fromkeys(format.header_end, Move(None))
+        return [
+            _Row("header", Channel.MARKUP, {**restarts, **ends, **routes}),
+            _Row("thinking", Channel.THINKING, {**starts, **ends}),
+            _Row("answer", Channel.ANSWER, {**starts, **ends}),
+            _Row("tool", Channel.TOOL, {**starts, **ends}),
+        ]
+
+    def _compile(self, row: _Row, reading: Reading) -> State:
+        marked = {self.mark(marker): move for marker, move in row.moves.items()}
+        if reading.atom_led:
+            marked = {marker: move for marker, move in marked.items() if is_symbol(marker[0])}
+        firsts = {marker[0] for marker in marked}
+        partials = (marker[:n] for marker in marked for n in range(1, len(marker)))
+        return State(
+            row.name,
+            row.channel,
+            marked,
+            row.otherwise,
+            alert=re.compile(f"[{re.escape(''.join(firsts))}{_FIRST_SYMBOL}-{_LAST_SYMBOL}]"),
+            markers=re.compile(any_of(marked)),
+            markers_or_partial=re.compile(rf"(?P<partial>(?:{any_of(partials)})\Z)|{any_of(marked)}"),
+            scans_text=not all(map(is_symbol, firsts)),
+        )

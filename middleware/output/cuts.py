@@ -1,0 +1,158 @@
+"""Where to cut a choice's tokens, and what text the cut leaves to show. Any of these may raise `NeedsText`."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from middleware.formats.table import MarkerTable, any_of
+from middleware.output.choice import Choice
+from middleware.output.gate import Gate, GateRules
+from middleware.output.stops import Hit
+from middleware.split.recount import recount
+from middleware.split.splitter import Splitter
+from middleware.split.token_text import BROKEN, TokenText, shown_length
+from middleware.steps import Channel, Step, logprob_entry
+from middleware.types import Json
+
+_CHARACTER = 4  # tokens, at most
+_OVERLAP = 32
+_SEARCHED = 16  # places to try for a cut, for each question to the engine
+_STOPS = (".", "!", "?")
+_FULL_ENDS = ("\n", "\u3002", "\uff01", "\uff1f")  # a newline, and the stops of Chinese and Japanese
+_PUNCTUATION = re.compile(any_of(_STOPS + _FULL_ENDS))
+
+
+class Place(NamedTuple):
+    keep: int  # how many ids
+    over: bool = False  # the thinking has passed its limit
+    goes_on: bool = False  # the thinking has neither passed its limit nor ended: the stream's evidence was too coarse
+
+
+def place(choice: Choice, ids: Sequence[int], gate: Gate, table: MarkerTable, token_text: TokenText) -> Place:
+    """Returns how many of `ids` to keep: up to the limit, or else up to the answer."""
+    rules = gate.rules
+    spans = recount(choice.start.on(table), ids, False, token_text)
+    channels = [span.channel for span in spans for _ in range(span.tokens)]
+    thinking = [at for at, channel in enumerate(channels) if channel is Channel.THINKING]
+    over = rules.limit is not None and len(thinking) > rules.limit
+    goes_on = not over and channels[-1:] == [Channel.THINKING] and not gate.held[-1].finish
+    if over:
+        keep = _at_limit(choice, ids, thinking, rules, token_text)
+    elif goes_on and rules.earliest_cut < (rules.limit or 0) and len(thinking) > max(rules.earliest_cut, 1):
+        keep = thinking[max(rules.earliest_cut, 1)]  # the cut that may follow must still be able to back up
+    else:
+        keep = after_thinking = max(thinking[-1] + 1 if thinking else 0, choice.tokens)
+        while keep < len(channels) and channels[keep] is Channel.MARKUP:
+            keep += 1
+        if channels[keep : keep + 1] == [Channel.TOOL]:
+            keep = after_thinking
+    return Place(max(whole_characters(ids, keep, token_text), choice.tokens), over, goes_on)
+
+
+def _at_limit(choice: Choice, ids: Sequence[int], thinking: list[int], rules: GateRules, token_text: TokenText) -> int:
+    """Returns how many ids to keep of thinking that has passed its limit. `thinking` has the places of its tokens."""
+    limit = rules.limit or 0
+    shown = min(bisect_left(thinking, choice.tokens), limit)
+    most = limit
+    if rules.wrap_up and rules.wrap_up <= limit - shown:
+        most -= rules.wrap_up
+    elif 0 < rules.newlines < limit and not token_text.of([ids[thinking[limit - 1]]])[0].endswith("\n"):
+        most = max(limit - rules.newlines, shown)
+    if rules.leeway:
+        least = max(limit - rules.wrap_up - rules.leeway, shown, 1)
+        for end in range(most, least - 1, -_SEARCHED):
+            ends = thinking[max(end - _SEARCHED + 1, least) : end + 1]
+            if (found := _last_sentence_end(ids, ends, token_text)) is not None:
+                return found
+    return thinking[most]
+
+
+def _last_sentence_end(ids: Sequence[int], places: list[int], token_text: TokenText) -> int | None:
+    """Returns the last of `places` that follows the end of a line or sentence."""
+    if not _PUNCTUATION.search(token_text.of(ids[max(places[0] - _CHARACTER, 0) : places[-1]])[0]):
+        return None
+    texts = token_text.of(*(run for at in places for run in (ids[max(at - _CHARACTER, 0) : at], ids[at : at + 1])))
+    for at, before, after in reversed(list(zip(places, texts[::2], texts[1::2], strict=True))):
+        # A full stop inside a number or a name ends nothing.
+        if before.endswith(_FULL_ENDS) or (before.endswith(_STOPS) and after[:1].isspace()):
+            return at
+    return None
+
+
+class Closing(NamedTuple):
+    """The marked text with which the proxy ends the thinking."""
+
+    before: str  # newlines, which are tokens of the thinking
+    marker: str
+    after: str
+
+
+def closing(splitter: Splitter, newlines: tuple[str, str], *, tools: bool = False) -> Closing:
+    """`newlines` are those that the template writes around its closer. A format's own `handover` overrides them."""
+    marker, format = splitter.handover(tools=tools), splitter.table.format
+    if not (format and format.handover):
+        return Closing(newlines[0], marker, newlines[1])
+    rest = marker.lstrip("\n")
+    return Closing(marker.removesuffix(rest), rest, "")
+
+
+def last_words(wrap_up: str, closing: Closing) -> str:
+    """Returns the operator's phrase, ended as the template ends thinking."""
+    return wrap_up + closing.before if wrap_up and not wrap_up.endswith("\n") else wrap_up
+
+
+def whole_characters(ids: Sequence[int], keep: int, token_text: TokenText) -> int:
+    """Backs up to a point that ends a character as well as a token."""
+    ends = range(keep, max(keep - _CHARACTER, -1), -1)
+    texts = token_text.of(*(ids[max(end - _CHARACTER, 0) : end] for end in ends))
+    return next((end for end, text in zip(ends, texts, strict=True) if not text.endswith(BROKEN)), keep)
+
+
+def catch_up(choice: Choice, ids: Sequence[int], held: list[Step], table: MarkerTable, token_text: TokenText) -> Step:
+    """The step that takes the choice from what it has read to the end of `ids`."""
+    read = min(choice.tokens, len(ids))
+    window = range(max(read - _OVERLAP, 0), read)
+    start = max((at + 1 for at in window if ids[at] in table.by_id), default=window.start)
+    before, whole = token_text.of(ids[start:read], ids[start:])
+    # The engine may have kept back the end of `before`: part of a character, or what might begin a stop string.
+    shown = bytes(choice.reader.said[-_OVERLAP:]).decode(errors="ignore")
+    before = before.rstrip(BROKEN) if whole[: len(before)] != before else before
+    given = shown_length(before, shown)
+
+    logprobs: list[Json | None] = []
+    for step in held:
+        entries = step.logprobs or []
+        late = max(len(entries) - step.tokens, 0)
+        logprobs[max(len(logprobs) - late, 0) :] = [*[None] * (step.tokens - len(entries)), *entries]
+    kept = [entry for entry in logprobs[: len(ids) - read] if entry]
+    return Step(text=whole[given:], tokens=len(ids) - read, ids=ids[read:], logprobs=kept)
+
+
+def inserted(ids: Sequence[int], text: str, token_text: TokenText, *, logprobs: bool, cut: bool) -> Step:
+    """Tokens of our own, which were certain."""
+    step = Step(text=text, tokens=len(ids), ids=ids, cut=cut)
+    if logprobs:
+        texts = token_text.of(*([token] for token in ids))
+        step.logprobs = [{**logprob_entry(token, 0.0), "top_logprobs": []} for token in texts]
+    return step
+
+
+def past_stop(ids: Sequence[int], hit: Hit, token_text: TokenText) -> int:
+    """How many tokens at the end of `ids` came wholly after the stop string."""
+    if hit.tokens < 2:
+        return 0
+    start = max(len(ids) - hit.tokens - len(hit.stop.encode()), 0)  # no token is shorter than a byte
+    earlier, *texts = token_text.of(*(ids[start : len(ids) - dropped] for dropped in range(hit.tokens, -1, -1)))
+    more = [text.count(hit.stop) > earlier.count(hit.stop) for text in texts]
+    return hit.tokens - 1 - more.index(True) if True in more else 0
+
+
+def before_unseen_call(choice: Choice, table: MarkerTable) -> int:
+    """How many ids to keep if the last step ran on into a call, of which the engine's parser has shown nothing."""
+    openers = "".join(table.format.tool_start) if table.format else ""
+    for at in range(max(len(choice.ids) - _OVERLAP, 0), len(choice.ids)):
+        atom = table.by_id.get(choice.ids[at])
+        if atom and atom.text in openers and atom.text not in choice.reader.text().translate(table.names):
+            return at
+    return len(choice.ids)

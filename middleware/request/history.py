@@ -1,0 +1,42 @@
+"""The places in an assistant's message where templates read its earlier thinking."""
+
+from typing import Literal
+
+from middleware.request.model import text_of
+from middleware.types import Json
+
+HistoryField = Literal["reasoning_content", "thinking", "tool_plan", "content[].thinking", "content.blocks"]
+
+
+def with_thinking(field: HistoryField, message: Json, thinking: str) -> Json:
+    message = {**message, "reasoning_content": thinking, "reasoning": thinking}
+    text = text_of(message)
+    if field == "content[].thinking":
+        parts = [{"type": "thinking", "thinking": thinking}, *([{"type": "text", "text": text}] if text else [])]
+        return {**message, "content": parts}
+    if field == "content.blocks":
+        blocks = [{"type": "thoughts", "text": thinking}, *([{"type": "response", "text": text}] if text else [])]
+        return {**message, "content": {"blocks": blocks}}
+    if field == "thinking" and text and message.get("tool_calls"):
+        return message  # gpt-oss's template refuses a call that has both
+    return {**message, field: thinking}
+
+
+def moved_to(field: HistoryField, message: Json) -> Json:
+    """Puts thinking that the client sent under the usual names where this template reads it."""
+    thinking = message.get("reasoning_content")
+    content = message.get("content") or ""
+    plain = isinstance(content, str) or (isinstance(content, list) and all(map(_is_text, content)))
+    if (
+        message.get("role") == "assistant"
+        and thinking
+        and isinstance(thinking, str)
+        and plain
+        and not message.get(field)
+    ):
+        return with_thinking(field, message, thinking)
+    return message
+
+
+def _is_text(part: object) -> bool:
+    return isinstance(part, str) or (isinstance(part, dict) and part.get("type") == "text")

@@ -1,0 +1,1 @@
+"""Splits a model's raw output into thinking, answer and tool calls."""

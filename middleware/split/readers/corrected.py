@@ -1,0 +1,166 @@
+"""Corrects an engine's own reasoning parser where a marker stands in an odd place."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+from middleware.split.readers.base import Reader, StreamTraits
+from middleware.split.readers.decoding import DecodingReader
+from middleware.split.readers.engine import EngineReader
+from middleware.split.readers.ids import IdReader
+from middleware.split.readers.refilled import RefilledReader
+from middleware.split.readers.rereading import History
+from middleware.split.splitter import Splitter
+from middleware.steps import Channel, Span, Step
+
+_AFTER_CUT = ("cut", "overrun", "reclosed")
+
+
+class CorrectedReader(EngineReader):
+    """Believes the engine's split until the engine is likely to get it wrong, and from then on splits by itself.
+
+    Engines' parsers leave a second thought in the answer, pass on a closer that follows a cut, and end the thinking
+    at a tool opener even if there are no tools. Some miss the thinking altogether. From such a step on, the work
+    goes to a reader of raw output.
+    """
+
+    def __init__(self, splitter: Splitter, traits: StreamTraits, said: bytearray) -> None:
+        super().__init__(splitter, traits, said)
+        format, state = splitter.table.format, splitter.state.name
+        self._corrects = bool(format and not (format.routed or format.engine_only or splitter.reading.legacy))
+        self._raw: Reader | None = None
+        self._run = array("I")  # ordinary ids since the last atom
+        self._run_bytes = 0  # the length of the text that the engine has sent for them
+        table = splitter.table
+        ends = table.in_use(format.end) if format else ()
+        closers = frozenset(table.by_text[end].id for end in ends if end in table.by_text)
+        # Where ids alone do not show the markers, a correction reads the stream again from its start.
+        may_reread = self._corrects and traits.has_ids and closers and not (self._by_ids or self._reading.tools)
+        self._history = History(splitter, said, closers) if may_reread and not traits.lagging else None
+        self._answered = not (splitter.thinking or splitter.undecided)
+        if self._corrects and traits.has_ids and (state in _AFTER_CUT or (self._by_ids and state == "closed")):
+            self._take_over(IdReader(splitter, traits, said))
+
+    @property
+    def thinking(self) -> bool:
+        return self._raw.thinking if self._raw else super().thinking
+
+    @property
+    def unplaced(self) -> int:
+        return self._raw.unplaced if self._raw else super().unplaced
+
+    def at_rest(self) -> Splitter | None:
+        return self._raw.at_rest() if self._raw else super().at_rest()
+
+    def copy(self) -> Self:
+        twin = super().copy()
+        twin._run = self._run[:]
+        twin._history = self._history and self._history.copy()
+        if self._raw:
+            twin._take_over(self._raw.copy())
+        return twin
+
+    def detach(self, origin: Splitter, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
+        return self._raw.detach(origin, ids) if self._raw else super().detach(origin, ids)
+
+    def read(self, step: Step) -> list[Span]:
+        if self._raw:
+            return self._raw.read(_joined(step))
+        if not self._corrects:
+            return super().read(step)
+        if not self._by_ids:
+            return self._read_without_counting(step)
+        ids, atoms = step.ids or (), self.splitter.table.by_id
+        last_atom = None if atoms.keys().isdisjoint(ids) else max(at for at, token in enumerate(ids) if token in atoms)
+        if self._is_mislabelled(step, ids) or (last_atom is not None and self._has_odd_marker(step, ids)):
+            if not self._traits.lagging:
+                return self._take_over_by_ids(step)
+            self.splitter.exact = False  # the engine's text is behind, so only the count can be corrected
+        spans = super().read(step)
+        if last_atom is None:
+            self._run.extend(ids)
+            self._run_bytes += len((step.thinking + step.text).encode())
+        else:
+            self._run = array("I", ids[last_atom + 1 :])
+            self._run_bytes = len((step.thinking if self.thinking else step.text).encode()) if self._run else 0
+        return spans
+
+    def _take_over(self, raw: Reader) -> None:
+        self._raw, self.splitter, self.said = raw, raw.splitter, raw.said
+
+    def _read_without_counting(self, step: Step) -> list[Span]:
+        if (history := self._history) is None:
+            return self._read_by_text(step)
+        if history.is_odd(step.ids or ()):
+            raw, spans = history.reread(step, self._traits)
+            self._take_over(raw)
+            return spans
+        spans = self._read_by_text(step)
+        history.add(step, spans)
+        return spans
+
+    def _is_mislabelled(self, step: Step, ids: Sequence[int]) -> bool:
+        """Whether the engine gave thinking as answer text, as it may if an earlier turn of the prompt has a closer."""
+        text, table = step.text.lstrip(), self.splitter.table
+        if not text or step.thinking or step.tool_calls:
+            return False
+        if self.splitter.state.name == "start":
+            return any(token in table.opening_ids and text.startswith(table.by_id[token].text) for token in ids)
+        return self.splitter.thinking and table.by_id.keys().isdisjoint(ids)
+
+    def _has_odd_marker(self, step: Step, ids: Sequence[int]) -> bool:
+        splitter, spans = self._follow(step, ids)
+        if splitter.irregular or self._reading.tools:
+            return splitter.irregular
+        channels = (span.channel for span in spans for _ in range(span.tokens))
+        tool_ids = splitter.table.tool_ids
+        return any(token in tool_ids and to is Channel.THINKING for token, to in zip(ids, channels, strict=False))
+
+    def _take_over_by_ids(self, step: Step) -> list[Span]:
+        splitter, fields, said, spans = self.splitter.with_reading(self._reading), self._fields, self.said.copy(), []
+        agreed = splitter.thinking == fields.thinking
+        splitter.after_marker, splitter.newlines = (fields.after_marker, fields.newlines) if agreed else (True, 0)
+        if self._fields.thinking and not splitter.thinking:  # the closer has come, but no text after it
+            said += splitter.handover().encode(errors="surrogatepass")
+            spans.append(Span(Channel.THINKING, "\n" * self._fields.newlines, padding=True))
+        start = len(said) - self._run_bytes
+        raw: Reader
+        atoms = [token for token in step.ids or () if token in splitter.table.by_id]
+        # Some parsers drop text where two markers share a step, and after a tool opener all of it. But only the
+        # engine's text is free of the calls that its tool parser has taken.
+        if self._reading.tools or (len(atoms) <= 1 and splitter.table.tool_ids.isdisjoint(atoms)):
+            raw = RefilledReader(splitter, self._traits, said)
+            raw.continue_run(self._run, start)
+        else:
+            raw = DecodingReader(splitter, self._traits, said, self._run, said[start:].decode(errors="ignore"))
+        spans += raw.read(_joined(step))
+        self._take_over(raw)
+        return spans
+
+    def _read_by_text(self, step: Step) -> list[Span]:
+        """Where ids alone do not show the markers, an opener is looked for at the start of the engine's answer."""
+        if self._answered or not step.text.strip():
+            return super().read(step)
+        self._answered = True
+        if not self._begins_with_opener(step.text.lstrip()):
+            return super().read(step)
+        spans = super().read(Step(thinking=step.thinking)) if step.thinking else []
+        self._turn_to(False, spans)
+        splitter = self.splitter.copy()
+        splitter.state, splitter.exact = splitter.states["closed"], False
+        splitter.after_marker, splitter.newlines = self._fields.after_marker, self._fields.newlines
+        splitter.textless = self._fields.textless
+        self._take_over(raw := Reader(splitter, self._traits, self.said))
+        return spans + raw.read(replace(step, thinking=""))
+
+    def _begins_with_opener(self, text: str) -> bool:
+        table = self.splitter.table
+        assert table.format is not None
+        openers = tuple(table.in_use(table.format.start))
+        # A parser for a format with `reopen` may do so later, so it is overruled only once it has missed an opener.
+        return text.startswith(openers) or (not table.format.reopen and any(o.startswith(text) for o in openers))
+
+
+def _joined(step: Step) -> Step:
+    return replace(step, text=step.thinking + step.text, thinking="") if step.thinking else step

@@ -1,0 +1,149 @@
+"""The reader for engines whose own reasoning parser is in charge."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from middleware.formats.schema import Format
+from middleware.formats.table import MarkerTable
+from middleware.split.readers.base import Reader, StreamTraits
+from middleware.split.recount import follow, needs_text
+from middleware.split.splitter import MAX_UNSEEN_BLANKS, Splitter
+from middleware.steps import Channel, Span, Step
+
+_FIELDS = MarkerTable(Format(name="fields", start=("<a>",), end=("<b>",), reopen=True), {"<a>": 0, "<b>": 1})
+_OPEN, _CLOSE = (atom.symbol for atom in _FIELDS.by_id.values())
+
+
+class EngineReader(Reader):
+    """The engine has split the text already. It is not parsed again, only trimmed and counted.
+
+    `splitter` follows the ids if they alone show the markers. Otherwise it stays behind, each token goes
+    with the next text, and the count waits for a replay.
+    """
+
+    def __init__(self, splitter: Splitter, traits: StreamTraits, said: bytearray) -> None:
+        super().__init__(splitter, traits, said)
+        self._by_ids = traits.has_ids and splitter.table.atomic
+        self._reading = splitter.reading
+        # A marker that begins with ordinary text would need the text of every token. The final count finds those.
+        self._overlooks_markers = self._by_ids and splitter.states["thinking"].scans_text
+        if self._by_ids:
+            self.splitter = splitter.with_reading(splitter.reading._replace(atom_led=True))
+        self._unseen = 0  # tokens since the last step that had text or an atom
+        self._has_thought = splitter.thinking or splitter.thinking_tokens > 0
+        self._fields = Splitter.new(_FIELDS, "thinking" if splitter.thinking else "answer")
+        self._fields.after_marker, self._fields.newlines = splitter.after_marker, splitter.newlines
+        self._fields.thinking_tokens = splitter.thinking_tokens
+
+    @property
+    def thinking(self) -> bool:
+        return self.splitter.thinking if self._by_ids else self._fields.thinking
+
+    def at_rest(self) -> Splitter | None:
+        counter = self.splitter
+        if self._by_ids and (counter.thinking != self._fields.thinking or counter.state.otherwise):
+            return None
+        return self._fields if self._fields.at_rest and not (self._by_ids and needs_text(counter)) else None
+
+    def copy(self) -> Self:
+        twin = super().copy()
+        twin._fields = self._fields.copy()
+        return twin
+
+    def detach(self, origin: Splitter, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
+        splitter, fields = self.splitter.with_reading(self._reading), self._fields
+        if not self._by_ids:
+            splitter = origin.copy()
+            follow(splitter, ids, self._traits.token_text, blank=fields.after_marker)
+        if splitter.thinking == fields.thinking:
+            splitter.after_marker, splitter.newlines = fields.after_marker, fields.newlines
+        else:
+            splitter.after_marker, splitter.newlines = True, 0
+        return splitter, [Span(fields.state.channel, tokens=fields.textless)]
+
+    def read(self, step: Step) -> list[Span]:
+        ids = (step.ids or ())[: -1 if self._silent_end(step) else None]
+        thinking, answer, tokens = step.thinking if self.said else self._without_opener(step.thinking), step.text, 0
+        counted: list[Span] = []
+        if self._by_ids:
+            counted = self._count(step, ids)
+            if not self._has_thought and self.splitter.state.name != "start":
+                thinking, answer = "", thinking + answer  # a parser that took the answer for thinking
+        else:
+            tokens = step.tokens if step.ids is None else len(ids)
+            self.splitter.exact = False
+
+        out: list[Span] = []
+        fields = self._fields
+        if self._by_ids and not (self.said or fields.thinking or self._reading.legacy):
+            # A block of thinking that is empty shows only in the ids.
+            fields.after_marker |= not self.splitter.table.by_id.keys().isdisjoint(ids)
+        if not (self._by_ids or thinking or answer or self.splitter.table.by_id.keys().isdisjoint(ids)):
+            out.append(Span(Channel.MARKUP, tokens=fields.textless + tokens))
+            fields.textless = tokens = 0
+        elif not self._by_ids and thinking and not fields.thinking:
+            header = next((at + 1 for at, token in enumerate(ids) if token in self.splitter.table.opening_ids), 0)
+            if header and not answer:
+                out.append(Span(Channel.MARKUP, tokens=fields.textless + header))
+                fields.textless, tokens = 0, tokens - header
+        if thinking:
+            self._turn_to(True, out)
+            fields.push(thinking, tokens, out)
+            self.said += thinking.encode()
+            tokens = 0
+        if answer or step.tool_calls or (step.finish and self._by_ids and not self.splitter.thinking):
+            self._turn_to(False, out)
+        fields.push(answer, tokens, out)
+        self.said += answer.encode()
+        if step.tool_calls:
+            fields.tool_call(out)
+        if step.finish:
+            fields.finish(out)
+            self._end_turn(step, counted)
+        if not self._by_ids:
+            self.splitter.thinking_tokens = fields.thinking_tokens
+        return out + counted
+
+    def _without_opener(self, thinking: str) -> str:
+        """Removes the opener from the first thinking. Some parsers leave it there if other tokens share its step."""
+        format = self.splitter.table.format
+        if format is None or self._reading.legacy or self.splitter.state.name not in ("start", "opened"):
+            return thinking
+        text = thinking.lstrip()
+        return next((text.removeprefix(opener) for opener in format.start if text.startswith(opener)), thinking)
+
+    def _follow(self, step: Step, ids: Sequence[int]) -> tuple[Splitter, list[Span]]:
+        """Returns a copy of the splitter that has read `ids`, and the spans of their tokens."""
+        splitter = self.splitter.copy()
+        # Once the thinking has closed, text that the engine calls thinking came from earlier tokens.
+        closed = self._has_thought and not (splitter.thinking and splitter.table.by_id.keys().isdisjoint(ids))
+        text = step.text if closed else step.thinking + step.text
+        blank = not text.strip() and self._unseen <= MAX_UNSEEN_BLANKS
+        return splitter, follow(splitter, ids, self._traits.token_text, blank=blank)
+
+    def _count(self, step: Step, ids: Sequence[int]) -> list[Span]:
+        splitter, spans = self._follow(step, ids)
+        unseen = not (step.thinking or step.text) and splitter.state is self.splitter.state
+        self._unseen = self._unseen + len(ids) if unseen else 0
+        if self._overlooks_markers and self._has_thought and splitter.thinking:
+            splitter.exact &= splitter.table.by_id.keys().isdisjoint(ids)
+        if step.tool_calls:
+            splitter.tool_call([])
+        self.splitter = splitter
+        self._has_thought |= splitter.thinking or splitter.thinking_tokens > 0
+        return spans
+
+    def _turn_to(self, thinking: bool, out: list[Span]) -> None:
+        fields = self._fields
+        if fields.thinking != thinking:
+            textless, fields.textless = fields.textless, 0
+            fields.push(_OPEN if thinking else _CLOSE, 0, out)
+            fields.textless = textless
+            self.said += self._marker(thinking).encode(errors="surrogatepass")
+
+    def _marker(self, opener: bool) -> str:
+        """The marker that the engine's parser must have taken out."""
+        table = self.splitter.table
+        if table.format is None or table.format.routed:
+            return ""
+        return table.mark(table.in_use(table.format.start)[0]) if opener else self.splitter.handover()

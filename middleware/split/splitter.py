@@ -1,0 +1,315 @@
+"""The one state machine that every format runs on.
+
+It takes pieces of marked text (see `formats/table.py`), each with the number of tokens that made it, and appends
+spans. It holds back at most the beginning of a marker, a count of newlines, and a bounded header.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from middleware.formats.table import MarkerTable, Move, Reading, State, is_symbol
+from middleware.steps import Channel, Span
+
+MAX_HEADER = 256
+MAX_UNSEEN_BLANKS = 4  # more tokens without text than this are not whitespace, but a call that the engine holds back
+
+
+@dataclass(slots=True)
+class Splitter:
+    """Every field but the grammar is a small immutable value, so a copy is a checkpoint."""
+
+    table: MarkerTable
+    state: State
+    reading: Reading
+    after_marker: bool = False  # newlines are still padding
+    newlines: int = 0  # trailing newlines, which the next marker would make padding
+    opener: int = 0  # which of the format's pairs of markers is in use
+    header: str = ""
+    held: str = ""  # text that may be the beginning of a marker
+    held_tokens: tuple[tuple[int, int], ...] = ()  # (where in `held` a piece ends, its tokens)
+    textless: int = 0  # tokens that wait for their text, as the first bytes of a character do
+    thinking_tokens: int = 0
+    exact: bool = True  # false once a piece of several tokens has crossed the edge of the thinking
+    irregular: bool = False  # true once it has made a move that an engine's own parser may not make
+    shown: dict[int, str] = field(default_factory=dict)  # how to print an atom that is not a marker here
+
+    @classmethod
+    def new(cls, table: MarkerTable, state: str | None = None, reading: Reading | None = None) -> "Splitter":
+        reading = reading or Reading()
+        return cls(table, table.states(reading)[state or table.initial], reading, shown=table.names)
+
+    @property
+    def states(self) -> Mapping[str, State]:
+        return self.table.states(self.reading)
+
+    @property
+    def thinking(self) -> bool:
+        return self.state.channel is Channel.THINKING
+
+    @property
+    def undecided(self) -> bool:
+        """Neither thinking nor an answer is under way."""
+        return self.state.name in ("start", "closed", "wrapping", "header")
+
+    @property
+    def at_rest(self) -> bool:
+        """In the middle of thinking or an answer, with nothing held back."""
+        waiting = self.held or self.textless or self.newlines or self.after_marker or self.state.otherwise
+        return not waiting and self.state.channel in (Channel.THINKING, Channel.ANSWER)
+
+    def copy(self) -> "Splitter":
+        return replace(self)
+
+    def on(self, table: MarkerTable) -> "Splitter":
+        """This state, in another compilation of the same format."""
+        if table is self.table:
+            return self.copy()
+        header = table.mark(self.header.translate(self.table.names))
+        state = table.states(self.reading)[self.state.name]
+        return replace(self, table=table, state=state, header=header, shown=table.names)
+
+    def with_reading(self, reading: Reading) -> "Splitter":
+        """Returns a copy that is in the same state, and reads what follows in another way."""
+        return replace(self, reading=reading, state=self.table.states(reading)[self.state.name])
+
+    def handover(self, *, tools: bool = False) -> str:
+        """The marked text that ends the thinking."""
+        format = self.table.format
+        assert format is not None
+        closers = self.table.in_use(format.end)
+        written = (tools and format.tool_handover) or format.handover
+        return self.table.mark(written or closers[min(self.opener, len(closers) - 1)])
+
+    def expect_second_closer(self) -> None:
+        """Notes that the proxy wrote the closer that was just read, so the model may still write its own."""
+        if self.state.name in ("closed", "wrapping", "answer") and "cut" in self.states:
+            self.state = self.states["cut"]
+
+    def for_output(self) -> "Splitter":
+        """Having read the end of a prompt, the splitter for what the model writes next."""
+        self._scan([], final=True)
+        if self.state.channel is Channel.MARKUP and self._read_header()[1]:
+            self._route("", [])  # the prompt's own words, as of a continued message, are not output
+        state = self.state
+        if state.name == "thinking" and self.after_marker:
+            state = self.states.get("opened", state)
+        return Splitter(
+            self.table,
+            state,
+            self.reading,
+            self.after_marker,
+            opener=self.opener,
+            header=self.header,
+            shown=self.shown,
+        )
+
+    def push(self, text: str, tokens: int, out: list[Span]) -> None:
+        if not text:
+            self.textless += tokens
+            return
+        if self.textless and is_symbol(text[0]):
+            if self.textless > MAX_UNSEEN_BLANKS:
+                self._begin_answer()
+            self._place_textless(out)
+        tokens += self.textless
+        self.textless = 0
+        state = self.state
+        if self.held or state.otherwise or state.channel is Channel.MARKUP or state.alert.search(text):
+            self.held += text
+            self.held_tokens += ((len(self.held), tokens),)
+            self._scan(out, final=False)
+        else:
+            self._text(text, out)
+            self._count(state.channel, tokens, out)
+
+    def tool_call(self, out: list[Span]) -> None:
+        """The engine's tool parser has begun a call, and kept its opener to itself."""
+        self._scan(out, final=True)
+        if self.thinking:
+            self.exact = False
+            self._move("", Move("answer"), out)
+        self._begin_answer()
+        self._release_newlines(out)
+
+    def finish(self, out: list[Span], *, cut: bool = False) -> None:
+        self._place_textless(out)
+        self._scan(out, final=True)
+        if self.state.channel is Channel.MARKUP:
+            self._end_broken_header(out, cut=cut)
+        self._release_newlines(out)
+
+    def _begin_answer(self) -> None:
+        """Leaves a state that waits for the answer's first text, when the engine has kept that text to itself."""
+        if self.state.otherwise and not self.thinking and self.state.name != "start":
+            self.state = self.states[self.state.otherwise]
+
+    def _scan(self, out: list[Span], *, final: bool) -> None:
+        text, at = self.held, 0
+        parts: list[tuple[int, Channel]] = []  # where each stretch of `text` ends, and what it was
+        while at < len(text):
+            state = self.state
+            found = (state.markers if final else state.markers_or_partial).search(text, at)
+            end = found.start() if found else len(text)
+            if state.otherwise and text[at:end].strip():
+                self.state = self.states[state.otherwise]
+                continue
+            if state.channel is Channel.MARKUP:
+                room = max(MAX_HEADER - len(self.header), 0)
+                self.header += text[at : min(end, at + room)]
+                if end - at > room:
+                    at += room
+                    parts.append((at, Channel.MARKUP))
+                    self._route("", out)
+                    continue
+            elif end > at:
+                self._text(text[at:end].translate(self.shown), out)
+            if end > at:
+                parts.append((end, state.channel))
+            at = end
+            if found is None or found.lastgroup == "partial":
+                break
+            move = state.moves[found.group()]
+            self._move(found.group(), move, out)
+            at = found.end()
+            parts.append((at, self.state.channel if move.keep else Channel.MARKUP))
+        self.held = text[at:]
+        self._count_pieces(parts, at, out)
+
+    def _move(self, marker: str, move: Move, out: list[Span]) -> None:
+        if move.target is None:
+            self._route(marker, out)
+            return
+        if self.state.channel is Channel.MARKUP:
+            # A marker such as <|channel|> can begin a header, but mostly stands inside one.
+            if move.keep and not self._read_header()[1] and (self.header.strip() == "" or not self._restarts(marker)):
+                self.header += marker
+                return
+            self._end_broken_header(out, cut=False)
+        if move.keep and self.state.channel is self.states[move.target].channel:
+            self._release_newlines(out)  # the marker is only more text
+        self._pad(self.newlines, out)
+        self.newlines = 0
+        self.irregular |= move.irregular
+        self.state = self.states[move.target]
+        self.after_marker = not move.keep
+        if self.thinking:
+            self.opener = move.pair
+        if move.keep and self.state.channel is Channel.MARKUP:
+            self._begin_header(marker, out)
+        elif move.keep:
+            self._text(marker.translate(self.shown), out)
+
+    def _restarts(self, marker: str) -> bool:
+        assert self.table.format is not None
+        return marker.translate(self.table.names) == self.table.format.message_start[0]
+
+    def _begin_header(self, marker: str, out: list[Span]) -> None:
+        self.header = marker
+        for end, move in self.state.moves.items():
+            if move.target is None and marker.endswith(end):  # the marker is a whole header
+                self.header = marker.removesuffix(end)
+                self._route(end, out)
+                return
+
+    def _route(self, header_end: str, out: list[Span]) -> None:
+        """Enters the message that the header describes. Words that no header holds begin its text."""
+        format = self.table.format
+        assert format is not None
+        header, stray = self._read_header()
+        if header_end and len(stray.split()) == 1:
+            stray = ""  # a channel or a content type that we do not know
+        header += header_end.translate(self.table.names)
+        self.header, self.after_marker, self.state = "", True, self.states["answer"]
+        for route in format.routes:
+            if found := route.match.search(header):
+                self.state = self.states[route.to]
+                if route.to == "tool":
+                    if header_end and stray:  # it must not spoil the arguments
+                        out.append(Span(Channel.ANSWER, stray))
+                        stray = ""
+                    out.append(Span(Channel.TOOL, tool=found["name"]))
+                break
+        self._text(stray, out)
+
+    def _read_header(self) -> tuple[str, str]:
+        assert self.table.format is not None
+        text = self.header.translate(self.table.names)
+        found = self.table.format.header.match(text)
+        end = found.end() if found else 0
+        return text[:end], self.table.atom_texts.sub("", text[end:]).lstrip()
+
+    def _end_broken_header(self, out: list[Span], *, cut: bool) -> None:
+        """A header that never ended may still hold text, or name a tool."""
+        assert self.table.format is not None
+        header, stray = self._read_header()
+        calls = any(route.to == "tool" and route.match.search(header) for route in self.table.format.routes)
+        # A token limit that falls inside a header leaves part of a header word, which is no answer.
+        if len(stray.split()) > 1 or ((stray or calls) and not cut):
+            self._route("", out)
+        self.header = ""
+
+    def _text(self, text: str, out: list[Span]) -> None:
+        if self.after_marker:
+            rest = text.lstrip("\n")
+            self._pad(len(text) - len(rest), out)
+            text, self.after_marker = rest, not rest
+        body = text.rstrip("\n") if self.state.moves else text
+        if body:
+            out.append(Span(self.state.channel, "\n" * self.newlines + body))
+            self.newlines = 0
+        self.newlines += len(text) - len(body)
+
+    def _pad(self, newlines: int, out: list[Span]) -> None:
+        if newlines:
+            out.append(Span(self.state.channel, "\n" * newlines, padding=True))
+
+    def _release_newlines(self, out: list[Span]) -> None:
+        if self.newlines:
+            out.append(Span(self.state.channel, "\n" * self.newlines))
+            self.newlines = 0
+
+    def _place_textless(self, out: list[Span]) -> None:
+        if self.held_tokens:
+            end, tokens = self.held_tokens[-1]
+            self.held_tokens = (*self.held_tokens[:-1], (end, tokens + self.textless))
+        else:
+            self._count(self.state.channel, self.textless, out)
+        self.textless = 0
+
+    def _count_pieces(self, parts: list[tuple[int, Channel]], done: int, out: list[Span]) -> None:
+        """Gives a channel to each piece whose text is now wholly placed."""
+        start, waiting = 0, []
+        for end, tokens in self.held_tokens:
+            channels, part_start, others = set(), 0, 0
+            for part_end, channel in parts:
+                if max(start, part_start) < min(end, part_end):
+                    channels.add(channel)
+                    others += channel is not Channel.THINKING
+                part_start = part_end
+            # A marker's step counts as mixed too: it may end with the first bytes of a character.
+            mixed = len(channels) > 1 or end > done or (Channel.MARKUP in channels and self.table.recountable)
+            if tokens > 1 and channels and mixed and (Channel.THINKING in channels or self.thinking):
+                self.exact = False
+            if tokens > 1 and Channel.THINKING in channels and self.table.by_id:
+                self.thinking_tokens -= min(others, tokens - 1)  # around atoms, each part has a token at least
+            if end <= done:
+                self._count(_channel_of(channels, tokens), tokens, out)
+            elif tokens > 1 and Channel.THINKING in channels:
+                self._count(Channel.THINKING, tokens, out)  # most of it is thinking, whatever its end becomes
+            else:
+                waiting.append((end - done, tokens))
+            start = end
+        self.held_tokens = tuple(waiting)
+
+    def _count(self, channel: Channel, tokens: int, out: list[Span]) -> None:
+        if tokens:
+            out.append(Span(channel, tokens=tokens))
+            if channel is Channel.THINKING:
+                self.thinking_tokens += tokens
+
+
+def _channel_of(channels: set[Channel], tokens: int) -> Channel:
+    if Channel.THINKING in channels:
+        # One token that overlaps a marker is part of it. Several err towards thinking, which may be hidden.
+        return Channel.THINKING if len(channels) == 1 or tokens > 1 else Channel.MARKUP
+    return next((channel for channel in (Channel.ANSWER, Channel.TOOL) if channel in channels), Channel.MARKUP)
