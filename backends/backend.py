@@ -9,18 +9,17 @@ import orjson
 import structlog
 
 from backends import errors
-from backends.call import CHAT
-from backends.client import EngineClient, Headers
-from backends.dialects import VLLM, dialect_of
+from backends.client import CHAT, EngineClient, Headers
+from backends.dialects.base import VLLM, dialect_of
 from backends.errors import EngineError
-from backends.profile import Listed, Profile
+from backends.profile import ModelCard, Profile
 from backends.samples import PLAIN
 from middleware.errors import ApiError
 from middleware.types import Json
 
 log = structlog.get_logger()
 
-Probe = Callable[[EngineClient, Listed, Headers], Awaitable[Profile]]
+Probe = Callable[[EngineClient, ModelCard, Headers], Awaitable[Profile]]
 
 _REFUSED = (401, 403)
 _READY_SECONDS = 3
@@ -42,7 +41,7 @@ class Backend:
         self.load = 0  # requests in flight
         self._probe = probe
         self._max_age = max_age
-        self.models: dict[str, Listed] = {}
+        self.models: dict[str, ModelCard] = {}
         self._profiles: dict[str, Profile] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._retry_seconds: dict[str, float] = {}  # for provisional profiles; it doubles with each probe
@@ -174,7 +173,7 @@ class Backend:
 
     async def _run_probe(self, name: str, headers: Headers) -> Profile:
         try:
-            profile = await self._probe(self.client, self.models.get(name) or Listed(name, None, None), headers)
+            profile = await self._probe(self.client, self.models.get(name) or ModelCard(name, None, None), headers)
         except ApiError as error:
             log.warning("probe_failed", backend=self.url, model=name, status=error.status, error=error.code)
             if error.status == 404:
@@ -187,7 +186,7 @@ class Backend:
             "model_probed",
             backend=self.url,
             model=name,
-            engine=profile.wire.dialect.name,
+            engine=profile.capabilities.dialect.name,
             format=profile.format_name,
             evidence=profile.evidence.value,
             marker_ids=profile.token_ids,
@@ -206,10 +205,10 @@ class Backend:
         self._retry_seconds[name] = 2 * self._retry_seconds.get(name, _FIRST_RETRY_SECONDS / 2)
 
 
-def _listed(entry: Json, cards: list[Json]) -> Listed:
+def _listed(entry: Json, cards: list[Json]) -> ModelCard:
     """An adapter's card has no context length, but it names the model whose length applies."""
     parent = next((card for card in cards if entry.get("parent") and card.get("id") == entry["parent"]), {})
     context = entry.get("max_model_len") or parent.get("max_model_len")
-    return Listed(
+    return ModelCard(
         str(entry.get("id")), dialect_of(entry.get("owned_by")), context if isinstance(context, int) else None
     )

@@ -14,6 +14,7 @@ from middleware.types import Json
 
 Headers = Mapping[str, str]
 
+CHAT = "/v1/chat/completions"
 _IDLE_SECONDS = 2  # both engines close an idle connection after 5
 _STALE_SECONDS = 0.25
 _STALE_RETRIES = 3  # connections that went idle together are closed together

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 import orjson
 
-from backends import grammars
-from backends.chunks import Strings
-from backends.dialects import Dialect
+from backends.dialects import grammars
+from backends.dialects.base import Dialect
 from backends.samples import PLAIN
+from backends.stream.chunks import Strings
 from middleware.formats.schema import Format
 from middleware.formats.table import MarkerTable
 from middleware.request.history import HistoryField
@@ -28,7 +28,7 @@ _MAX_ANSWERS = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Listed:
+class ModelCard:
     """A model as /v1/models has it."""
 
     name: str
@@ -37,7 +37,7 @@ class Listed:
 
 
 @dataclass(frozen=True, slots=True)
-class Wire:
+class Capabilities:
     """What the engine's stream was seen to offer."""
 
     dialect: Dialect
@@ -48,7 +48,7 @@ class Wire:
     has_final_ids: bool = False
     details_prompt: bool = False  # usage tells of cached tokens
     splits: bool = False  # its reasoning parser cannot be bypassed
-    gates: bool = False  # it has a reasoning parser, so a grammar waits for the end of the thinking
+    parses_thinking: bool = False  # it has a reasoning parser, so a grammar waits for the end of the thinking
     parses_tools: bool | None = None  # it has a tool parser; None if it does not say
     drops_ids: bool = False  # its stream leaves out the ids of the tokens that its parser swallows
     drops_markers: bool = False  # its text never holds the markers, and its stream has no ids to show them
@@ -61,7 +61,7 @@ class Wire:
     @property
     def joins(self) -> bool:
         """Whether thinking and answer arrive as one text, with nothing that shows where they meet."""
-        return self.drops_markers and not self.gates
+        return self.drops_markers and not self.parses_thinking
 
     def own_grammar(self, body: Json) -> Json:
         """Returns a copy of a request, with its constraint in the fields that this engine reads."""
@@ -78,7 +78,7 @@ class Wire:
 @dataclass
 class Profile:
     model: str
-    wire: Wire
+    capabilities: Capabilities
     format: Format | None
     context: int | None = None
     default_limit: int | None = None  # the engine's own limit on the output of a request that sets none
@@ -126,7 +126,7 @@ class Profile:
         """Returns the most tokens that a choice may have, or None if no limit is known."""
         limits = [max_tokens or self.default_limit, self.hard_limit]
         if self.context and prompt_tokens:
-            limits.append(self.context - prompt_tokens - self.wire.uncounted_prompt - 1)
+            limits.append(self.context - prompt_tokens - self.capabilities.uncounted_prompt - 1)
         return min((limit for limit in limits if limit is not None), default=None)
 
     def thinking_on(self) -> Json:
@@ -161,22 +161,22 @@ class Profile:
 
     def engine_splits(self, *, tools: bool) -> bool:
         """Whether the engine's parser is, or is best left, in charge of the text."""
-        if self.wire.splits:
+        if self.capabilities.splits:
             return True
         format = self.format
         # SGLang's tool parser for header-routed formats would swallow raw thinking.
-        return self.wire.gates and (format is None or format.engine_only or (format.routed and tools))
+        return self.capabilities.parses_thinking and (format is None or format.engine_only or (format.routed and tools))
 
     def chat_loses_thinking(self, *, tools: bool) -> bool:
         """Whether the chat route would drop the thinking, or join it to the answer."""
-        if self.wire.joins:
+        if self.capabilities.joins:
             return True
         routed = self.format is not None and self.format.routed
-        return tools and routed and bool(self.wire.parses_tools) and not self.wire.gates
+        return tools and routed and bool(self.capabilities.parses_tools) and not self.capabilities.parses_thinking
 
     @property
     def evidence(self) -> Evidence:
-        return Evidence.ENGINE if self.engine_splits(tools=False) else self.wire.evidence
+        return Evidence.ENGINE if self.engine_splits(tools=False) else self.capabilities.evidence
 
     @cached_property
     def table(self) -> MarkerTable:

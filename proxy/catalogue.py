@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from backends.probe import Pin
+from backends.probe.run import Pin
 from middleware.formats.schema import Format
 from proxy.config import explain
 from proxy.settings import ModelRule, Settings, SettingsError

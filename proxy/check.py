@@ -3,10 +3,11 @@
 import aiohttp
 
 from backends.backend import Backend
+from backends.probe import findings
 from backends.profile import Profile
 from middleware.errors import ApiError
 from middleware.types import Json
-from proxy import findings, server
+from proxy import server
 from proxy.app import create_app
 from proxy.sampling import BUDGET, Sampler
 from proxy.service import SERVICE
@@ -48,7 +49,7 @@ async def _model(backend: Backend, name: str, proxy: str) -> Json:
     switch = profile.switch
     report = {
         "model": name,
-        "engine": profile.wire.dialect.name,
+        "engine": profile.capabilities.dialect.name,
         "version": await _version(backend, profile),
         "format": profile.format_name,
         "format_from": profile.grounds,
@@ -72,7 +73,7 @@ async def _model(backend: Backend, name: str, proxy: str) -> Json:
 
 async def _version(backend: Backend, profile: Profile) -> str | None:
     try:
-        info = await backend.client.ask(profile.wire.dialect.version_path, None, backend.credential)
+        info = await backend.client.ask(profile.capabilities.dialect.version_path, None, backend.credential)
     except ApiError:
         return None
     return str(info["version"]) if "version" in info else None  # nothing else: old SGLang lists its keys here

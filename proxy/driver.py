@@ -6,9 +6,10 @@ from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from backends import errors, resume
-from backends.call import Call, chat_call
-from backends.link import Link
+from backends import errors
+from backends.model import ModelClient
+from backends.requests import continuation
+from backends.requests.first import EngineRequest, chat_request
 from middleware.errors import ApiError
 from middleware.output.gate import Cause
 from middleware.request.model import Request
@@ -31,7 +32,7 @@ async def together(runs: Iterable[Coroutine[Any, Any, None]]) -> None:
 
 
 class Driver:
-    def __init__(self, job: Job, link: Link, indexes: Sequence[int]) -> None:
+    def __init__(self, job: Job, link: ModelClient, indexes: Sequence[int]) -> None:
         self._job = job
         self._link = link
         self._indexes = indexes
@@ -50,7 +51,7 @@ class Driver:
                     for track in self._tracks:  # only the usage is missing
                         track.estimated |= not track.choice.traits.has_ids
                     break
-                if not job.accepted:
+                if not job.has_tokens:
                     raise  # the request can simply be sent again
                 job.reply.flush()
                 self._link, resuming = await job.routing.instead_of(self._link, error), True
@@ -60,14 +61,14 @@ class Driver:
         for track in self._tracks:
             await track.settle(self._link, ids_complete=not job.uncounted)
 
-    async def _opening(self) -> Call:
+    async def _opening(self) -> EngineRequest:
         call = self._first_call()
         self._job.evidence = self._job.evidence or call.traits.evidence.value
         if self._job.plan.start_from_ids or not call.traits.has_ids:
             self._begin(await self._link.expected_start(self._request, call.table), call)
         return await self._next_call() if self._job.plan.start_from_ids else call
 
-    async def _recovered(self) -> Call | None:
+    async def _recovered(self) -> EngineRequest | None:
         link, request = self._link, self._request
         if not self._tracks:
             call = self._first_call()
@@ -77,7 +78,7 @@ class Driver:
             await track.stop(link)
         if track.choice.finish:
             return None
-        resume.check_portable(link, request, track.choice)
+        continuation.check_portable(link, request, track.choice)
         await track.recover(link, has_tools=request.has_tools)
         # Whatever the old engine did about it, the new one must not bind a grammar before the thinking ends.
         binds = request.constrained or (self._job.plan.tools_bind and self._job.plan.defer_grammar)
@@ -87,7 +88,7 @@ class Driver:
             return None
         return await self._next_call()
 
-    async def _run_legs(self, call: Call | None) -> None:
+    async def _run_legs(self, call: EngineRequest | None) -> None:
         link = self._link
         while call:
             try:
@@ -103,7 +104,7 @@ class Driver:
                 await track.stop(link)
             call = None if track.choice.finish else await self._next_call()
 
-    async def _run_leg(self, call: Call) -> None:
+    async def _run_leg(self, call: EngineRequest) -> None:
         job, link, tracks = self._job, self._link, self._tracks
         before = sum(track.choice.tokens for track in tracks)
         headers = dict(link.headers)
@@ -130,30 +131,30 @@ class Driver:
         if reported := intake.usage.get("completion_tokens"):
             job.uncounted += before + reported - sum(track.choice.tokens for track in tracks)
 
-    def _first_call(self) -> Call:
+    def _first_call(self) -> EngineRequest:
         plan = self._job.plan
         request = self._request
         if plan.defer_grammar and not plan.start_from_ids:  # or this call is made only to render its prompt
             request = self._until_answer(request)
-        return chat_call(request, self._link.profile, self._link.token_text, may_cut=plan.governed)
+        return chat_request(request, self._link.profile, self._link.token_text, may_cut=plan.may_cut)
 
-    async def _next_call(self) -> Call:
+    async def _next_call(self) -> EngineRequest:
         link, track, prompts = self._link, self._tracks[0], self._job.prompts
         choice, vocabulary = track.choice, link.profile.fingerprint
-        request = resume.later(link, self._request, choice.tokens, self._room())
+        request = continuation.later(link, self._request, choice.tokens, self._room())
         # A cut before a forced call may leave the choice in a header, from which it could otherwise think again.
         past_thinking = track.past_thinking or self._job.plan.past_thinking or (request.forces_tool and choice.cuts > 0)
         if track.gate.rules.until_answer:
             request = self._until_answer(request)
         if past_thinking and (Cause.BUDGET in track.causes or choice.cuts > 1):
-            request = resume.without_reopening(link, request, seen=choice.cuts > 1)
+            request = continuation.without_reopening(link, request, seen=choice.cuts > 1)
         if request.has_media:
-            call = resume.by_message(link, request, choice)
+            call = continuation.by_message(link, request, choice)
         else:
             if vocabulary not in prompts:
                 prompts[vocabulary] = array("I", await link.prompt_ids(self._first_call().body))
             ids = [*prompts[vocabulary], *choice.ids]
-            call = await resume.from_ids(
+            call = await continuation.from_ids(
                 link, request, ids, self._room(), past_thinking=past_thinking, shows_ids=choice.view.ids
             )
         await track.attach(link, call.traits, call.table, "plain" if request.constrained and past_thinking else None)
@@ -178,9 +179,11 @@ class Driver:
         body = {**request.body, "n": 1, **({} if seed is None else {"seed": seed + self._indexes[0]})}
         return replace(request, body=body, n=1)
 
-    def _begin(self, start: Splitter, call: Call) -> None:
+    def _begin(self, start: Splitter, call: EngineRequest) -> None:
         plan = self._job.plan
-        if (self._request.constrained or plan.tools_bind) and not (self._link.profile.wire.gates or plan.defer_grammar):
+        if (self._request.constrained or plan.tools_bind) and not (
+            self._link.profile.capabilities.parses_thinking or plan.defer_grammar
+        ):
             start = Splitter.new(start.table, "plain")  # the grammar binds from the first token
         self._tracks += (self._job.begin(index, start, call.traits) for index in self._indexes)
 

@@ -2,9 +2,10 @@
 
 import asyncio
 
-from backends import fitting, limits
 from backends.errors import EngineError
-from backends.link import Link
+from backends.model import ModelClient
+from backends.probe import limits
+from backends.requests import fitting
 from middleware.errors import ApiError
 from middleware.request.model import Request
 from middleware.types import Json
@@ -70,7 +71,7 @@ class Exchange:
 
     @property
     def _accepted(self) -> bool:
-        return self._generation is not None and self._generation.accepted
+        return self._generation is not None and self._generation.has_tokens
 
     async def _generate(self) -> Generation:
         link = await self._routing.link()
@@ -82,7 +83,7 @@ class Exchange:
                     raise
                 link = await self._routing.instead_of(link, error)
 
-    async def _with_memory(self, link: Link) -> Generation:
+    async def _with_memory(self, link: ModelClient) -> Generation:
         request = await fitting.with_keep_variable(fitting.with_thinking_gathered(self._request, link), link)
         restored = await self.memory.restore(request, link)
         versions = [request] if restored is request else [restored, request]
@@ -93,7 +94,7 @@ class Exchange:
                 raise
         return await self._first_accepted([limits.without_limit(version) for version in versions], link)
 
-    async def _first_accepted(self, versions: list[Request], link: Link) -> Generation:
+    async def _first_accepted(self, versions: list[Request], link: ModelClient) -> Generation:
         """Runs the request with its restored thinking, if there is such a version, and else as the client sent it."""
         if len(versions) > 1:
             self._count_restored_as("restored")
@@ -110,12 +111,12 @@ class Exchange:
         outcomes = self._record.restore or {}
         outcomes[outcome] = outcomes.pop("restored", 0) + outcomes.pop("overflow", 0)
 
-    async def _run(self, request: Request, link: Link) -> Generation:
+    async def _run(self, request: Request, link: ModelClient) -> Generation:
         # This comes after the restoring, which recognises turns by the messages as the client has them.
         request = await fitting.with_instructions_fitted(request, link)
         plan = await make_plan(request, link, self._settings)
         self._record.skipped = ",".join(plan.skipped) or None
-        streams_calls = request.has_tools and not (request.stream or plan.governed or link.profile.garbles_calls)
+        streams_calls = request.has_tools and not (request.stream or plan.may_cut or link.profile.garbles_calls)
         generation = await self._run_plan(plan, link)
         if streams_calls and self._has_garbled_call(generation, request, link):
             # The client did not ask for a stream, so it must not suffer from the engine's streaming tool parser.
@@ -124,16 +125,16 @@ class Exchange:
             return await self._run_plan(plan, link)
         return generation
 
-    def _has_garbled_call(self, generation: Generation, request: Request, link: Link) -> bool:
+    def _has_garbled_call(self, generation: Generation, request: Request, link: ModelClient) -> bool:
         """Whether the engine's tool parser has left a call's arguments incomplete, or lost a call that was begun."""
         choices, openers = generation.choices, link.profile.table.tool_ids
-        if link.profile.wire.parses_tools is False or any(choice.finish == "length" for choice in choices):
+        if link.profile.capabilities.parses_tools is False or any(choice.finish == "length" for choice in choices):
             return False
         lost = any(not (choice.called or openers.isdisjoint(choice.ids)) for choice in choices)
         broken = (not request.could_be_arguments(*call) for call in self._reply.calls())
         return lost or (any(choice.called for choice in choices) and any(broken))
 
-    async def _run_plan(self, plan: Plan, link: Link) -> Generation:
+    async def _run_plan(self, plan: Plan, link: ModelClient) -> Generation:
         listener = self.memory.hear if self.memory.writes or self._reply.journal else None
         self._generation = Generation(plan, self._routing, self._reply, self._record, listener)
         self.memory.follow(self._generation)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from backends.link import Link
+from backends.model import ModelClient
 from middleware.apis.chat.encode import usage_report
 from middleware.output import cuts
 from middleware.output.choice import Choice
@@ -38,27 +38,27 @@ class Generation:
         return [track.choice for _, track in sorted(self._job.tracks.items())]
 
     @property
-    def accepted(self) -> bool:
-        return self._job.accepted
+    def has_tokens(self) -> bool:
+        return self._job.has_tokens
 
     def open_choice(self) -> int | None:
         finished = {choice.index for choice in self.choices if choice.finish and not self._listener}
         return next((index for index in range(self._request.n) if index not in finished), None)
 
-    async def run(self, link: Link, earlier: tuple[Json, list[Json]] | None = None) -> None:
+    async def run(self, link: ModelClient, earlier: tuple[Json, list[Json]] | None = None) -> None:
         """`earlier` is the checkpoint and the journal of a proxy that could not finish."""
         job, n = self._job, self._request.n
         self._record.served_model = link.profile.model
-        job.has_final_ids = link.profile.wire.has_final_ids
+        job.has_final_ids = link.profile.capabilities.has_final_ids
         try:
             if job.plan.budget is not None or job.plan.reserve:
                 await self._measure_insertions(link)
             if earlier:
                 await self._replay(link, *earlier)
-            resuming = job.accepted
+            resuming = job.has_tokens
             if not resuming:
                 job.tracks.clear()
-            if n > 1 and (job.plan.governed or resuming):
+            if n > 1 and (job.plan.may_cut or resuming):
                 await together(Driver(job, link, [index]).run(resuming=resuming) for index in range(n))
             else:
                 await Driver(job, link, range(n)).run(resuming=resuming)
@@ -94,7 +94,7 @@ class Generation:
         job = self._job
         return {"usage": job.usage, "prompt_tokens": job.prompt_tokens, "estimated": self._estimated()}
 
-    async def _replay(self, link: Link, checkpoint: Json, entries: list[Json]) -> None:
+    async def _replay(self, link: ModelClient, checkpoint: Json, entries: list[Json]) -> None:
         job = self._job
         job.usage, job.prompt_tokens = checkpoint.get("usage", {}), checkpoint.get("prompt_tokens", 0)
         job.apply_reserve(link.profile)
@@ -107,7 +107,7 @@ class Generation:
         for track in job.tracks.values():
             track.estimated = checkpoint["estimated"]
 
-    async def _measure_insertions(self, link: Link) -> None:
+    async def _measure_insertions(self, link: ModelClient) -> None:
         job, table = self._job, link.profile.table
         assert table.format is not None
         closing = cuts.closing(Splitter.new(table), link.profile.closing)
@@ -133,7 +133,7 @@ class Generation:
             self._writer.write(delta, running)
         self._record.mark(token=choice.tokens > 0, answer=choice.answered)
 
-    async def _write_final_ids(self, link: Link) -> None:
+    async def _write_final_ids(self, link: ModelClient) -> None:
         """Ids that the client asked for in SGLang's ways, which come only at the end."""
         body, choices = self._request.body, self.choices
         in_choices = self._request.view.ids and link.dialect.ids_field != "token_ids"
@@ -145,7 +145,7 @@ class Generation:
         for choice, ids in zip(choices, visible, strict=True):
             fields = {link.dialect.ids_field: ids} if in_choices else {}
             prompt = self._job.prompts.get(link.profile.fingerprint)
-            if prompt and self._job.plan.governed and not self._request.stream:
+            if prompt and self._job.plan.may_cut and not self._request.stream:
                 fields["prompt_token_ids"] = list(prompt)
             unsent = ids if in_choices and not choice.view.ids else []
             self._writer.write(Delta(choice.index, ids=unsent, choice_fields=fields))

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from backends import echo, errors
-from backends.call import Call
-from backends.chunks import Update
-from backends.link import Link
+from backends import errors
+from backends.dialects import echo
+from backends.model import ModelClient
+from backends.requests.first import EngineRequest
+from backends.stream.chunks import Chunk
 from middleware.errors import ApiError
 from middleware.steps import Step
 from middleware.types import Json
@@ -22,8 +23,8 @@ class Intake:
     def __init__(
         self,
         job: Job,
-        link: Link,
-        call: Call,
+        link: ModelClient,
+        call: EngineRequest,
         tracks: list[Track],
         begin: Callable[[Sequence[int]], None],
         *,
@@ -51,7 +52,7 @@ class Intake:
         rid = self._call.body.get("rid") if self._link.dialect.aborts_by_id else None
         return self._finished or (rid is not None and await self._link.abort(rid))
 
-    def apply(self, update: Update) -> None:
+    def apply(self, update: Chunk) -> None:
         """May raise `NeedsText`, and is then called again with what is left of the update."""
         if update.usage or update.prompt_ids:
             self._note_prompt(update)
@@ -88,7 +89,7 @@ class Intake:
         self._job.lanes.remove(lane)
         lane.settle()
 
-    def _note_prompt(self, update: Update) -> None:
+    def _note_prompt(self, update: Chunk) -> None:
         job, call, usage, length = self._job, self._call, update.usage, update.prompt_length
         final = not (update.steps and call.streamed)
         if usage and final:
@@ -96,7 +97,7 @@ class Intake:
         if call.may_echo and update.prompt_ids:
             echo.check(update.prompt_ids, self._link.token_text)
         if length and call.prompt_length is not None:
-            uncounted = self._link.profile.wire.uncounted_prompt
+            uncounted = self._link.profile.capabilities.uncounted_prompt
             if call.prompt_length not in (length, length + uncounted) and "messages" in call.body:
                 raise IdsIgnored
             call.prompt_length = None
@@ -104,7 +105,7 @@ class Intake:
             return
         if usage and (final or not job.usage):
             job.usage = usage
-        if update.prompt_ids and (job.plan.governed or job.routing.has_spare):
+        if update.prompt_ids and (job.plan.may_cut or job.routing.has_spare):
             job.prompts[call.traits.vocabulary] = update.prompt_ids
         if length and not job.prompt_tokens:
             job.prompt_tokens = length

@@ -42,7 +42,7 @@ class Job:
     newlines: int = 0  # tokens that the template writes before its closer
 
     @property
-    def accepted(self) -> bool:
+    def has_tokens(self) -> bool:
         return any(track.choice.tokens for track in self.tracks.values())
 
     def begin(self, index: int, start: Splitter, traits: StreamTraits) -> Track:
@@ -65,7 +65,7 @@ class Job:
             stop_tokens=body.get("stop_token_ids") or (),
             hold_calls=plan.hold_calls or unseen,
             hold_answer=unseen and plan.request.constrained,
-            wait_for_ids=self.has_final_ids and self._joins_tags(traits) and not (plan.request.stream or plan.governed),
+            wait_for_ids=self.has_final_ids and self._joins_tags(traits) and not (plan.request.stream or plan.may_cut),
         )
         self.tracks[index] = Track(choice, rules, self.show)
         return self.tracks[index]

@@ -11,8 +11,9 @@ from operator import add
 
 import orjson
 
-from backends import errors, splice
-from backends.call import Call
+from backends import errors
+from backends.requests.first import EngineRequest
+from backends.stream import splice
 from middleware.formats.table import is_symbol
 from middleware.output.gate import Gate
 from middleware.steps import Channel, Delta, Step
@@ -28,7 +29,9 @@ _BLANK = "\ue000"
 
 class Lane:
     @classmethod
-    def open(cls, event: bytes, envelope: Json, step: Step, track: Track, call: Call, reply: Reply) -> "Lane | None":
+    def open(
+        cls, event: bytes, envelope: Json, step: Step, track: Track, call: EngineRequest, reply: Reply
+    ) -> "Lane | None":
         choice, view = track.choice, track.choice.view
         if view.ids or view.running_usage or reply.journal or choice.presenter.unplaced or not _is_plain(step):
             return None
@@ -60,7 +63,9 @@ class Lane:
         lane = cls(shape, frame, step, track, call, reply)
         return lane if lane._capacity > 0 else None
 
-    def __init__(self, shape: splice.Shape, frame: bytes, like: Step, track: Track, call: Call, reply: Reply) -> None:
+    def __init__(
+        self, shape: splice.Shape, frame: bytes, like: Step, track: Track, call: EngineRequest, reply: Reply
+    ) -> None:
         self.track = track
         self.unsettled = 0  # events that the choice has not been told of
         self._read = shape

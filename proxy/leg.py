@@ -7,11 +7,11 @@ from collections import deque
 import orjson
 
 from backends import errors
-from backends.call import Call
-from backends.chunks import Update
 from backends.client import Headers
-from backends.link import Link
-from backends.sse import EventReader
+from backends.model import ModelClient
+from backends.requests.first import EngineRequest
+from backends.stream.chunks import Chunk
+from backends.stream.sse import SseReader
 from middleware.errors import ApiError
 from middleware.split.token_text import NeedsText
 from proxy.intake import Intake
@@ -27,14 +27,14 @@ _FRUITLESS_LANES = 16  # an engine whose events never repeat a layout is left to
 
 
 class Leg:
-    def __init__(self, call: Call, intake: Intake, reply: Reply, link: Link) -> None:
+    def __init__(self, call: EngineRequest, intake: Intake, reply: Reply, link: ModelClient) -> None:
         self._call = call
         self._intake = intake
         self._reply = reply
         self._link = link
-        self._events = EventReader()
+        self._events = SseReader()
         self._unread: deque[bytes] = deque()
-        self._update: Update | None = None
+        self._update: Chunk | None = None
         self._question: NeedsText | None = None
         self._lane: Lane | None = None
         self._lanes_left = _FRUITLESS_LANES

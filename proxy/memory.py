@@ -4,8 +4,8 @@ import secrets
 import time
 from collections import Counter, defaultdict
 
-from backends.link import Link
-from backends.rendering import rendering_for
+from backends.model import ModelClient
+from backends.requests.rendering import rendering_for
 from middleware.errors import ApiError
 from middleware.request import turns
 from middleware.request.history import with_thinking
@@ -54,7 +54,7 @@ class Memory:
     def writes(self) -> bool:
         return bool(self._positions or self._caller.session)
 
-    async def restore(self, request: Request, link: Link) -> Request:
+    async def restore(self, request: Request, link: ModelClient) -> Request:
         """Returns the same object if nothing was put back."""
         if not self._service.settings.remember:
             return request
@@ -115,7 +115,7 @@ class Memory:
     def _look(self) -> Report | None:
         """Nothing is stored for a request that no engine has accepted."""
         generation = self._generation
-        if generation is None or not generation.accepted:
+        if generation is None or not generation.has_tokens:
             return None
         choices = generation.choices
         phases = [choice.phase for choice in choices if not choice.finish] or [choices[0].phase]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from backends import resume
-from backends.binding import ToolGrammar, schema_waits, tool_grammar_for
-from backends.limits import within_context
-from backends.link import Link
+from backends.model import ModelClient
+from backends.probe.limits import within_context
+from backends.requests import continuation
+from backends.requests.binding import ToolGrammar, schema_waits, tool_grammar_for
 from middleware.errors import ApiError, invalid
 from middleware.request.model import Request
 from middleware.request.switches import EFFORT, nearest
@@ -37,12 +37,12 @@ class Plan:
     skipped: list[str] = field(default_factory=list)  # defaults that cannot apply
 
     @property
-    def governed(self) -> bool:
+    def may_cut(self) -> bool:
         """We may have to end a choice early, so each gets an engine request of its own."""
         return self.budget is not None or any((self.reserve, self.defer_grammar, self.start_from_ids, self.stops))
 
 
-async def make_plan(request: Request, link: Link, settings: Settings) -> Plan:
+async def make_plan(request: Request, link: ModelClient, settings: Settings) -> Plan:
     profile = link.profile
     request = within_context(request, profile)
     plan = await _with_format(request, link, settings) if profile.format else _without_format(request, link)
@@ -50,7 +50,7 @@ async def make_plan(request: Request, link: Link, settings: Settings) -> Plan:
     return plan
 
 
-async def _with_format(request: Request, link: Link, settings: Settings) -> Plan:
+async def _with_format(request: Request, link: ModelClient, settings: Settings) -> Plan:
     profile, controls = link.profile, request.controls
     assert profile.format is not None
     rule, switch = settings.rule_for(profile.model), profile.switch
@@ -67,7 +67,7 @@ async def _with_format(request: Request, link: Link, settings: Settings) -> Plan
     tool_grammar = await tool_grammar_for(link, request) if _thinking_is_on(request, link) else None
     tools_bind = tool_grammar in (ToolGrammar.NONE_KEEPS_TOOLS, ToolGrammar.NONE_DROPS_TOOLS)
     needs_raw = profile.chat_loses_thinking(tools=request.has_tools)
-    if not (plan.governed or request.constrained or tools_bind or needs_raw or request.body.get("stop")):
+    if not (plan.may_cut or request.constrained or tools_bind or needs_raw or request.body.get("stop")):
         return plan
 
     start = await link.expected_start(request, profile.table)
@@ -80,20 +80,22 @@ async def _with_format(request: Request, link: Link, settings: Settings) -> Plan
         plan.tools_bind = tools_bind
         plan.defer_grammar = _either(rule.schema_after_thinking, settings.schema_after_thinking)
         plan.start_from_ids = plan.defer_grammar and tool_grammar is ToolGrammar.NONE_DROPS_TOOLS
-        if not (plan.defer_grammar or profile.wire.gates):
+        if not (plan.defer_grammar or profile.capabilities.parses_thinking):
             plan.budget, plan.reserve = None, 0  # there will be no thinking
     if needs_raw and may_think:
         plan.start_from_ids = True
         if request.has_tools and not profile.format.routed:  # the call needs the chat route, for its tool parser
             plan.tools_bind = plan.defer_grammar = True
-    if request.continued and not may_think and resume.gate_would_stay_shut(link, request):
+    if request.continued and not may_think and continuation.would_drop_grammar(link, request):
         plan.start_from_ids = plan.past_thinking = True
         asked_by = asked_by or "continue_final_message"
 
-    if plan.governed:
+    if plan.may_cut:
         uncuttable = await _why_no_cut(plan, link)
-        if obstacle := uncuttable or (None if request.has_media else resume.why_no_later_leg(link, request)):
-            if profile.wire.joins and may_think:  # the one leg that is left does not show where the thinking ends
+        if obstacle := uncuttable or (None if request.has_media else continuation.why_no_later_leg(link, request)):
+            if (
+                profile.capabilities.joins and may_think
+            ):  # the one leg that is left does not show where the thinking ends
                 uncuttable = obstacle
                 asked_by = "include_reasoning" if controls.hide else asked_by
             if asked_by and (may_think or plan.past_thinking):
@@ -118,12 +120,12 @@ def _without_legs(plan: Plan, cap: int | None, uncuttable: str | None) -> Plan:
     return plain
 
 
-def _without_format(request: Request, link: Link) -> Plan:
+def _without_format(request: Request, link: ModelClient) -> Plan:
     controls, profile = request.controls, link.profile
     by_effort = controls.effort is not None and controls.on_field not in _SWITCH_FIELDS
     if profile.refuses_chat and controls.hide:
         raise _refusal("include_reasoning", "the engine refused the probe, so the thinking cannot be found")
-    if profile.unsplit or profile.wire.splits:  # it may well think, but we cannot see where
+    if profile.unsplit or profile.capabilities.splits:  # it may well think, but we cannot see where
         asked = [controls.budget is not None and controls.budget_field, controls.reserve and "answer_reserve"]
         if name := next(filter(None, [*asked, not by_effort and controls.on_field]), None):
             raise _refusal(name, "the proxy does not split this model's output")
@@ -132,7 +134,7 @@ def _without_format(request: Request, link: Link) -> Plan:
     return Plan(request.with_body({**request.body, EFFORT: controls.effort}) if controls.effort else request)
 
 
-def _budget(request: Request, rule: ModelRule, link: Link) -> tuple[int | None, str | None]:
+def _budget(request: Request, rule: ModelRule, link: ModelClient) -> tuple[int | None, str | None]:
     """The limit on thinking tokens, and the caller's field that demands one."""
     controls, switch = request.controls, link.profile.switch
     budget, asked_by = controls.budget, controls.budget_field if controls.budget is not None else None
@@ -149,18 +151,18 @@ def _budget(request: Request, rule: ModelRule, link: Link) -> tuple[int | None, 
     return min((each for each in (budget, rule.max_budget) if each is not None), default=None), asked_by
 
 
-def _may_think(start: Splitter, request: Request, link: Link) -> bool:
+def _may_think(start: Splitter, request: Request, link: ModelClient) -> bool:
     if start.thinking or (request.continued and not link.dialect.appends_continuation):
         return True  # a template decides how a continued message ends, and we see that only with the prompt
     return start.state.name in ("start", "header") and _thinking_is_on(request, link)
 
 
-def _thinking_is_on(request: Request, link: Link) -> bool:
+def _thinking_is_on(request: Request, link: ModelClient) -> bool:
     switch = link.profile.switch
     return _either(switch.given(request.body) if switch else None, not link.profile.off_by_default)
 
 
-async def _why_no_cut(plan: Plan, link: Link) -> str | None:
+async def _why_no_cut(plan: Plan, link: ModelClient) -> str | None:
     """Returns the reason why this request's thinking cannot be cut and closed, if there is one."""
     profile, request = link.profile, plan.request
     if not (profile.tokenizes and profile.renders):
@@ -171,17 +173,17 @@ async def _why_no_cut(plan: Plan, link: Link) -> str | None:
         return f"`{option}` needs the reply in one piece"
     if request.has_structural_tag:
         return "a structural tag cannot be resumed"
-    if request.has_media and (plan.start_from_ids or not await resume.continues_by_message(link, request)):
+    if request.has_media and (plan.start_from_ids or not await continuation.continues_by_message(link, request)):
         return "this model cannot be continued with its images"
     return None
 
 
-def _unstreamable(request: Request, link: Link) -> str | None:
+def _unstreamable(request: Request, link: ModelClient) -> str | None:
     options = () if request.stream else link.dialect.unstreamable(request.body)
-    return next((name for name in options if name not in _OWN_IDS or not link.profile.wire.has_final_ids), None)
+    return next((name for name in options if name not in _OWN_IDS or not link.profile.capabilities.has_final_ids), None)
 
 
-def _take_stops(plan: Plan, link: Link) -> None:
+def _take_stops(plan: Plan, link: ModelClient) -> None:
     """The engine keeps those with a marker, and those that only its tool parser would see."""
     request, format = plan.request, link.profile.format
     given = request.body.get("stop")

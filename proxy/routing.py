@@ -3,8 +3,8 @@
 import asyncio
 
 from backends.backend import Backend
-from backends.link import Link
-from backends.resume import Unsuited
+from backends.model import ModelClient
+from backends.requests.continuation import Unsuited
 from middleware.errors import ApiError
 from middleware.request.model import Request, text_of
 from proxy.access import Caller
@@ -35,14 +35,14 @@ class Routing:
         self._retries = service.settings.retries
         self._failed: list[Backend] = []
         self._backend: Backend | None = None
-        self._link: Link | None = None
+        self._link: ModelClient | None = None
         self._lock = asyncio.Lock()
 
     @property
     def has_spare(self) -> bool:
         return any(backend is not self._backend for backend in self._service.pool.backends)
 
-    async def link(self) -> Link:
+    async def link(self) -> ModelClient:
         pool, failure = self._service.pool, None
         while True:
             try:
@@ -60,10 +60,10 @@ class Routing:
                 continue
             self._model = self._model or profile.model
             self._record.format = profile.format_name
-            self._link = Link(backend, profile, self._caller.headers_for(backend))
+            self._link = ModelClient(backend, profile, self._caller.headers_for(backend))
             return self._link
 
-    async def instead_of(self, link: Link, error: ApiError) -> Link:
+    async def instead_of(self, link: ModelClient, error: ApiError) -> ModelClient:
         """Raises `error` if no other backend may be tried. A request's choices all move together."""
         async with self._lock:
             if self._link is not None and self._link is not link:

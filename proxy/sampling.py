@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
+from backends.probe.findings import PIN, finding
 from backends.profile import Profile
 from backends.samples import QUESTION
 from middleware.types import Json
 from proxy.catalogue import built_in
-from proxy.findings import PIN, finding
 
 BUDGET = 8
 _TOKENS = 256
@@ -67,7 +67,7 @@ class Sampler:
         if "error" in sample:
             self._note_failure("A request with tools", sample)
             return
-        if self.profile.wire.parses_tools is False and not sample["tool_calls"]:
+        if self.profile.capabilities.parses_tools is False and not sample["tool_calls"]:
             self.limits.append(finding("The engine has no tool parser, so calls arrive as text.", _ADD_TOOL_PARSER))
             return
         self._judge("The sample with tools", sample)

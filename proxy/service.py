@@ -11,10 +11,11 @@ from aiohttp import web
 from backends.backend import Backend
 from backends.client import EngineClient, Headers, new_session
 from backends.pool import Pool
-from backends.probe import probe
-from backends.profile import Listed, Profile
+from backends.probe import findings
+from backends.probe.run import probe
+from backends.profile import ModelCard, Profile
 from middleware.errors import ApiError
-from proxy import findings, metrics
+from proxy import metrics
 from proxy.catalogue import Catalogue
 from proxy.pump import Connections
 from proxy.settings import Settings
@@ -109,7 +110,7 @@ SERVICE = web.AppKey("service", Service)
 async def running(settings: Settings) -> AsyncIterator[Service]:
     catalogue, warnings = Catalogue(settings), findings.Warnings()
 
-    async def probe_model(client: EngineClient, model: Listed, headers: Headers) -> Profile:
+    async def probe_model(client: EngineClient, model: ModelCard, headers: Headers) -> Profile:
         profile = await probe(client, model, headers, catalogue.formats, catalogue.pin_for(model.name))
         warnings.log(client.url, profile)
         return profile

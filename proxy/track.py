@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 
-from backends.link import Link
+from backends.model import ModelClient
 from middleware.errors import ApiError
 from middleware.formats.table import MarkerTable
 from middleware.output import cuts
@@ -72,13 +72,15 @@ class Track:
             self.choice.learn_ids([*self.choice.ids, *self._leg_ids])
             self._leg_ids = None
 
-    async def attach(self, link: Link, traits: StreamTraits, table: MarkerTable, state: str | None = None) -> None:
+    async def attach(
+        self, link: ModelClient, traits: StreamTraits, table: MarkerTable, state: str | None = None
+    ) -> None:
         deltas = await link.resolve(lambda: self.choice.attach(traits, table, state))
         if self.choice.tokens:  # or the reply would begin before an engine has accepted the request
             self._show(self.choice, deltas)
         self.gate = Gate(self.choice, self.gate.rules)
 
-    async def stop(self, link: Link) -> None:
+    async def stop(self, link: ModelClient) -> None:
         """Ends the choice at the stop string that it has met."""
         choice = self.choice
         assert choice.stops and choice.stops.hit
@@ -91,7 +93,7 @@ class Track:
         ending = Step(finish="stop", choice_fields={link.dialect.stop_field: hit.stop})
         self._show(choice, choice.end_at_stop(ending, discard))
 
-    async def recover(self, link: Link, *, has_tools: bool) -> None:
+    async def recover(self, link: ModelClient, *, has_tools: bool) -> None:
         """Its engine is gone. What the choice has not read is dropped, and the rest becomes ids for `link`."""
         choice, table = self.choice, link.profile.table
         self.causes.append(Cause.FAILOVER)
@@ -109,7 +111,7 @@ class Track:
             self._repeated_ids += taken_back
             self._repeated_logprobs += taken_back
 
-    async def close_thinking(self, link: Link, plan: Plan, room: Callable[[], int | None]) -> None:
+    async def close_thinking(self, link: ModelClient, plan: Plan, room: Callable[[], int | None]) -> None:
         """Keeps what the gate's rules allow, and hands over to the answer. That may also finish the choice."""
         choice, gate, table = self.choice, self.gate, link.profile.table
         assert gate.cause is not None
@@ -128,11 +130,11 @@ class Track:
         if not choice.finish and (left := room()) is not None and left <= 0:
             await self.finish(link, "length")
 
-    async def finish(self, link: Link, reason: str, stop: str | int | None = None) -> None:
+    async def finish(self, link: ModelClient, reason: str, stop: str | int | None = None) -> None:
         step = Step(finish=reason, choice_fields={link.dialect.stop_field: stop})
         await link.resolve(lambda: self._read(step))
 
-    async def settle(self, link: Link, *, ids_complete: bool) -> None:
+    async def settle(self, link: ModelClient, *, ids_complete: bool) -> None:
         """Makes the count as exact as the evidence allows."""
         choice, table = self.choice, link.profile.table
         has_ids = ids_complete and len(choice.ids) == choice.tokens > 0
@@ -163,7 +165,7 @@ class Track:
     def _read(self, step: Step) -> None:
         self._show(self.choice, self.choice.read(step))
 
-    async def _all_ids(self, link: Link) -> list[int]:
+    async def _all_ids(self, link: ModelClient) -> list[int]:
         """Of what the choice has read and the gate has held, less any end-of-turn token."""
         choice, held = self.choice, self.gate.held
         ended = bool(held) and held[-1].end_of_turn
@@ -179,7 +181,7 @@ class Track:
         choice.learn_ids(ids[: choice.tokens])
         return ids
 
-    async def _ids_from_text(self, link: Link) -> list[int]:
+    async def _ids_from_text(self, link: ModelClient) -> list[int]:
         """These need not be the tokens that the model chose, so the counts become estimates."""
         choice, table = self.choice, link.profile.table
         self.estimated = True
@@ -187,7 +189,7 @@ class Track:
         held = "".join(table.mark(step.thinking + step.text) for step in self.gate.held)
         return [*choice.ids, *await link.encode_marked(held, table)]
 
-    async def _catch_up(self, link: Link, ids: list[int]) -> None:
+    async def _catch_up(self, link: ModelClient, ids: list[int]) -> None:
         """From here to the next leg, the steps are ours: their ids are known, and every marker has its text."""
         choice, held, table = self.choice, self.gate.held, link.profile.table
         ours = StreamTraits(
@@ -199,7 +201,7 @@ class Track:
         await link.resolve(lambda: choice.recount(table))
 
     async def _write_closing(
-        self, link: Link, plan: Plan, room: Callable[[], int | None], *, over: bool, stopped_at_closer: bool
+        self, link: ModelClient, plan: Plan, room: Callable[[], int | None], *, over: bool, stopped_at_closer: bool
     ) -> None:
         """Ends the thinking as the template would. `over` says that the thinking has passed its limit."""
         choice, rules, request = self.choice, self.gate.rules, plan.request
@@ -219,7 +221,7 @@ class Track:
         await self._insert(link, plan, closing.after, room(), optional=True)
 
     async def _insert(
-        self, link: Link, plan: Plan, marked: str, room: int | None, *, optional: bool = False, cut: bool = False
+        self, link: ModelClient, plan: Plan, marked: str, room: int | None, *, optional: bool = False, cut: bool = False
     ) -> None:
         """Writes text of our own. If that would end the choice, optional text is left out instead."""
         if not marked or self.choice.finish:

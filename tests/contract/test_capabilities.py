@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
-from backends.efforts import real_levels
-from backends.template import Prompt
+from backends.probe.efforts import real_levels
+from backends.probe.template import Prompt
 from middleware.request.switches import EFFORTS
 from tests.support.harness import (
     CHAT,

@@ -13,8 +13,8 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from backends.ids import without_prompt
-from backends.splice import Banned, shape_of
+from backends.stream.prompt_ids import without_prompt
+from backends.stream.splice import Banned, shape_of
 from proxy import catalogue
 from proxy.lane import Lane
 from proxy.pump import Tap

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backends.sse import EventReader
+from backends.stream.sse import SseReader
 from middleware.formats.schema import Format
 from middleware.formats.table import MarkerTable, Reading
 from middleware.output.choice import Choice
@@ -171,7 +171,7 @@ def test_every_format_in_any_batching(format, tokens, data):
 @given(st.lists(st.text("ab{}é:", min_size=1), max_size=5), st.sampled_from(["\n", "\r\n"]), sizes)
 def test_events_survive_any_cutting_of_their_bytes(events, newline, batches):
     data = "".join(f": comment\nid: 1\ndata: {event}\n\n\n" for event in events).replace("\n", newline).encode()
-    reader, found, cuts = EventReader(), [], itertools.cycle(batches)
+    reader, found, cuts = SseReader(), [], itertools.cycle(batches)
     while data:
         size = next(cuts)
         found, data = found + reader.feed(data[:size]), data[size:]

@@ -8,8 +8,8 @@ import tracemalloc
 
 import pytest
 
-from backends.chunks import ChunkReader
-from backends.sse import EventReader
+from backends.stream.chunks import ChunkReader
+from backends.stream.sse import SseReader
 from middleware.errors import ApiError
 from middleware.formats.table import MarkerTable, is_symbol
 from middleware.split.splitter import MAX_HEADER, Splitter
@@ -83,9 +83,9 @@ def test_damaged_bytes_give_events_or_a_clean_error():
         for _ in range(rng.randrange(4)):
             at = rng.randrange(len(data) + 1)
             data[at : at + rng.randrange(9)] = rng.choice([b"\n", b"\r\n\r\n", b"data:", b'"', b"\xff", b"]", b""])
-        reader, at = EventReader(), rng.randrange(len(data) + 1)
+        reader, at = SseReader(), rng.randrange(len(data) + 1)
         events = reader.feed(bytes(data[:at])) + reader.feed(bytes(data[at:]))
-        assert events == EventReader().feed(bytes(data))
+        assert events == SseReader().feed(bytes(data))
         for event in events:
             with contextlib.suppress(ApiError):
                 read += len(ChunkReader({}).read(event).steps)
@@ -93,7 +93,7 @@ def test_damaged_bytes_give_events_or_a_clean_error():
 
 
 def test_an_event_of_short_lines_takes_no_more_memory_than_its_bytes():
-    reader, lines = EventReader(), b"data:ab\n" * 1000
+    reader, lines = SseReader(), b"data:ab\n" * 1000
     tracemalloc.start()
     try:
         for _ in range(100):

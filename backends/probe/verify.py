@@ -6,56 +6,58 @@ Old releases, gateways and a few models' own parsers each break one of these thi
 import asyncio
 from dataclasses import replace
 
-from backends.dialects import SGLANG, VLLM
-from backends.profile import Profile, Wire
-from backends.trial import Trial, Trials
+from backends.dialects.base import SGLANG, VLLM
+from backends.probe.trial import Trial, Trials
+from backends.profile import Capabilities, Profile
 from middleware.types import Json
 
 _EXTRA_TOKENS = 8
 _REPEATS = 4
 
 
-async def verify_stream(trials: Trials, profile: Profile) -> Wire:
+async def verify_stream(trials: Trials, profile: Profile) -> Capabilities:
     """Returns the wire, corrected by what a reply with thinking in it shows.
 
     Where the stream cannot be read reliably, the engine's own parser is left in charge.
     """
-    wire, thinking_on = profile.wire, profile.thinking_on()
+    capabilities, thinking_on = profile.capabilities, profile.thinking_on()
     # With ids on the stream, requests leave special tokens out of the text, so this trial does too.
-    as_sent = {**thinking_on, "skip_special_tokens": None} if wire.has_ids else thinking_on
+    as_sent = {**thinking_on, "skip_special_tokens": None} if capabilities.has_ids else thinking_on
     seen = await _until_a_marker(trials, profile, as_sent)
     # Old releases lose only a marker that is alone in its step, and a busy engine joins steps.
-    for _ in range(_REPEATS if wire.has_ids and profile.table.by_id and not profile.ids_on_chat else 0):
+    for _ in range(_REPEATS if capabilities.has_ids and profile.table.by_id and not profile.ids_on_chat else 0):
         if not any(trial.lost_ids or _has_lone_marker(trial, profile) for trial in seen):
             seen += await _until_a_marker(trials, profile, as_sent)
     if any(trial.thinking for trial in seen):
-        wire = replace(wire, splits=True, gates=True)
-    elif wire.dialect is SGLANG and not wire.gates and wire.parses_tools is None:  # it has not named its parsers
+        capabilities = replace(capabilities, splits=True, parses_thinking=True)
+    elif (
+        capabilities.dialect is SGLANG and not capabilities.parses_thinking and capabilities.parses_tools is None
+    ):  # it has not named its parsers
         separated = await trials.optional({**thinking_on, "separate_reasoning": True})
-        wire = replace(wire, gates=bool(separated and separated.thinking))
+        capabilities = replace(capabilities, parses_thinking=bool(separated and separated.thinking))
 
-    if wire.has_ids and any(trial.lost_ids for trial in seen):
-        return replace(wire, drops_ids=True, drops_markers=True, has_ids=False, splits=True)
-    if wire.splits:
-        return wire
-    if wire.has_ids:
-        wire = replace(wire, delays_markers=any(_has_late_marker(trial, profile) for trial in seen))
+    if capabilities.has_ids and any(trial.lost_ids for trial in seen):
+        return replace(capabilities, drops_ids=True, drops_markers=True, has_ids=False, splits=True)
+    if capabilities.splits:
+        return capabilities
+    if capabilities.has_ids:
+        capabilities = replace(capabilities, delays_markers=any(_has_late_marker(trial, profile) for trial in seen))
     elif any(_lacks_marker(trial, profile) for trial in seen):
-        return replace(wire, drops_markers=True, splits=True)
+        return replace(capabilities, drops_markers=True, splits=True)
     if not profile.renders:  # only the engine's parser knows whether a reply begins inside the thinking
-        return replace(wire, splits=wire.gates)
+        return replace(capabilities, splits=capabilities.parses_thinking)
     # SGLang counts no thinking if its parser takes thinking to be off, and then lets a grammar bind at once.
-    thought = wire.has_final_ids and any(_has_marker(trial, profile) for trial in seen)
+    thought = capabilities.has_final_ids and any(_has_marker(trial, profile) for trial in seen)
     counted = any(trial.usage.get("reasoning_tokens") for trial in seen)
-    return replace(wire, gates=False) if thought and not counted else wire
+    return replace(capabilities, parses_thinking=False) if thought and not counted else capabilities
 
 
 async def verify_legs(trials: Trials, profile: Profile, prompt: list[int]) -> None:
     """Finds which routes continue from token ids, and what such a request may hold."""
-    wire = profile.wire
+    capabilities = profile.capabilities
     longer = [*prompt, *profile.lead[0] * _EXTRA_TOKENS]
     on_chat, on_completions, takes_bias = await asyncio.gather(
-        trials.optional({**wire.dialect.prompt_ids(longer), "max_tokens": 1}),
+        trials.optional({**capabilities.dialect.prompt_ids(longer), "max_tokens": 1}),
         trials.unless_failing(lambda: trials.complete(longer)),
         trials.accepts({"logit_bias": {str(prompt[0]): -100}}),
     )
@@ -63,9 +65,9 @@ async def verify_legs(trials: Trials, profile: Profile, prompt: list[int]) -> No
     uncounted = len(longer) - (on_chat.prompt_tokens if on_chat else 0)
     profile.ids_on_chat = 0 <= uncounted < _EXTRA_TOKENS // 2
     # The tool parsers of such old releases garble streamed calls, and not always in a way that shows.
-    profile.garbles_calls = wire.dialect is VLLM and not profile.ids_on_chat
-    profile.wire = replace(
-        wire,
+    profile.garbles_calls = capabilities.dialect is VLLM and not profile.ids_on_chat
+    profile.capabilities = replace(
+        capabilities,
         ids_on_completions=on_completions is not None,
         takes_bias=takes_bias,
         uncounted_prompt=uncounted if profile.ids_on_chat else 0,
@@ -74,7 +76,7 @@ async def verify_legs(trials: Trials, profile: Profile, prompt: list[int]) -> No
 
 async def reads_only_guided_fields(trials: Trials, profile: Profile) -> bool:
     """Whether this is a vLLM that is older than `structured_outputs`, and so takes any value for it."""
-    if profile.wire.dialect is not VLLM or (profile.renders and profile.ids_on_chat):
+    if profile.capabilities.dialect is not VLLM or (profile.renders and profile.ids_on_chat):
         return False
     return await trials.accepts({"structured_outputs": "not an object"})
 
@@ -85,7 +87,7 @@ async def _until_a_marker(trials: Trials, profile: Profile, options: Json) -> li
     attempts = [options]
     if format and (closers := [profile.token_ids[end] for end in format.end if end in profile.token_ids]):
         attempts += {**options, "logit_bias": {str(closers[0]): 100}, "max_tokens": 3}, trials.long(options)
-    elif format and not profile.tokenizes and trials.wire.has_ids:
+    elif format and not profile.tokenizes and trials.capabilities.has_ids:
         attempts = [trials.long(options)]
     seen = []
     for attempt in attempts:

@@ -1,9 +1,9 @@
 """Finds which earlier turns a template renders the thinking of. That can depend on the request's switches."""
 
 from backends.errors import unless_refused
-from backends.link import Link
+from backends.model import ModelClient
+from backends.probe.standin import switches_of
 from backends.samples import QUESTION, TOOL, tool_round
-from backends.standin import switches_of
 from middleware.request.history import with_thinking
 from middleware.request.model import Request
 from middleware.request.switching import switched
@@ -13,11 +13,11 @@ from middleware.types import Json
 _THOUGHT = "Zebra"
 
 
-async def rendering_for(link: Link, request: Request) -> Rendering:
-    field, format = link.profile.history_field, link.profile.format
+async def rendering_for(model: ModelClient, request: Request) -> Rendering:
+    field, format = model.profile.history_field, model.profile.format
     if field is None or format is None:
         return Rendering()
-    chat = options_of(request, link)
+    chat = options_of(request, model)
 
     async def ask() -> Rendering:
         call, result = tool_round()
@@ -32,25 +32,25 @@ async def rendering_for(link: Link, request: Request) -> Rendering:
         }
         positions, lead, trail = set(), 0, 0
         for position, messages in conversations.items():
-            before, found, after = (await prompt_text(link, {**chat, "messages": messages})).partition(_THOUGHT)
+            before, found, after = (await prompt_text(model, {**chat, "messages": messages})).partition(_THOUGHT)
             if found:
                 positions.add(position)
                 own = before.rpartition(format.start[0])[2] if format.start else before  # a marker may end in one
                 lead, trail = len(own) - len(own.rstrip("\n")), len(after) - len(after.lstrip("\n"))
         return Rendering(frozenset(positions), lead, trail)
 
-    return await link.profile.remembered(["rendering", chat], ask)
+    return await model.profile.remembered(["rendering", chat], ask)
 
 
-def options_of(request: Request, link: Link) -> Json:
+def options_of(request: Request, model: ModelClient) -> Json:
     """Returns the fields that make a sample conversation render as this request's own will."""
-    profile = link.profile
+    profile = model.profile
     options = switches_of(request.with_body(switched(request.body, request.controls, profile.switch, profile.efforts)))
     options.pop("add_generation_prompt", None)
     return {**options, "tools": [TOOL]} if request.has_tools else options
 
 
-async def prompt_text(link: Link, chat: Json) -> str:
+async def prompt_text(model: ModelClient, chat: Json) -> str:
     """Returns the rendered prompt, which is empty if the template refuses the conversation."""
-    ids = await unless_refused(lambda: link.tokenizer.render(chat))
-    return await link.tokenizer.decode(ids) if ids else ""
+    ids = await unless_refused(lambda: model.tokenizer.render(chat))
+    return await model.tokenizer.decode(ids) if ids else ""

@@ -28,7 +28,7 @@ async def prompt_like(request: Request, profile: Profile, tokenizer: Tokenizer) 
     """Ids that end as this request's prompt does, leaving out a continued message."""
     switches = switches_of(request)
     messages = request.messages
-    if request.continued or profile.wire.dialect.always_cues:
+    if request.continued or profile.capabilities.dialect.always_cues:
         switches.pop("add_generation_prompt", None)
     if request.continued:
         messages = messages[:-1] if messages[-1].get("role") == "assistant" else messages

@@ -7,14 +7,13 @@ from typing import TypeVar
 
 import orjson
 
-from backends import standin
 from backends.backend import Backend
-from backends.call import CHAT
-from backends.client import Headers
+from backends.client import CHAT, Headers
+from backends.probe import standin
+from backends.probe.trial import Trials
 from backends.profile import Profile
 from backends.samples import QUESTION
 from backends.tokenizer import Tokenizer
-from backends.trial import Trials
 from middleware.errors import ApiError
 from middleware.formats.table import TAG, MarkerTable, is_symbol
 from middleware.request.model import GRAMMAR_FIELDS, Request, text_of
@@ -31,18 +30,18 @@ _PROMPT_FIELDS = (
 )  # fmt: skip
 
 
-class Link:
+class ModelClient:
     def __init__(self, backend: Backend, profile: Profile, headers: Headers) -> None:
         self.backend = backend
         self.profile = profile
         self.headers = headers
-        self.dialect = profile.wire.dialect
+        self.dialect = profile.capabilities.dialect
         self.token_text = TokenText(profile.token_text)
         self.tokenizer = Tokenizer(backend.client, profile.model, headers, self.dialect.batch_detokenize, profile.lead)
 
     def trials(self) -> Trials:
         profile = self.profile
-        return Trials(self.backend.client, profile.model, self.headers, profile.wire, profile.context)
+        return Trials(self.backend.client, profile.model, self.headers, profile.capabilities, profile.context)
 
     async def resolve(self, call: Callable[[], T]) -> T:
         return await self.tokenizer.resolve(call)
@@ -109,7 +108,9 @@ class Link:
     async def check_grammar(self, request: Request) -> None:
         """One token under the grammar, so that a bad one fails before any thinking is paid for."""
         names = (*GRAMMAR_FIELDS, *(("tools", "tool_choice") if request.forces_tool else ()))
-        constraint = self.profile.wire.own_grammar({name: request.body[name] for name in names if name in request.body})
+        constraint = self.profile.capabilities.own_grammar(
+            {name: request.body[name] for name in names if name in request.body}
+        )
 
         async def generate() -> None:
             body = {**constraint, "model": self.profile.model, "messages": [QUESTION], "max_tokens": 1}

@@ -7,9 +7,9 @@ Each question is tried when a request first needs it, since the engine has to co
 
 from enum import Enum
 
-from backends.link import Link
+from backends.model import ModelClient
+from backends.probe.trial import Trial
 from backends.samples import TOOL
-from backends.trial import Trial
 from middleware.errors import ApiError
 from middleware.request.model import Request
 from middleware.types import Json
@@ -22,30 +22,36 @@ class ToolGrammar(Enum):
     NONE_DROPS_TOOLS = "none drops the tools from the prompt"
 
 
-async def tool_grammar_for(link: Link, request: Request) -> ToolGrammar:
+async def tool_grammar_for(model: ModelClient, request: Request) -> ToolGrammar:
     """Tries tools like the request's, once for each kind. A failure leaves the request as the engine would take it."""
-    if not request.has_tools or link.profile.wire.gates or link.profile.wire.parses_tools is False:
+    if (
+        not request.has_tools
+        or model.profile.capabilities.parses_thinking
+        or model.profile.capabilities.parses_tools is False
+    ):
         return ToolGrammar.ALLOWS_THINKING
     strict = any(map(_is_strict, request.body["tools"])) if isinstance(request.body["tools"], list) else False
     tools: Json = {"tools": [{**TOOL, "function": {**TOOL["function"], "strict": True}} if strict else TOOL]}
     if request.body.get("parallel_tool_calls") is False:
         tools["parallel_tool_calls"] = False
     try:
-        return await link.profile.remembered(["tool grammar", tools], lambda: _try(link, tools))
+        return await model.profile.remembered(["tool grammar", tools], lambda: _try(model, tools))
     except ApiError:
         return ToolGrammar.ALLOWS_THINKING
 
 
-async def schema_waits(link: Link) -> bool:
+async def schema_waits(model: ModelClient) -> bool:
     """Whether the engine by itself applies a schema only after the thinking."""
-    wire = link.profile.wire
-    if not wire.gates or wire.drops_ids:  # releases that old let a grammar past some of their parsers
+    capabilities = model.profile.capabilities
+    if (
+        not capabilities.parses_thinking or capabilities.drops_ids
+    ):  # releases that old let a grammar past some of their parsers
         return False
-    if not link.dialect.gate_reads_prompt:
+    if not model.dialect.parser_reads_prompt:
         return True  # the probe has seen that its parser expects thinking
     bound = {"response_format": {"type": "json_object"}}
     try:
-        return await link.profile.remembered(["schema waits"], lambda: _compare(link, {}, bound)) is None
+        return await model.profile.remembered(["schema waits"], lambda: _compare(model, {}, bound)) is None
     except ApiError:
         return True
 
@@ -55,16 +61,16 @@ def _is_strict(tool: object) -> bool:
     return isinstance(function, dict) and bool(function.get("strict"))
 
 
-async def _try(link: Link, tools: Json) -> ToolGrammar:
-    if (trials := await _compare(link, {**tools, "tool_choice": "none"}, tools)) is None:
+async def _try(model: ModelClient, tools: Json) -> ToolGrammar:
+    if (trials := await _compare(model, {**tools, "tool_choice": "none"}, tools)) is None:
         return ToolGrammar.ALLOWS_THINKING
     same_prompt = trials[0].prompt_tokens == trials[1].prompt_tokens
     return ToolGrammar.NONE_KEEPS_TOOLS if same_prompt else ToolGrammar.NONE_DROPS_TOOLS
 
 
-async def _compare(link: Link, free: Json, bound: Json) -> tuple[Trial, Trial] | None:
+async def _compare(model: ModelClient, free: Json, bound: Json) -> tuple[Trial, Trial] | None:
     """Returns the two trials if the model writes a thinking marker with the `free` fields but not the `bound` ones."""
-    profile, trials = link.profile, link.trials()
+    profile, trials = model.profile, model.trials()
     assert profile.format is not None
     if profile.format.routed:
         return None  # a grammar for these formats describes the thinking too
@@ -79,7 +85,9 @@ async def _compare(link: Link, free: Json, bound: Json) -> tuple[Trial, Trial] |
     # A bias makes the model write the marker at once if it may. Without one, it has to think first.
     asked = profile.thinking_on()
     forced = (
-        [{**asked, "logit_bias": {str(atoms[0]): 100}, "max_tokens": 1}] if atoms and profile.wire.takes_bias else []
+        [{**asked, "logit_bias": {str(atoms[0]): 100}, "max_tokens": 1}]
+        if atoms and profile.capabilities.takes_bias
+        else []
     )
     for options in (*forced, trials.long(asked) if opened else asked):
         without = await trials.attempt({**options, **free})

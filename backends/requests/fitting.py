@@ -5,8 +5,8 @@ the request goes on as it was sent, and the next one asks again.
 """
 
 from backends.errors import unless_refused
-from backends.link import Link
-from backends.rendering import options_of, prompt_text
+from backends.model import ModelClient
+from backends.requests.rendering import options_of, prompt_text
 from backends.samples import QUESTION, tool_round
 from middleware.errors import ApiError
 from middleware.request import instructions, returned
@@ -28,9 +28,9 @@ _WORDS = ("Zebra", "Walrus", "Pelican")  # which no template writes by itself
 _ENDING = 2  # tokens at the end of a prompt that show whether it cues the model's turn
 
 
-def with_thinking_gathered(request: Request, link: Link) -> Request:
+def with_thinking_gathered(request: Request, model: ModelClient) -> Request:
     """Returns the request with each earlier turn's thinking in one place, from which the template gets it once."""
-    profile = link.profile
+    profile = model.profile
     # Without knowing where the template reads thinking, we leave the content as the client shaped it.
     parts = profile.format is not None and profile.renders
     # A template that reads no field may still know these tags, if they are the model's own.
@@ -45,18 +45,18 @@ def with_thinking_gathered(request: Request, link: Link) -> Request:
     return request.with_body({**request.body, "messages": messages})
 
 
-async def with_keep_variable(request: Request, link: Link) -> Request:
+async def with_keep_variable(request: Request, model: ModelClient) -> Request:
     """Returns the request with its wish to keep or drop earlier thinking set in the template's own variable.
 
     No variable is added that leaves the prompt as it is, since vLLM refuses them all with a Mistral tokenizer.
     """
-    keep, field = request.controls.keep, link.profile.history_field
+    keep, field = request.controls.keep, model.profile.history_field
     if keep is None or field is None:
         return request
-    options = options_of(request, link)
+    options = options_of(request, model)
     try:
-        wanted = await link.profile.remembered(
-            ["keep", keep, options], lambda: _keep_variable(link, options, field, keep=keep)
+        wanted = await model.profile.remembered(
+            ["keep", keep, options], lambda: _keep_variable(model, options, field, keep=keep)
         )
     except ApiError:
         return request
@@ -66,17 +66,17 @@ async def with_keep_variable(request: Request, link: Link) -> Request:
     return request.with_body({**request.body, "chat_template_kwargs": variables})
 
 
-async def with_instructions_fitted(request: Request, link: Link) -> Request:
+async def with_instructions_fitted(request: Request, model: ModelClient) -> Request:
     """Returns the request with its system and developer messages where the template will render them."""
-    if not link.profile.renders or instructions.are_ordinary(request.messages):
+    if not model.profile.renders or instructions.are_ordinary(request.messages):
         return request
-    options = options_of(request, link)
+    options = options_of(request, model)
     known: dict[Placement, bool] = {}
 
     async def is_taken(placement: Placement) -> bool:
         if placement not in known:
             question = ["placement", *placement, options]
-            known[placement] = await link.profile.remembered(question, lambda: _takes(link, options, placement))
+            known[placement] = await model.profile.remembered(question, lambda: _takes(model, options, placement))
         return known[placement]
 
     try:
@@ -85,7 +85,7 @@ async def with_instructions_fitted(request: Request, link: Link) -> Request:
         return request
 
 
-async def _keep_variable(link: Link, options: Json, field: HistoryField, *, keep: bool) -> Json:
+async def _keep_variable(model: ModelClient, options: Json, field: HistoryField, *, keep: bool) -> Json:
     """Finds the variable that changes whether earlier thinking is rendered. Returns it with its value, or nothing."""
     call, result = tool_round()
     call, answer = with_thinking(field, call, _WORDS[0]), with_thinking(field, _ANSWER, _WORDS[0])
@@ -95,7 +95,7 @@ async def _keep_variable(link: Link, options: Json, field: HistoryField, *, keep
         chat = {**options, "messages": [QUESTION, call, result, answer, QUESTION]}
         if variable:
             chat["chat_template_kwargs"] = {**variable, **given}
-        return (await prompt_text(link, chat)).count(_WORDS[0])
+        return (await prompt_text(model, chat)).count(_WORDS[0])
 
     without = await thoughts_rendered({})
     for name, keeping in _KEEP_VARIABLES.items():
@@ -106,21 +106,21 @@ async def _keep_variable(link: Link, options: Json, field: HistoryField, *, keep
     return {}
 
 
-async def _takes(link: Link, options: Json, placement: Placement) -> bool:
+async def _takes(model: ModelClient, options: Json, placement: Placement) -> bool:
     """Whether the template renders messages with this placement, and still cues the model's turn after them."""
     messages = _sample(placement)
     bare = [message for message in messages if message["content"] not in _WORDS]
-    usual = await unless_refused(lambda: link.tokenizer.render({**options, "messages": bare}))
+    usual = await unless_refused(lambda: model.tokenizer.render({**options, "messages": bare}))
     if usual is None:
         return True  # the template objects to something else, so nothing speaks against the placement
-    ids = await unless_refused(lambda: link.tokenizer.render({**options, "messages": messages}))
+    ids = await unless_refused(lambda: model.tokenizer.render({**options, "messages": messages}))
     if ids is None:
         return False
     if ids[-_ENDING:] != usual[-_ENDING:]:
-        after_question = await link.tokenizer.render({**options, "messages": [QUESTION]})
+        after_question = await model.tokenizer.render({**options, "messages": [QUESTION]})
         if ids[-_ENDING:] != after_question[-_ENDING:]:
             return False
-    text = await link.tokenizer.decode(ids)
+    text = await model.tokenizer.decode(ids)
     return all(message["content"] in text for message in messages if message["content"] in _WORDS)
 
 

@@ -8,13 +8,13 @@ from typing import TypeVar
 import orjson
 
 from backends import errors
-from backends.chunks import ChunkReader
 from backends.client import EngineClient, Headers
-from backends.dialects import SGLANG, VLLM, Dialect
+from backends.dialects.base import SGLANG, VLLM, Dialect
 from backends.errors import EngineError, unless_refused
-from backends.profile import Wire
+from backends.profile import Capabilities
 from backends.samples import QUESTION
-from backends.sse import EventReader
+from backends.stream.chunks import ChunkReader
+from backends.stream.sse import SseReader
 from middleware.errors import ApiError
 from middleware.steps import Step
 from middleware.types import Json
@@ -72,7 +72,7 @@ class Trials:
     client: EngineClient
     model: str
     headers: Headers
-    wire: Wire
+    capabilities: Capabilities
     context: int | None = None
     doubtful: bool = False  # an optional question failed in a way that may pass
 
@@ -83,10 +83,10 @@ class Trials:
     async def chat(self, options: Json) -> Trial:
         """Asks the sample question. `options` replace fields of the request, and None leaves a field out."""
         body: Json = {"messages": [QUESTION], "max_tokens": _TOKENS}
-        if self.wire.asks_for_ids:
-            body.update(self.wire.dialect.stream_flags)
+        if self.capabilities.asks_for_ids:
+            body.update(self.capabilities.dialect.stream_flags)
             body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-        if self.wire.keeps_special:
+        if self.capabilities.keeps_special:
             body["skip_special_tokens"] = False
         return await self._run("/v1/chat/completions", {**body, **options})
 
@@ -120,7 +120,7 @@ class Trials:
         body = {"model": self.model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         body = {name: value for name, value in {**body, **fields}.items() if value is not None}
         response = await self.client.generate(path, orjson.dumps(body), self.headers)
-        events = EventReader().feed(await self.client.read(response, 16 << 20))
+        events = SseReader().feed(await self.client.read(response, 16 << 20))
 
         trial, reader = Trial(), ChunkReader(asked={})
         for update in (reader.read(data) for data in events if data != b"[DONE]"):
@@ -149,36 +149,36 @@ async def try_engine(trials: Trials, dialect: Dialect | None) -> Trial:
             if result[1].ids:
                 break
     if results:
-        wire, trial = max(results, key=lambda result: bool(result[1].ids))
+        capabilities, trial = max(results, key=lambda result: bool(result[1].ids))
     else:
-        wire = trials.wire = Wire(dialect or VLLM, asks_for_ids=False, keeps_special=False)
+        capabilities = trials.capabilities = Capabilities(dialect or VLLM, asks_for_ids=False, keeps_special=False)
         trial = await trials.chat({})
 
-    splits = gates = bool(trial.thinking)
-    info = await _model_info(trials) if wire.dialect is SGLANG else {}
-    if wire.dialect is SGLANG:
-        gates = splits or bool(info.get("reasoning_parser", trial.usage.get("reasoning_tokens")))
+    splits = parses_thinking = bool(trial.thinking)
+    info = await _model_info(trials) if capabilities.dialect is SGLANG else {}
+    if capabilities.dialect is SGLANG:
+        parses_thinking = splits or bool(info.get("reasoning_parser", trial.usage.get("reasoning_tokens")))
     elif dialect is VLLM and isinstance(trial.usage.get("completion_tokens_details"), dict):
-        splits = gates = True
-    trials.wire = replace(
-        wire,
+        splits = parses_thinking = True
+    trials.capabilities = replace(
+        capabilities,
         has_ids=bool(trial.streamed_ids),
         has_counts=trial.has_counts,
         has_final_ids=bool(trial.final_ids),
         details_prompt="prompt_tokens_details" in trial.usage,
         splits=splits,
-        gates=gates,
+        parses_thinking=parses_thinking,
         parses_tools=bool(info["tool_call_parser"]) if "tool_call_parser" in info else None,
     )
     return trial
 
 
-async def _first_accepted(trials: Trials, dialect: Dialect) -> tuple[Wire, Trial] | None:
+async def _first_accepted(trials: Trials, dialect: Dialect) -> tuple[Capabilities, Trial] | None:
     """Tries a dialect. Old releases of vLLM refuse to keep special tokens for Mistral's models."""
     for keeps_special in (True, False):
-        trials.wire = Wire(dialect, keeps_special=keeps_special)
+        trials.capabilities = Capabilities(dialect, keeps_special=keeps_special)
         try:
-            return trials.wire, await trials.chat({})
+            return trials.capabilities, await trials.chat({})
         except EngineError as error:
             if error.status not in (400, 422):
                 raise

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from backends import grammars
+from backends.dialects import grammars
 from middleware.types import Json
 
 
@@ -18,7 +18,7 @@ class Dialect:
     echoes_broken_prompt: bool
     appends_continuation: bool  # a continued message follows the usual generation prompt, as text
     always_cues: bool  # its chat route ignores `add_generation_prompt`, which its /tokenize may refuse
-    gate_reads_prompt: bool  # its grammar gate sees that a prompt has closed the thinking
+    parser_reads_prompt: bool  # its grammar gate sees that a prompt has closed the thinking
     aborts_by_id: bool  # /abort_request ends a stream, which then gives its ids
     stop_field: str  # where a choice names the stop string that ended it
     ids_field: str  # where a whole reply has its ids
@@ -43,7 +43,7 @@ VLLM = Dialect(
     echoes_broken_prompt=True,
     appends_continuation=False,
     always_cues=False,
-    gate_reads_prompt=True,
+    parser_reads_prompt=True,
     aborts_by_id=False,
     stop_field="stop_reason",
     ids_field="token_ids",
@@ -64,7 +64,7 @@ SGLANG = Dialect(
     echoes_broken_prompt=False,
     appends_continuation=True,
     always_cues=True,
-    gate_reads_prompt=False,
+    parser_reads_prompt=False,
     aborts_by_id=True,
     stop_field="matched_stop",
     ids_field="response_token_ids",

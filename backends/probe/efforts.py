@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from itertools import groupby
 
-from backends.template import Prompt, Template
-from backends.trial import Trials
+from backends.probe.template import Prompt, Template
+from backends.probe.trial import Trials
 from middleware.request.switches import ANY_EFFORT, EFFORTS, Efforts
 from middleware.types import Json
 

@@ -31,27 +31,30 @@ def failure(error: ApiError) -> Json:
 
 def problems(profile: Profile) -> Iterator[Json]:
     """Yields what can make replies wrong."""
-    format, wire = profile.format, profile.wire
+    format, capabilities = profile.format, profile.capabilities
     if format is None:
         return
     if profile.suspect:
         what = f"The config pins {format.name}, but the model's markers are those of {profile.suspect}."
         yield finding(what, "Correct the pin, or remove it.")
-    if not (wire.splits or profile.renders or (profile.tokenizes and wire.has_ids)):
+    if not (capabilities.splits or profile.renders or (profile.tokenizes and capabilities.has_ids)):
         what = "The engine cannot show its prompts, so an unusual template variable can make a reply split wrongly."
         yield finding(what, f"{_TOKENIZE} Or start the engine with its --reasoning-parser.")
-    if format.engine_only and not wire.gates:
+    if format.engine_only and not capabilities.parses_thinking:
         yield finding("This format's markers have no text.", _ADD_PARSER)
-    if wire.joins and not (profile.renders and profile.ids_on_chat and wire.ids_on_completions):
+    if capabilities.joins and not (profile.renders and profile.ids_on_chat and capabilities.ids_on_completions):
         what = "The engine's parser removes the markers, so the thinking can arrive as part of the answer."
-        yield finding(what, "Upgrade the engine." if wire.drops_ids else _ADD_PARSER)
-    if format.routed and profile.chat_loses_thinking(tools=True) and not wire.ids_on_completions:
+        yield finding(what, "Upgrade the engine." if capabilities.drops_ids else _ADD_PARSER)
+    if format.routed and profile.chat_loses_thinking(tools=True) and not capabilities.ids_on_completions:
         yield finding("The engine's tool parser discards the thinking of requests that have tools.", _ADD_PARSER)
 
 
 def missing(profile: Profile) -> Iterator[Json]:
     """Yields the limits that come from the engine's release or a gateway, and which an operator can lift."""
-    wire, upgrade = profile.wire, f"Upgrade to {_COMPLETE_SINCE[profile.wire.dialect.name]} or later"
+    capabilities, upgrade = (
+        profile.capabilities,
+        f"Upgrade to {_COMPLETE_SINCE[profile.capabilities.dialect.name]} or later",
+    )
     if profile.refuses_chat:
         what = "The engine refuses a plain chat with this model, so requests are passed on and nothing is split."
         yield finding(what, "That is right for an embedding model. For a chat model, see the engine's log.")
@@ -62,19 +65,19 @@ def missing(profile: Profile) -> Iterator[Json]:
         what = f"The engine's {routes}, so there are no budgets, no remembered thinking and no schemas after thinking."
         yield finding(what, f"{upgrade}. {_TOKENIZE}")
     elif not profile.ids_on_chat:
-        lost = "requests with tools" if wire.ids_on_completions else "requests"
+        lost = "requests with tools" if capabilities.ids_on_completions else "requests"
         what = f"The chat route does not continue from token ids, so {lost} can have no budget and cannot fail over."
         yield finding(what, f"{upgrade}, and use no router that rewrites requests for prefill and decode.")
-    elif not wire.ids_on_completions and profile.evidence is Evidence.ENGINE and profile.format.routed:
+    elif not capabilities.ids_on_completions and profile.evidence is Evidence.ENGINE and profile.format.routed:
         what = "/v1/completions does not work, so this model can have no budget and cannot fail over."
         yield finding(what, "Let /v1/completions through to the engine.")
-    if profile.chat_loses_thinking(tools=True) and not wire.drops_ids:
+    if profile.chat_loses_thinking(tools=True) and not capabilities.drops_ids:
         what = "The engine's tool parser loses the thinking, so the proxy has it generated on /v1/completions."
         yield finding(f"{what} The model's own sampling defaults do not apply there.", _ADD_PARSER)
-    if wire.drops_ids:
+    if capabilities.drops_ids:
         what = "The engine's reasoning parser drops the markers' token ids, so it splits, and counts are estimates."
         yield finding(what, f"{upgrade}.")
-    elif not (wire.has_ids or wire.has_final_ids):
+    elif not (capabilities.has_ids or capabilities.has_final_ids):
         what = "The engine gives no token ids, so counts may be estimates."
         yield finding(what, f"{upgrade}; on SGLang, use the Python front end.")
 

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from backends import errors
-from backends.ids import without_prompt
+from backends.stream.prompt_ids import without_prompt
 from middleware.formats.table import any_of
 from middleware.steps import Step, logprob_entry
 from middleware.types import Json
@@ -23,7 +23,7 @@ _REVEALING = ("meta_info", "internal_content")
 
 
 @dataclass(slots=True)
-class Update:
+class Chunk:
     """What one event said."""
 
     envelope: Json
@@ -55,7 +55,7 @@ class ChunkReader:
     top_logprobs: int = 0
     _counts: dict[int, int] = field(default_factory=dict)
 
-    def read(self, data: bytes) -> Update:
+    def read(self, data: bytes) -> Chunk:
         try:
             wanted = len(data) < _LONG or any(self.asked.get(flag) for flag in _PROMPT_FLAGS)
             data, prompt = (data, None) if wanted else without_prompt(data)
@@ -74,9 +74,9 @@ class ChunkReader:
         self._counts[index] = max(count, seen)
         return self._counts[index] - seen
 
-    def _update(self, chunk: Json) -> Update:
+    def _update(self, chunk: Json) -> Chunk:
         choices = chunk.pop("choices", None) or ()
-        update = Update(chunk, usage=chunk.pop("usage", None))
+        update = Chunk(chunk, usage=chunk.pop("usage", None))
         if update.usage:
             for name in ("prompt_tokens", "completion_tokens"):
                 _ids([update.usage.get(name) or 0])

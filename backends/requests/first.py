@@ -3,9 +3,10 @@
 import uuid
 from dataclasses import dataclass
 
-from backends import echo
-from backends.chunks import ChunkReader
+from backends.client import CHAT
+from backends.dialects import echo
 from backends.profile import Profile
+from backends.stream.chunks import ChunkReader
 from middleware.formats.table import MarkerTable
 from middleware.request.history import moved_to
 from middleware.request.model import Request
@@ -14,11 +15,9 @@ from middleware.split.token_text import TokenText
 from middleware.steps import Evidence
 from middleware.types import Json
 
-CHAT = "/v1/chat/completions"
-
 
 @dataclass(slots=True)
-class Call:
+class EngineRequest:
     path: str
     body: Json
     chunks: ChunkReader
@@ -32,17 +31,17 @@ class Call:
         return bool(self.body["stream"])
 
 
-def chat_call(request: Request, profile: Profile, token_text: TokenText, *, may_cut: bool = False) -> Call:
+def chat_request(request: Request, profile: Profile, token_text: TokenText, *, may_cut: bool = False) -> EngineRequest:
     """With `may_cut`, the call also asks for all that is needed if we end it early."""
-    wire, dialect = profile.wire, profile.wire.dialect
-    body = wire.own_grammar(request.body)
+    capabilities, dialect = profile.capabilities, profile.capabilities.dialect
+    body = capabilities.own_grammar(request.body)
     if may_cut and not request.stream:
         body = {name: value for name, value in body.items() if name not in dialect.unstreamable(body)}
-    better_whole = (wire.drops_ids and request.view.ids) or (profile.garbles_calls and request.has_tools)
+    better_whole = (capabilities.drops_ids and request.view.ids) or (profile.garbles_calls and request.has_tools)
     streamed = request.stream or not (dialect.unstreamable(body) or (better_whole and not may_cut))
 
-    has_ids = wire.has_ids or ((wire.has_final_ids or wire.drops_ids) and not streamed)
-    has_counts = wire.has_counts and streamed and not has_ids
+    has_ids = capabilities.has_ids or ((capabilities.has_final_ids or capabilities.drops_ids) and not streamed)
+    has_counts = capabilities.has_counts and streamed and not has_ids
     lagging = streamed and dialect.text_lags_with_stop and bool(body.get("stop"))
     engine_splits = profile.engine_splits(tools=request.has_tools)
     if engine_splits:
@@ -54,16 +53,16 @@ def chat_call(request: Request, profile: Profile, token_text: TokenText, *, may_
     options = body.pop("stream_options", None) or {}
     if streamed:
         # A cut stream has no final usage. But vLLM's parser recounts all the output for each running one.
-        for_cut = may_cut and wire.asks_for_ids and (wire.details_prompt or not wire.splits)
+        for_cut = may_cut and capabilities.asks_for_ids and (capabilities.details_prompt or not capabilities.splits)
         running = {"continuous_usage_stats": True} if has_counts or for_cut else {}
         body["stream_options"] = {**options, "include_usage": True, **running}
-    if wire.drops_ids and streamed:
+    if capabilities.drops_ids and streamed:
         body.pop("return_token_ids", None)
-    elif wire.asks_for_ids:
+    elif capabilities.asks_for_ids:
         body.update(dialect.stream_flags if streamed else dialect.whole_flags)
         if engine_splits and "separate_reasoning" in dialect.stream_flags:
             body["separate_reasoning"] = True
-    if may_cut and wire.has_final_ids:
+    if may_cut and capabilities.has_final_ids:
         # An abort matches by prefix, so all ids have one length.
         body.update(return_input_ids_in_sglext=True, rid=uuid.uuid4().hex)
     if profile.history_field not in (None, "reasoning_content"):
@@ -71,17 +70,17 @@ def chat_call(request: Request, profile: Profile, token_text: TokenText, *, may_
 
     client_wants_special = body.get("skip_special_tokens") is False
     # With ids on the stream, a marker needs no text. Leaving it out keeps all other special tokens out too.
-    needs_text = profile.hides_markers and not (wire.has_ids or engine_splits)
-    ask_special = (needs_text or wire.delays_markers) and not client_wants_special
+    needs_text = profile.hides_markers and not (capabilities.has_ids or engine_splits)
+    ask_special = (needs_text or capabilities.delays_markers) and not client_wants_special
     may_echo = dialect.echoes_broken_prompt and echo.avoid(body)
     # SGLang keeps them for a request with tools, whose calls may be made of them.
     unwanted = ask_special and not request.has_tools
     if ask_special:
         body["skip_special_tokens"] = False
-    if not (wire.keeps_special or client_wants_special):
+    if not (capabilities.keeps_special or client_wants_special):
         body.pop("skip_special_tokens", None)
 
-    return Call(
+    return EngineRequest(
         CHAT,
         body,
         ChunkReader(
@@ -96,7 +95,7 @@ def chat_call(request: Request, profile: Profile, token_text: TokenText, *, may_
             token_text,
             has_ids,
             lagging,
-            unwanted=(profile.token_ids if wire.delays_markers else profile.special or ()) if unwanted else (),
+            unwanted=(profile.token_ids if capabilities.delays_markers else profile.special or ()) if unwanted else (),
             printed=profile.printed[body.get("skip_special_tokens") is False or bool(body.get("tools"))],
             vocabulary=profile.fingerprint,
         ),

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from backends.call import Call, chat_call
-from backends.chunks import ChunkReader
 from backends.errors import EngineError
-from backends.link import Link
+from backends.model import ModelClient
+from backends.probe.standin import switches_of
+from backends.requests.first import EngineRequest, chat_request
 from backends.samples import QUESTION
-from backends.standin import switches_of
+from backends.stream.chunks import ChunkReader
 from middleware.errors import ApiError
 from middleware.formats.schema import Format
 from middleware.output.choice import Choice
@@ -38,9 +38,9 @@ def cannot_continue(reason: str, kind: type[ApiError] = ApiError) -> ApiError:
     return kind(502, "cannot_continue", f"The generation cannot be continued: {reason}.")
 
 
-def check_portable(link: Link, request: Request, choice: Choice) -> None:
+def check_portable(model: ModelClient, request: Request, choice: Choice) -> None:
     """Raises unless a choice that another backend began can go on at this one."""
-    profile, traits, format = link.profile, choice.traits, choice.start.table.format
+    profile, traits, format = model.profile, choice.traits, choice.start.table.format
     has_ids = traits.has_ids and traits.vocabulary == profile.fingerprint
     if choice.called:
         raise cannot_continue("the client has seen part of a tool call (`hold_tool_calls` prevents that)")
@@ -52,74 +52,74 @@ def check_portable(link: Link, request: Request, choice: Choice) -> None:
         raise cannot_continue("no other backend has the same format and a tokenizer", Unsuited)
     if choice.view.ids and choice.ids and (request.has_media or not has_ids):
         raise cannot_continue("the client has asked for token ids, which the other backend cannot go on with", Unsuited)
-    if request.has_media and not (link.dialect.appends_continuation and not needs_completions(link, request)):
+    if request.has_media and not (model.dialect.appends_continuation and not needs_completions(model, request)):
         raise cannot_continue("ids cannot carry its images", Unsuited)
     if not has_ids and traits.evidence is Evidence.ENGINE and choice.thought and (format is None or format.routed):
         raise cannot_continue("the engine's parser kept the raw text to itself", Unsuited)
 
 
-def without_reopening(link: Link, request: Request, *, seen: bool) -> Request:
+def without_reopening(model: ModelClient, request: Request, *, seen: bool) -> Request:
     """Bans the opener after a cut, if the format is known to think again or the model was `seen` to.
 
     Other models keep the token, since an answer may need to quote it.
     """
-    table = link.profile.table
-    if not (table.format and (table.format.reopen or seen) and link.profile.wire.takes_bias):
+    table = model.profile.table
+    if not (table.format and (table.format.reopen or seen) and model.profile.capabilities.takes_bias):
         return request
     openers = {str(atom.id): -100 for text, atom in table.by_text.items() if text in table.format.start}
     return request.with_body({**request.body, "logit_bias": {**(request.body.get("logit_bias") or {}), **openers}})
 
 
-def needs_completions(link: Link, request: Request) -> bool:
+def needs_completions(model: ModelClient, request: Request) -> bool:
     """Whether a leg that starts past the thinking would go wrong on the chat route."""
-    return not link.profile.ids_on_chat or _parser_would_misread(link, request)
+    return not model.profile.ids_on_chat or _parser_would_misread(model, request)
 
 
-def why_no_later_leg(link: Link, request: Request) -> str | None:
+def why_no_later_leg(model: ModelClient, request: Request) -> str | None:
     """Returns the reason why a leg from token ids cannot serve this request, if there is one."""
-    if link.profile.wire.joins and not link.profile.wire.ids_on_completions:
+    if model.profile.capabilities.joins and not model.profile.capabilities.ids_on_completions:
         return "the engine joins this model's thinking to its answer"
-    return _why_not_on_completions(link, request) if needs_completions(link, request) else None
+    return _why_not_on_completions(model, request) if needs_completions(model, request) else None
 
 
-def _why_not_on_completions(link: Link, request: Request) -> str | None:
-    profile = link.profile
-    if not profile.wire.ids_on_completions:
+def _why_not_on_completions(model: ModelClient, request: Request) -> str | None:
+    profile = model.profile
+    if not profile.capabilities.ids_on_completions:
         return "this engine does not continue from token ids"
     if request.forces_tool or (request.has_tools and not (profile.format and profile.format.routed)):
         return "this engine does not continue from token ids with its tool parser"
     return None
 
 
-def _parser_would_misread(link: Link, request: Request) -> bool:
+def _parser_would_misread(model: ModelClient, request: Request) -> bool:
     """Whether the engine's reasoning parser cannot be told that the thinking is over."""
-    profile = link.profile
+    profile = model.profile
     splits = profile.engine_splits(tools=request.has_tools)
     # A forced call needs the chat route for its grammar, and leaves no more thinking to lose.
     loses = profile.chat_loses_thinking(tools=request.has_tools) and not request.forces_tool
     if (splits or loses) and profile.format and profile.format.routed:
         return True  # it would expect a header
-    expects_thinking = gate_would_stay_shut(link, request) or (splits and not link.dialect.gate_reads_prompt)
+    expects_thinking = would_drop_grammar(model, request) or (splits and not model.dialect.parser_reads_prompt)
     return expects_thinking and not (profile.switch and profile.switch.read_by_engine)
 
 
-def _with_thinking_off(link: Link, request: Request) -> Request:
+def _with_thinking_off(model: ModelClient, request: Request) -> Request:
     """Tells SGLang that the thinking is over. Its parsers and grammars read the switch, and never the ids."""
-    if link.dialect.gate_reads_prompt:
+    if model.dialect.parser_reads_prompt:
         return request
-    body, switch = {name: value for name, value in request.body.items() if name != EFFORT}, link.profile.switch
+    body, switch = {name: value for name, value in request.body.items() if name != EFFORT}, model.profile.switch
     return request.with_body(switch.set(body, False) if switch and switch.read_by_engine else body)
 
 
-def gate_would_stay_shut(link: Link, request: Request) -> bool:
+def would_drop_grammar(model: ModelClient, request: Request) -> bool:
     """SGLang's gate waits for a closer that has come already, and silently drops the grammar."""
-    return request.constrained and link.profile.wire.gates and not link.dialect.gate_reads_prompt
+    return request.constrained and model.profile.capabilities.parses_thinking and not model.dialect.parser_reads_prompt
 
 
-def later(link: Link, request: Request, spent: int, room: int | None) -> Request:
+def later(model: ModelClient, request: Request, spent: int, room: int | None) -> Request:
     """Returns the request for a later leg, whose limits allow for the tokens that were `spent`."""
     body = {name: value for name, value in request.body.items() if name not in _FIRST_LEG_ONLY}
-    if (request.max_tokens or link.profile.default_limit) and room is not None:
+    if (request.max_tokens or model.profile.default_limit) and room is not None:
         body["max_tokens"] = room
     if least := body.pop("min_tokens", None):
         body["min_tokens"] = min(max(least - spent, 0), room or least)
@@ -127,35 +127,43 @@ def later(link: Link, request: Request, spent: int, room: int | None) -> Request
 
 
 async def from_ids(
-    link: Link, request: Request, ids: list[int], room: int | None, *, past_thinking: bool, shows_ids: bool = False
-) -> Call:
+    model: ModelClient,
+    request: Request,
+    ids: list[int],
+    room: int | None,
+    *,
+    past_thinking: bool,
+    shows_ids: bool = False,
+) -> EngineRequest:
     """With `shows_ids`, the client gets each step's ids, which SGLang gives only on the completions route."""
-    profile = link.profile
-    (ending,) = await link.resolve(lambda: link.token_text.of(ids[-16:]))
-    if link.dialect.echoes_broken_prompt and ending.endswith(BROKEN):
+    profile = model.profile
+    (ending,) = await model.resolve(lambda: model.token_text.of(ids[-16:]))
+    if model.dialect.echoes_broken_prompt and ending.endswith(BROKEN):
         raise cannot_continue("its text ends in U+FFFD")
     if BROKEN in ending:
         request = request.with_body({**request.body, "skip_special_tokens": False})  # see echo.py
 
-    lacks_ids = shows_ids and not profile.wire.has_ids
-    joins = profile.wire.joins and not past_thinking
-    if lacks_ids or joins or needs_completions(link, request if past_thinking else request.unconstrained()):
-        if obstacle := _why_not_on_completions(link, request):
+    lacks_ids = shows_ids and not profile.capabilities.has_ids
+    joins = profile.capabilities.joins and not past_thinking
+    if lacks_ids or joins or needs_completions(model, request if past_thinking else request.unconstrained()):
+        if obstacle := _why_not_on_completions(model, request):
             raise cannot_continue(obstacle)
-        call = _completions_call(link, request, ids, room)
+        call = _completions_call(model, request, ids, room)
     else:
-        request = _with_thinking_off(link, request) if past_thinking else request
-        call = chat_call(request, profile, link.token_text, may_cut=True)
-        call.body.update(link.dialect.prompt_ids(ids))
-        if not link.profile.wire.has_ids:
+        request = _with_thinking_off(model, request) if past_thinking else request
+        call = chat_request(request, profile, model.token_text, may_cut=True)
+        call.body.update(model.dialect.prompt_ids(ids))
+        if not model.profile.capabilities.has_ids:
             call.body.pop("return_token_ids", None)  # asked of a vLLM that failed; this engine would refuse it
     return replace(call, may_echo=False, prompt_length=len(ids), chunks=replace(call.chunks, asked={}))
 
 
-def _completions_call(link: Link, request: Request, ids: list[int], room: int | None) -> Call:
-    profile, wire = link.profile, link.profile.wire
-    has_ids = wire.has_ids or wire.has_final_ids or wire.drops_ids  # no parser runs on this route
-    body = {name: value for name, value in wire.own_grammar(request.body).items() if name not in _CHAT_ONLY}
+def _completions_call(model: ModelClient, request: Request, ids: list[int], room: int | None) -> EngineRequest:
+    profile, capabilities = model.profile, model.profile.capabilities
+    has_ids = (
+        capabilities.has_ids or capabilities.has_final_ids or capabilities.drops_ids
+    )  # no parser runs on this route
+    body = {name: value for name, value in capabilities.own_grammar(request.body).items() if name not in _CHAT_ONLY}
     top = request.body.get("top_logprobs") or 0
     body.update(
         model=request.model or profile.model,
@@ -168,14 +176,14 @@ def _completions_call(link: Link, request: Request, ids: list[int], room: int | 
     )
     if profile.hides_markers and not has_ids:
         body["skip_special_tokens"] = False
-    lagging = link.dialect.text_lags_with_stop and bool(body.get("stop"))
-    return Call(
+    lagging = model.dialect.text_lags_with_stop and bool(body.get("stop"))
+    return EngineRequest(
         "/v1/completions",
         body,
         ChunkReader({}, request.view.hide_thinking, has_ids=has_ids, top_logprobs=top),
         StreamTraits(
             Evidence.IDS if has_ids else Evidence.TEXT,
-            link.token_text,
+            model.token_text,
             has_ids,
             lagging,
             vocabulary=profile.fingerprint,
@@ -184,47 +192,47 @@ def _completions_call(link: Link, request: Request, ids: list[int], room: int | 
     )
 
 
-async def continues_by_message(link: Link, request: Request) -> bool:
+async def continues_by_message(model: ModelClient, request: Request) -> bool:
     """Ids cannot carry images, but a continued message can, unless the template rewrites it."""
-    format = link.profile.format
-    if format is None or _parser_would_misread(link, request) or gate_would_stay_shut(link, request):
+    format = model.profile.format
+    if format is None or _parser_would_misread(model, request) or would_drop_grammar(model, request):
         return False
-    if link.dialect.appends_continuation:
+    if model.dialect.appends_continuation:
         return True
     if format.routed or format.handover or request.continued:
         return False
-    written = _closed_block(link, format, "Zebra")
+    written = _closed_block(model, format, "Zebra")
     chat = _continuing({**switches_of(request), "messages": [QUESTION]}, written)
 
     async def survives() -> bool:
         try:
-            return (await link.tokenizer.decode(await link.tokenizer.render(chat))).rstrip().endswith(written.strip())
+            return (await model.tokenizer.decode(await model.tokenizer.render(chat))).rstrip().endswith(written.strip())
         except EngineError as error:
             if error.status not in (400, 422):
                 raise
             return False
 
-    return await link.profile.remembered(["continues", chat], survives)
+    return await model.profile.remembered(["continues", chat], survives)
 
 
-def by_message(link: Link, request: Request, choice: Choice) -> Call:
+def by_message(model: ModelClient, request: Request, choice: Choice) -> EngineRequest:
     """On vLLM, only for a choice whose thinking has just been closed."""
-    profile, body = link.profile, request.body
-    if link.dialect.appends_continuation:
+    profile, body = model.profile, request.body
+    if model.dialect.appends_continuation:
         text = choice.reader.text().translate(profile.table.names)
         if request.continued:
             text, body = text_of(request.messages[-1]) + text, {**body, "messages": request.messages[:-1]}
     else:
         assert profile.format is not None
-        text = _closed_block(link, profile.format, choice.thought.decode().strip("\n"))
+        text = _closed_block(model, profile.format, choice.thought.decode().strip("\n"))
     request = request.with_body(_continuing(body, text)) if choice.tokens else request
-    call = chat_call(request, profile, link.token_text, may_cut=True)
+    call = chat_request(request, profile, model.token_text, may_cut=True)
     return replace(call, chunks=replace(call.chunks, asked={}))
 
 
-def _closed_block(link: Link, format: Format, thought: str) -> str:
+def _closed_block(model: ModelClient, format: Format, thought: str) -> str:
     """Laid out as templates lay it out, since some take it apart and insist on finding it again."""
-    opener, closer = (link.profile.table.in_use(markers)[0] for markers in (format.start, format.end))
+    opener, closer = (model.profile.table.in_use(markers)[0] for markers in (format.start, format.end))
     return f"{opener.rstrip()}\n{thought}\n{closer}\n\n"
 
 

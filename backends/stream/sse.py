@@ -5,7 +5,7 @@ from backends import errors
 MAX_EVENT = 64 << 20
 
 
-class EventReader:
+class SseReader:
     def __init__(self) -> None:
         self._line = bytearray()  # unfinished
         self._data = bytearray()  # not a list, in which short lines would take many times their size

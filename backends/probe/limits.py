@@ -5,10 +5,10 @@ No route tells these limits, but each engine names them when it refuses a reques
 
 import re
 
-from backends.dialects import SGLANG
+from backends.dialects.base import SGLANG
 from backends.errors import EngineError
+from backends.probe.trial import Trials
 from backends.profile import Profile
-from backends.trial import Trials
 from middleware.errors import ApiError
 from middleware.request.model import Request
 from middleware.types import Json
@@ -23,7 +23,7 @@ async def find_limits(trials: Trials, profile: Profile, prompt_tokens: int) -> N
     """Corrects the profile's limits. `prompt_tokens` is the length of the sample question's prompt."""
     if not (profile.context and prompt_tokens):
         return
-    if profile.wire.dialect is SGLANG:
+    if profile.capabilities.dialect is SGLANG:
         # It is bound by its KV pool too, and counts a speculative decoder's draft tokens as input.
         if found := _SGLANG_LIMIT.search(await _refusal(trials, {"max_tokens": profile.context})):
             profile.context = min(int(found[1]) - max(int(found[2]) - prompt_tokens, 0), profile.context)

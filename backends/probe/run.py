@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from backends import limits, unrendered, verify, vocabulary
 from backends.client import EngineClient, Headers
-from backends.dialects import VLLM
-from backends.efforts import find_efforts
+from backends.dialects.base import VLLM
 from backends.errors import EngineError, unless_hidden
-from backends.profile import Listed, Profile, Wire
+from backends.probe import limits, unrendered, verify, vocabulary
+from backends.probe.efforts import find_efforts
+from backends.probe.template import Prompt, Template
+from backends.probe.trial import Trial, Trials, try_engine
+from backends.profile import Capabilities, ModelCard, Profile
 from backends.samples import PLAIN
-from backends.template import Prompt, Template
 from backends.tokenizer import Tokenizer
-from backends.trial import Trial, Trials, try_engine
 from middleware.formats.detect import Recognition, ends_in_thinking, recognise, shows
 from middleware.formats.schema import Format
 from middleware.request.switches import EFFORT, IN_SYSTEM_PROMPT, Switch
@@ -30,23 +30,23 @@ class Pin:
 
 async def probe(
     client: EngineClient,
-    listed: Listed,
+    card: ModelCard,
     headers: Headers,
     catalogue: Sequence[Format],
     pin: Pin | None,
 ) -> Profile:
-    trials = Trials(client, listed.name, headers, Wire(listed.dialect or VLLM), listed.context)
+    trials = Trials(client, card.name, headers, Capabilities(card.dialect or VLLM), card.context)
     try:
-        first = await try_engine(trials, listed.dialect)
+        first = await try_engine(trials, card.dialect)
     except EngineError as error:
         if not _refuses_chat(error):
             raise
         # Requests are passed on as they are, so that each gets the engine's own verdict.
-        wire = Wire(listed.dialect or VLLM, asks_for_ids=False)
-        return Profile(listed.name, wire, None, listed.context, refuses_chat=True, unsplit=True)
+        capabilities = Capabilities(card.dialect or VLLM, asks_for_ids=False)
+        return Profile(card.name, capabilities, None, card.context, refuses_chat=True, unsplit=True)
 
-    profile = Profile(listed.name, trials.wire, None, listed.context)
-    tokenizer = Tokenizer(client, listed.name, headers, trials.wire.dialect.batch_detokenize)
+    profile = Profile(card.name, trials.capabilities, None, card.context)
+    tokenizer = Tokenizer(client, card.name, headers, trials.capabilities.dialect.batch_detokenize)
     if lead := await vocabulary.find_lead(tokenizer):
         profile.tokenizes, profile.lead = True, lead
     if pin and pin.format is None:
@@ -58,8 +58,8 @@ async def probe(
     if profile.tokenizes:
         profile.fingerprint = await vocabulary.fingerprint(tokenizer, profile.token_ids)
     if await verify.reads_only_guided_fields(trials, profile):
-        profile.wire = replace(profile.wire, guided_fields=True)
-    await limits.find_limits(trials, profile, first.prompt_tokens + profile.wire.uncounted_prompt)
+        profile.capabilities = replace(profile.capabilities, guided_fields=True)
+    await limits.find_limits(trials, profile, first.prompt_tokens + profile.capabilities.uncounted_prompt)
     profile.doubtful = trials.doubtful
     return profile
 
@@ -92,7 +92,7 @@ class _Probe:
             await self._from_template(plain, first)
             await verify.verify_legs(trials, profile, first.prompt_ids or plain.ids)
         if profile.format:
-            profile.wire = await verify.verify_stream(trials, profile)
+            profile.capabilities = await verify.verify_stream(trials, profile)
             profile.closing = self._template.closing(profile.format)
 
     async def _from_template(self, plain: Prompt, first: Trial) -> None:
@@ -188,7 +188,7 @@ class _Probe:
         profile.format, profile.grounds, profile.alternatives = found.format, found.grounds, found.alternatives
         if found.format and profile.tokenizes:
             profile.token_ids = await self._tags(found.format)
-            if profile.wire.dialect.knows_special:
+            if profile.capabilities.dialect.knows_special:
                 known = {*self._template.ids, *profile.token_ids.values()}
                 profile.special = await vocabulary.find_special(self._tokenizer, known)
         return found.format

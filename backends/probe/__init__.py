@@ -1,0 +1,1 @@
+"""Learns how a model and its engine behave, by asking the engine."""

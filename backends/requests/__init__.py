@@ -1,0 +1,1 @@
+"""Builds the requests that go to an engine for one client's request."""

@@ -1,0 +1,1 @@
+"""Reads an engine's reply, from its bytes to the steps of its choices."""
