@@ -20,9 +20,9 @@ from proxy.catalogue import Catalogue
 from proxy.pump import Connections
 from proxy.settings import Settings
 from state.absent import AbsentStore
-from state.connection import Connection
-from state.local import LocalStore
-from state.remote import RedisStore
+from state.local.store import LocalStore
+from state.redis.connection import Connection
+from state.redis.store import RedisStore
 from state.reporter import Reporter
 from state.store import Limits, Store
 

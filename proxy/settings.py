@@ -13,7 +13,7 @@ from backends.dialects.base import is_guarded
 from middleware.formats.schema import Marker
 from middleware.request.model import ReasoningField
 from proxy.routes import RELAYED
-from state.connection import SCHEMES, client_for
+from state.redis.connection import SCHEMES, client_for
 
 _OWN_HEADERS = re.compile(
     r"authorization|x-api-key|x-request-id|host|connection|content-.*|transfer-encoding|te|upgrade|expect"

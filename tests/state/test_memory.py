@@ -9,9 +9,9 @@ from aiohttp import web
 
 from backends.profile import Profile
 from middleware.request.history import moved_to
-from state.connection import Connection
-from state.local import LocalStore
-from state.remote import RedisStore
+from state.local.store import LocalStore
+from state.redis.connection import Connection
+from state.redis.store import RedisStore
 from state.store import COUNTS, Limits, Miss, Report
 from tests.support.harness import (
     CHAT,

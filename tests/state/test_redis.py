@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from state.connection import Connection, client_for
-from state.local import LocalStore
+from state.local.store import LocalStore
+from state.redis.connection import Connection, client_for
 from state.reporter import Reporter
 from state.store import Limits, Miss, Report, Unavailable
 from tests.support.harness import SUM, SUM_ANSWER, SUM_THOUGHT, assistant, bearer, scripted, until, user
@@ -177,7 +177,7 @@ async def test_the_check_has_no_more_time_than_real_work(redis, monkeypatch):
     async def slow(*_):
         await asyncio.sleep(0.2)
 
-    monkeypatch.setattr("state.connection.evaluate", slow)
+    monkeypatch.setattr("state.redis.connection.evaluate", slow)
     connection = Connection(redis.url, 0.01, lambda: None)
     await connection.start()
     assert not connection.available

@@ -14,7 +14,7 @@ from examples import resume
 from proxy import config, server
 from proxy.app import create_app
 from proxy.service import SERVICE
-from state import remote_streams
+from state.redis import streams
 from tests.faults import KEY, LETTERS, RAMBLE, THOUGHT, VARIANTS, Reader, SteeredEngine, check, ramble, rambler
 from tests.state.test_memory import prompt_for, sent_back
 from tests.state.test_redis import load_stored
@@ -346,7 +346,7 @@ async def test_a_request_that_names_no_model_keeps_its_model_across_a_takeover(r
 
 
 async def test_a_long_journal_is_inherited_in_pages(redis, monkeypatch):
-    monkeypatch.setattr(remote_streams, "PAGE", 2)
+    monkeypatch.setattr(streams, "PAGE", 2)
     async with Engine("vllm", rambler(), delay=0.01) as engine, proxy_before(engine, **shared(redis)) as heir:
         async with replica(engine, redis) as (url, leaving):
             engine.fail_after = 35, "hang"

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from state.shelf import Key, Shelf
+from state.local.shelf import Key, Shelf
 from state.store import ENTRY_BYTES
 from state.streams import PAGE, Batch, Inheritance, Page, Receipt, Status, Verdict
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import orjson
 
-from state.connection import Connection, evaluate
-from state.remote_streams import RedisStreams
+from state.redis.connection import Connection, evaluate
+from state.redis.streams import RedisStreams
 from state.store import (
     COUNTS,
     ENTRY_BYTES,

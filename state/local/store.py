@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from state.local_streams import LocalStreams
-from state.shelf import Key, Shelf
+from state.local.shelf import Key, Shelf
+from state.local.streams import LocalStreams
 from state.store import COUNTS, ENTRY_BYTES, ERASED_SECONDS, OWNED_BYTES, SESSION_BYTES, Limits, Miss, Report, Session
 
 

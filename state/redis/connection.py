@@ -26,7 +26,7 @@ _FAILURES = (RedisError, RedisClusterException, OSError, TimeoutError)
 _RETRY_SECONDS = 0.25
 _CONNECT_SECONDS = 2
 _CONNECTIONS = 32
-_SCRIPT = resources.files("state").joinpath("scripts.lua").read_bytes()
+_SCRIPT = resources.files("state.redis").joinpath("scripts.lua").read_bytes()
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _CHECK = f"thinkproxy:v{FORMAT}:check", "check", f'{{"format":{FORMAT}}}'
 

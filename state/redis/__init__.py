@@ -1,0 +1,1 @@
+"""Keeps state in Redis, where all replicas share it."""
