@@ -10,14 +10,15 @@ import uvloop
 from aiohttp import web
 
 from backends.client import EngineClient, new_session
-from proxy.pump import Spout, Tap
-from proxy.server import listening
+from proxy.http.server import listening
+from proxy.transport.client import ClientStream
+from proxy.transport.engine import EngineStream
 
 
 async def serve(engine: str, port: str) -> None:
     async def relay(request: web.Request) -> web.StreamResponse:
-        spout = Spout(request)
-        with Tap(await client.generate(request.path, await request.read(), {}), spout.send) as tap:
+        spout = ClientStream(request)
+        with EngineStream(await client.generate(request.path, await request.read(), {}), spout.send) as tap:
             while await tap.run(client.silence):
                 await spout.drain()
         return spout.response

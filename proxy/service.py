@@ -15,10 +15,10 @@ from backends.probe import findings
 from backends.probe.run import probe
 from backends.profile import ModelCard, Profile
 from middleware.errors import ApiError
-from proxy import metrics
-from proxy.catalogue import Catalogue
-from proxy.pump import Connections
-from proxy.settings import Settings
+from proxy.config.catalogue import Catalogue
+from proxy.config.settings import Settings
+from proxy.telemetry import metrics
+from proxy.transport.connections import Connections
 from state.absent import AbsentStore
 from state.local.store import LocalStore
 from state.redis.connection import Connection

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from backends.stream.prompt_ids import without_prompt
 from backends.stream.splice import Banned, shape_of
-from proxy import catalogue
-from proxy.lane import Lane
-from proxy.pump import Tap
+from proxy.config import catalogue
+from proxy.lifecycle.lane import Lane
+from proxy.transport.engine import EngineStream
 from tests.core.test_batching import OPENINGS
 from tests.support.harness import CHAT, answering, scripted, sent
 from tests.support.scripted import Model, Tokenizer
@@ -191,7 +191,7 @@ async def test_the_tap_gives_the_body_however_it_is_framed_and_cut(seed):
         for _ in range(2):
             got = []
             response = await session.get(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/")
-            with Tap(response, lambda data, got=got: got.append(data) or rng.random() < 0.05) as tap:
+            with EngineStream(response, lambda data, got=got: got.append(data) or rng.random() < 0.05) as tap:
                 while await tap.run(10):  # noqa: ASYNC110
                     await asyncio.sleep(0.001)
             assert b"".join(got) == b"".join(payloads)

@@ -13,7 +13,7 @@ from middleware.split.readers import StreamTraits
 from middleware.split.splitter import Splitter
 from middleware.split.token_text import NeedsText, TokenText
 from middleware.steps import Evidence, Step
-from proxy import catalogue
+from proxy.config import catalogue
 from tests.contract.test_failover import pair
 from tests.core.test_batching import OPENINGS, steps_of
 from tests.support.harness import OFF, SCHEMA, TOOLS, scripted

@@ -16,7 +16,7 @@ from middleware.split.readers import StreamTraits
 from middleware.split.splitter import Splitter
 from middleware.split.token_text import NeedsText, TokenText
 from middleware.steps import Evidence, Step
-from proxy import catalogue
+from proxy.config import catalogue
 from tests.support.scripted import Tokenizer
 
 THINK = Format(name="think", start="<think>", end="</think>", tool_start="<tool_call>")

@@ -13,7 +13,7 @@ from backends.stream.sse import SseReader
 from middleware.errors import ApiError
 from middleware.formats.table import MarkerTable, is_symbol
 from middleware.split.splitter import MAX_HEADER, Splitter
-from proxy import catalogue
+from proxy.config import catalogue
 from tests.support import captures
 from tests.support.harness import (
     CHAT,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import aiohttp
 from aiohttp import web
 
-from proxy.server import listening
+from proxy.http.server import listening
 
 
 def unchanged(value):

@@ -10,7 +10,7 @@ from aiohttp import web
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 
-from proxy.server import listening
+from proxy.http.server import listening
 from tests.engines.truth import decode
 from tests.support.harness import CHAT, WEATHER, assistant, proxy_process, user
 

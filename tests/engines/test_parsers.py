@@ -18,7 +18,7 @@ from middleware.formats.table import MarkerTable, any_of
 from middleware.split.splitter import Splitter
 from middleware.split.start import continue_with
 from middleware.steps import Channel
-from proxy import catalogue
+from proxy.config import catalogue
 from tests.engines.rig import ENGINES, engine_python
 
 WORKER = Path(__file__).with_name("parser_worker.py")

@@ -10,7 +10,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from proxy import logs
+from proxy.telemetry import logs
 from tests.support.harness import (
     COMMAND,
     SUM,

@@ -15,10 +15,11 @@ import yaml
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy import config, server
-from proxy.app import create_app
-from proxy.facts import LOGGED
+from proxy.config import sources
+from proxy.http import server
+from proxy.http.app import create_app
 from proxy.service import SERVICE
+from proxy.telemetry.record import LOGGED
 from tests.support.harness import (
     CHAT,
     SUM,
@@ -118,7 +119,7 @@ async def test_slow_uploads_are_ended():
 
 
 async def test_closed_connections_are_not_kept_for_the_upload_timeout():
-    app, listener = create_app(config.load({}, {})), server.bind("127.0.0.1", 0)
+    app, listener = create_app(sources.load({}, {})), server.bind("127.0.0.1", 0)
     async with server.serving(app, listener) as runner:
         async with connected(server.url_of(listener)) as client:
             await client.get("/health")

@@ -7,11 +7,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 START = """
 import asyncio, proxy
-from proxy import config, server
-from proxy.app import create_app
+from proxy.config import sources
+from proxy.http import server
+from proxy.http.app import create_app
 
 async def start():
-    async with server.listening(create_app(config.load({"backend": "http://127.0.0.1:1"}, {})), "127.0.0.1", 0):
+    async with server.listening(create_app(sources.load({"backend": "http://127.0.0.1:1"}, {})), "127.0.0.1", 0):
         print(proxy.__file__)
 
 asyncio.run(start())

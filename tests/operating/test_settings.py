@@ -7,8 +7,8 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from proxy import config
 from proxy.cli import main
+from proxy.config import sources
 
 ROOT = Path(__file__).parents[2]
 URL = "http://127.0.0.1:1"
@@ -25,35 +25,35 @@ def toml(tmp_path):
 
 def test_flags_beat_variables_which_beat_the_file(toml):
     path = toml('port = 1\nhost = "file"\nheartbeat = 3')
-    settings = config.load({"port": "3", "host": None}, {"THINKPROXY_PORT": "2", "THINKPROXY_HOST": "variable"}, path)
+    settings = sources.load({"port": "3", "host": None}, {"THINKPROXY_PORT": "2", "THINKPROXY_HOST": "variable"}, path)
     assert (settings.port, settings.host, settings.heartbeat) == (3, "variable", 3)
 
 
 @pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/"])
 @pytest.mark.parametrize("base", ["http://v1:8000", "https://host/prefix", "http://v1"])
 def test_backend_url(base, ending):
-    assert config.load({"backend": base + ending}, {}).backends[0].url == base
+    assert sources.load({"backend": base + ending}, {}).backends[0].url == base
 
 
 def test_a_backend_named_by_a_flag_keeps_its_key_from_the_file(toml):
     path = toml(f'backend_key = "common"\n[[backends]]\nurl = "{URL}/v1"\nkey = "own"')
-    assert config.load({"backend": URL}, {}, path).backends[0].key == "own"
-    assert config.load({"backend": "http://other"}, {}, path).backends[0].key == "common"
+    assert sources.load({"backend": URL}, {}, path).backends[0].key == "own"
+    assert sources.load({"backend": "http://other"}, {}, path).backends[0].key == "common"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_editors_save_it(toml, encoding):
-    assert config.load({}, {}, toml("# é\r\nport = 7\r\n", encoding)).port == 7
+    assert sources.load({}, {}, toml("# é\r\nport = 7\r\n", encoding)).port == 7
 
 
 def test_origins_are_spelled_as_browsers_send_them():
     given = ["https://A.test:443/", "http://[::1]:80", "http://a.test:443"]
-    assert config.load({"cors_origin": given}, {}).cors_origin == ("https://a.test", "http://[::1]", given[2])
+    assert sources.load({"cors_origin": given}, {}).cors_origin == ("https://a.test", "http://[::1]", given[2])
 
 
 def test_variables_that_kubernetes_sets_are_not_ours():
     environ = {"THINKPROXY_PORT": "tcp://127.0.0.1:80", "THINKPROXY_SERVICE_HOST": "x", "THINKPROXY_API_KEY": ""}
-    assert config.load({}, environ) == config.load({}, {})
+    assert sources.load({}, environ) == sources.load({}, {})
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_wrong_setting_stops_start_up(toml, flags, environ, text, named):
 
 def test_workers_on_a_read_only_file_system_say_what_they_need(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
-    monkeypatch.setattr("proxy.logs.configure", lambda *_: None)
+    monkeypatch.setattr("proxy.telemetry.logs.configure", lambda *_: None)
     result = CliRunner().invoke(main, ["serve", "--backend", URL, "--port", "0", "--workers", "2"])
     assert result.exit_code == 2 and "TMPDIR" in result.output
 
@@ -94,15 +94,15 @@ def test_compose_and_the_image_use_settings_that_exist():
     service = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]["proxy"]
     text = yaml.safe_dump(service) + (ROOT / "Dockerfile").read_text()
     variables = set(re.findall(r"THINKPROXY_(\w+)", text))
-    assert "BACKEND" in variables and {name.lower() for name in variables} <= set(config.OPTIONS)
+    assert "BACKEND" in variables and {name.lower() for name in variables} <= set(sources.OPTIONS)
     flags = set(re.findall(r"--[\w-]+", str(service.get("command", ""))))
-    assert flags <= set(map(config.flag, config.OPTIONS))
+    assert flags <= set(map(sources.flag, sources.OPTIONS))
     defaults = {
         name: re.sub(r"\$\{\w+(?::?-(.*))?\}", r"\1", value or "") for name, value in service["environment"].items()
     }
-    assert config.load({}, defaults).backends
+    assert sources.load({}, defaults).backends
 
 
 def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs/settings.md").read_text()
-    assert [name for name in config.OPTIONS if f"`{name}`" not in manual] == []
+    assert [name for name in sources.OPTIONS if f"`{name}`" not in manual] == []

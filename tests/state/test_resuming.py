@@ -11,8 +11,9 @@ import openai
 import pytest
 
 from examples import resume
-from proxy import config, server
-from proxy.app import create_app
+from proxy.config import sources
+from proxy.http import server
+from proxy.http.app import create_app
 from proxy.service import SERVICE
 from state.redis import streams
 from tests.faults import KEY, LETTERS, RAMBLE, THOUGHT, VARIANTS, Reader, SteeredEngine, check, ramble, rambler
@@ -293,7 +294,7 @@ async def test_a_killed_proxy_is_taken_over_twice(dialect, redis, log):
 @contextlib.asynccontextmanager
 async def replica(engine, redis, **settings):
     """A proxy in this process, as its URL and the event that makes it leave."""
-    app = create_app(config.load({"backend": engine.url, **shared(redis), **settings}, {}))
+    app = create_app(sources.load({"backend": engine.url, **shared(redis), **settings}, {}))
     async with server.listening(app, "127.0.0.1", 0) as url:
         yield url, app[SERVICE].leaving
 

@@ -10,9 +10,10 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from proxy import config, server
-from proxy.app import create_app
-from proxy.check import examine
+from proxy.cli.check import examine
+from proxy.config import sources
+from proxy.http import server
+from proxy.http.app import create_app
 from tests.support.scripted import Engine
 
 CHAT = "/v1/chat/completions"
@@ -199,7 +200,7 @@ async def connected(url, engine=None):
 async def proxy_before(*engines, **settings):
     """A proxy in this process. The engines are running already."""
     app = create_app(
-        config.load({"backend": [engine.url for engine in engines], "health_interval": 3600, **settings}, {})
+        sources.load({"backend": [engine.url for engine in engines], "health_interval": 3600, **settings}, {})
     )
     async with server.listening(app, "127.0.0.1", 0) as url, connected(url, engines[0]) as client:
         yield client
@@ -240,7 +241,7 @@ async def proxy_process(*flags, env=None):
 
 async def checked(engine, path=None, **settings):
     """The report of `thinkproxy check`."""
-    return await examine(config.load({"backend": engine.url, **settings}, {}, path))
+    return await examine(sources.load({"backend": engine.url, **settings}, {}, path))
 
 
 async def until(condition, seconds=10):

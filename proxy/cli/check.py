@@ -1,0 +1,125 @@
+"""`thinkproxy check`: what the proxy finds on each model, and what a few requests through it show."""
+
+import aiohttp
+
+from backends.backend import Backend
+from backends.probe import findings
+from backends.profile import Profile
+from middleware.errors import ApiError
+from middleware.types import Json
+from proxy.cli.sampling import BUDGET, Sampler
+from proxy.config.settings import BackendAddress, Settings
+from proxy.http import server
+from proxy.http.app import create_app
+from proxy.service import SERVICE
+
+_SHOWN = 300
+_STATES = {"opened": "thinking", "thinking": "thinking", "start": "undecided", "header": "header"}
+
+
+async def examine(settings: Settings) -> Json:
+    backends = [await _backend(settings, address) for address in settings.backends]
+    parts = [*backends, *(model for backend in backends for model in backend["models"])]
+    return {"ok": not any(part["problems"] for part in parts), "backends": backends}
+
+
+async def _backend(settings: Settings, address: BackendAddress) -> Json:
+    plain = {"backends": (address,), "api_key": (), "redis": None, "workers": 1, "reasoning_field": "reasoning_content"}
+    app = create_app(settings.model_copy(update=plain))
+    async with server.listening(app, "127.0.0.1", 0) as url:
+        backend = app[SERVICE].pool.backends[0]
+        report: Json = {"url": address.url, "problems": [], "models": []}
+        try:
+            names = await backend.list_models(backend.credential)
+        except ApiError as error:
+            return {**report, "problems": [findings.failure(error)]}
+        if not names:
+            report["problems"].append(findings.finding("The engine lists no model.", "Wait until it has loaded one."))
+        report["models"] = [await _model(backend, name, url) for name in names]
+        return report
+
+
+async def _model(backend: Backend, name: str, proxy: str) -> Json:
+    try:
+        profile = await backend.profile(name, {})
+    except ApiError as error:
+        return {"model": name, "problems": [findings.failure(error)], "limits": []}
+    if profile.refuses_chat:
+        return {"model": name, "problems": [], "limits": list(findings.limits(profile))}
+    switch = profile.switch
+    report = {
+        "model": name,
+        "engine": profile.capabilities.dialect.name,
+        "version": await _version(backend, profile),
+        "format": profile.format_name,
+        "format_from": profile.grounds,
+        "marker_ids": profile.token_ids,
+        "starting_state": _STATES.get(profile.default_state or "start", "answer") if profile.format else "answer",
+        "switch": switch and {"name": switch.name or "message", "on": switch.on, "off": switch.off},
+        "efforts": profile.efforts.levels if profile.efforts.distinct else [],
+        "history_field": profile.history_field,
+        "evidence": profile.evidence.value,
+    }
+    async with aiohttp.ClientSession(headers=backend.credential, timeout=aiohttp.ClientTimeout()) as session:
+        sampler = Sampler(session, proxy, profile)
+        await sampler.run()
+    return {
+        **report,
+        **sampler.samples,
+        "limits": [*findings.limits(profile), *sampler.limits],
+        "problems": [*findings.problems(profile), *sampler.problems],
+    }
+
+
+async def _version(backend: Backend, profile: Profile) -> str | None:
+    try:
+        info = await backend.client.ask(profile.capabilities.dialect.version_path, None, backend.credential)
+    except ApiError:
+        return None
+    return str(info["version"]) if "version" in info else None  # nothing else: old SGLang lists its keys here
+
+
+def describe(report: Json) -> str:
+    lines = []
+    for backend in report["backends"]:
+        lines += [backend["url"], *_findings("PROBLEM", backend["problems"])]
+        for model in backend["models"]:
+            lines += ["", f"  {model['model']}", *(f"    {name:16}{value}" for name, value in _rows(model))]
+            lines += _findings("limit", model["limits"]) + _findings("PROBLEM", model["problems"])
+        lines.append("")
+    return "\n".join([*lines, "No problems." if report["ok"] else "There are problems."])
+
+
+def _rows(model: Json) -> list[tuple[str, str]]:
+    if "engine" not in model:
+        return []
+    switch = model["switch"]
+    rows = [
+        ("engine", f"{model['engine']} {model['version'] or '(version unknown)'}"),
+        ("format", f"{model['format']}, from {model['format_from']}"),
+        ("marker ids", "  ".join(f"{tag} {token}" for tag, token in model["marker_ids"].items()) or "none"),
+        ("starting state", model["starting_state"]),
+        ("switch", f"{switch['name']}: on {switch['on']!r}, off {switch['off']!r}" if switch else "none"),
+        ("efforts", ", ".join(model["efforts"]) or "all alike"),
+        ("history field", model["history_field"] or "none"),
+        ("evidence", model["evidence"]),
+    ]
+    if sample := model.get("sample"):
+        counts = f"{sample['reasoning_tokens']} of {sample['completion_tokens']} are thinking"
+        rows += [
+            ("question", repr(sample["question"])),
+            ("thinking", repr(sample["reasoning_content"][:_SHOWN])),
+            ("answer", repr(sample["content"][:_SHOWN])),
+            ("tokens", f"{counts}; finish reason {sample['finish_reason']}"),
+        ]
+    if sample := model.get("budget_sample"):
+        answer = sample["content"][:_SHOWN]
+        rows.append(("budget", f"{sample['reasoning_tokens']} of {BUDGET} tokens were used; the answer is {answer!r}"))
+    if sample := model.get("tool_sample"):
+        calls = ", ".join(f"{call['name']}({call['arguments'][:_SHOWN]})" for call in sample["tool_calls"])
+        rows.append(("tool call", calls or "none"))
+    return rows
+
+
+def _findings(label: str, found: list[Json]) -> list[str]:
+    return [line for each in found for line in (f"    {label:16}{each['what']}", f"    {'':16}{each['fix']}")]

@@ -1,0 +1,122 @@
+"""The requests that `thinkproxy check` sends through the proxy, and what their replies say of the set-up."""
+
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from backends.probe.findings import PIN, finding
+from backends.profile import Profile
+from backends.samples import QUESTION
+from middleware.types import Json
+from proxy.config.catalogue import built_in
+
+BUDGET = 8
+_TOKENS = 256
+_TOOL_TOKENS = 1024  # the call comes only after all the thinking
+_WEATHER = {"role": "user", "content": "What is the weather in Paris?"}
+_CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+_FUNCTION = {"name": "get_weather", "description": "Tells the weather in a city.", "parameters": _CITY}
+_SEE_LOG = "See the engine's log."
+_ADD_TOOL_PARSER = "Start the engine with its --tool-call-parser; vLLM needs --enable-auto-tool-choice too."
+
+
+@dataclass(slots=True)
+class Sampler:
+    """Tries one model as a client would, and collects the samples and findings for its report."""
+
+    session: aiohttp.ClientSession
+    proxy: str
+    profile: Profile
+    samples: Json = field(default_factory=dict)
+    problems: list[Json] = field(default_factory=list)
+    limits: list[Json] = field(default_factory=list)
+
+    async def run(self) -> None:
+        if await self._plain() and not self.profile.unsplit:
+            takes_budget = self.profile.format is not None and await self._budget()
+            await self._tools(takes_budget)
+
+    async def _plain(self) -> bool:
+        sample = await self._ask(QUESTION, {"max_tokens": _TOKENS})
+        if "error" in sample:
+            self._note_failure("The sample", sample)
+            return False
+        self.samples["sample"] = sample
+        if not self.profile.unsplit:
+            self._judge("The sample", sample)
+        return True
+
+    async def _budget(self) -> bool:
+        """Returns whether budgets can be used."""
+        sample = await self._ask(QUESTION, {"max_tokens": _TOKENS, "thinking_budget": BUDGET})
+        if "error" in sample:
+            self._note_failure("A request with a budget", sample)
+            return False
+        self.samples["budget_sample"] = sample
+        if sample["reasoning_tokens"] > BUDGET:
+            self.problems.append(finding(f"A budget of {BUDGET} tokens did not hold.", f"{PIN}."))
+        self._judge("The sample with a budget", sample)
+        return True
+
+    async def _tools(self, takes_budget: bool) -> None:
+        fields: Json = {"max_tokens": _TOOL_TOKENS, "tools": [{"type": "function", "function": _FUNCTION}]}
+        sample = await self._ask(_WEATHER, fields)
+        if sample.get("status") == 400:
+            self.limits.append(finding(f"The engine refuses tools: {sample['error']['message']}", _ADD_TOOL_PARSER))
+            return
+        if "error" in sample:
+            self._note_failure("A request with tools", sample)
+            return
+        if self.profile.capabilities.parses_tools is False and not sample["tool_calls"]:
+            self.limits.append(finding("The engine has no tool parser, so calls arrive as text.", _ADD_TOOL_PARSER))
+            return
+        self._judge("The sample with tools", sample)
+        if not sample["tool_calls"]:  # a model is free to answer without the tool
+            fields["tool_choice"] = "required"
+            forced = await self._ask(_WEATHER, fields)
+            sample = forced if forced.get("tool_calls") else sample
+        self.samples["tool_sample"] = sample
+        if not sample["tool_calls"]:
+            what = "No tool call came back, even when one was required."
+            self.limits.append(finding(what, "Check that the engine's --tool-call-parser is the one for this model."))
+        elif takes_budget:
+            cut = await self._ask(_WEATHER, {**fields, "thinking_budget": BUDGET})
+            if "error" in cut:
+                self._note_failure("A request with tools and a budget", cut)
+            else:
+                self._judge("The sample with tools and a budget", cut)
+
+    def _note_failure(self, subject: str, sample: Json) -> None:
+        error = sample["error"]
+        if error.get("code") == "unsupported_control":
+            self.limits.append(finding(f"{subject} is refused: {error['message']}", "Other requests are served."))
+        else:
+            self.problems.append(finding(f"{subject} failed: {error['message']}", _SEE_LOG))
+
+    def _judge(self, subject: str, sample: Json) -> None:
+        if sample["finish_reason"] == "stop" and not (sample["content"].strip() or sample["tool_calls"]):
+            what = f"{subject} ended with no answer: its closer may not have been recognised."
+            self.problems.append(finding(what, f"{PIN}."))
+        markers = (marker for each in built_in() for marker in each.end + each.answer_end + each.header_end)
+        if marker := next((marker for marker in markers if " " not in marker and marker in sample["content"]), None):
+            self.problems.append(finding(f"{subject} has an answer that holds the marker {marker}.", f"{PIN}."))
+
+    async def _ask(self, question: Json, fields: Json) -> Json:
+        """Returns a sample, or the `error` and `status` of a request that failed."""
+        body: Json = {"model": self.profile.model, "messages": [question], "temperature": 0, **fields}
+        if self.profile.switch:
+            body["enable_thinking"] = True
+        async with self.session.post(f"{self.proxy}/v1/chat/completions", json=body) as response:
+            reply = await response.json()
+        if response.status != 200:
+            return {"error": reply["error"], "status": response.status}
+        choice, usage = reply["choices"][0], reply["usage"]
+        return {
+            "question": question["content"],
+            "reasoning_content": choice["message"].get("reasoning_content") or "",
+            "content": choice["message"]["content"] or "",
+            "tool_calls": [call["function"] for call in choice["message"].get("tool_calls") or ()],
+            "finish_reason": choice["finish_reason"],
+            "reasoning_tokens": usage["completion_tokens_details"]["reasoning_tokens"],
+            "completion_tokens": usage["completion_tokens"],
+        }

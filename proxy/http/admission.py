@@ -1,0 +1,97 @@
+"""What happens around every request: it is admitted, and ends with an OpenAI-style error or not, and one log line."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import uuid
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from middleware.apis.chat.encode import DONE, frame
+from middleware.errors import ApiError
+from proxy.http import auth, cors
+from proxy.http.responses import json_response
+from proxy.routes import OPEN, RELAYED_PATHS
+from proxy.service import SERVICE, Service
+from proxy.telemetry.logs import RECORD, Record, as_api_error
+
+_BEGUN = web.RequestKey("begun", web.StreamResponse)
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_CLIENT_LEFT = 499
+
+
+@web.middleware
+async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
+    service, record = request.app[SERVICE], _new_record(request)
+    service.connections.note(request)
+    try:
+        response = await _admit(request, handler, service, record)
+        record.status = response.status
+    except (asyncio.CancelledError, ConnectionError) as error:
+        record.status, record.error = _CLIENT_LEFT, None if record.deferred else "client_left"
+        if isinstance(error, asyncio.CancelledError):
+            raise
+        response = web.Response(status=_CLIENT_LEFT)
+    except Exception as error:
+        response = await _fail(request, as_api_error(error, record))
+        record.status = response.status
+    finally:
+        if not record.deferred:
+            record.write(_level(record))
+    return response
+
+
+async def before_headers(request: web.Request, response: web.StreamResponse) -> None:
+    request[_BEGUN] = response
+    if record := request.get(RECORD):
+        response.headers["X-Request-Id"] = record.request_id
+    response.headers["Server"] = "thinkproxy"
+    response.headers.update(cors.headers(request, request.app[SERVICE].settings.cors_origin))
+
+
+def _new_record(request: web.Request) -> Record:
+    given, resource = request.headers.get("X-Request-Id", ""), request.match_info.route.resource
+    request_id = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+    route = resource.canonical.removesuffix("/") if resource else None
+    record = request[RECORD] = Record(request_id, request.method, route)
+    if trace := _TRACEPARENT.match(request.headers.get("traceparent", "")):
+        record.traceparent = trace.group()
+    return record
+
+
+async def _admit(request: web.Request, handler: Handler, service: Service, record: Record) -> web.StreamResponse:
+    if cors.is_preflight(request, service.settings.cors_origin):
+        return web.Response(status=204)
+    if record.route is None:
+        raise _no_route(request)
+    if record.route in OPEN:
+        return await handler(request)
+    auth.check_caller(request, service.settings)
+    async with service.admitted():
+        return await handler(request)
+
+
+async def _fail(request: web.Request, error: ApiError) -> web.StreamResponse:
+    if _BEGUN not in request:
+        return json_response(error.body(), error.status)
+    response: web.StreamResponse = request[_BEGUN]
+    # A relayed stream may have stopped inside an event.
+    lead = b"\n\nevent: error\n" if request[RECORD].route in RELAYED_PATHS else b""
+    with contextlib.suppress(ConnectionError):
+        await response.write(lead + frame(error.body()) + DONE)
+    return response
+
+
+def _level(record: Record) -> int:
+    if record.route in OPEN:
+        return logging.DEBUG
+    return logging.WARNING if record.status >= 500 or (record.error and record.status == 200) else logging.INFO
+
+
+def _no_route(request: web.Request) -> ApiError:
+    if isinstance(refusal := request.match_info.http_exception, web.HTTPMethodNotAllowed):
+        return ApiError(405, "method_not_allowed", f"This route takes {', '.join(sorted(refusal.allowed_methods))}.")
+    return ApiError(404, "not_found", "The proxy has no such route. Chat is at POST /v1/chat/completions.")

@@ -1,0 +1,84 @@
+"""Who is calling, whether they may, and which of their headers an engine sees."""
+
+import asyncio
+import hashlib
+import hmac
+
+import orjson
+from aiohttp import web
+
+from backends.backend import Backend
+from middleware.errors import ApiError, invalid
+from proxy.caller import Caller
+from proxy.config.settings import Settings
+from proxy.service import Service
+from proxy.telemetry.logs import RECORD
+
+_CREDENTIALS = ("Authorization", "X-Api-Key")
+_FORWARDED = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+_MAX_NAME = 256
+
+
+def check_caller(request: web.Request, settings: Settings) -> None:
+    given = _key_of(request).encode(errors="surrogateescape")
+    if settings.api_key and not sum(hmac.compare_digest(given, key.encode()) for key in settings.api_key):
+        raise ApiError(401, "invalid_api_key", "The API key is missing or wrong.", kind="authentication_error")
+
+
+def caller_of(request: web.Request, settings: Settings) -> Caller:
+    """For a request that has passed `check_caller`."""
+    credential = _ascii_headers(request, _CREDENTIALS)
+    forwarded = _ascii_headers(request, (*_FORWARDED, *settings.forward_header))
+    forwarded["X-Request-Id"] = request[RECORD].request_id
+    key = _key_of(request) or credential.get("Authorization", "").removeprefix("Bearer")
+    tenant = _name(request, settings.tenant_header) if settings.tenant_header else None
+    scope = hashlib.sha256(orjson.dumps(["thinkproxy scope", key, tenant])).hexdigest()[:32]
+    return Caller(scope, not key, bool(settings.api_key), _name(request, "X-Session-Id"), credential, forwarded)
+
+
+async def confirm_key(request: web.Request, service: Service) -> None:
+    """Stored state is read only with a key that would get a generation too."""
+    caller, backends = caller_of(request, service.settings), service.pool.backends
+    if caller.checked and any(backend.credential for backend in backends):
+        return
+    failure = ApiError(503, "not_ready", "No backend answers, so the key cannot be checked.")
+    # All at once, since one that hangs would outlast a takeover.
+    asked = [asyncio.create_task(_refusal(backend, caller)) for backend in backends]
+    try:
+        for reply in asyncio.as_completed(asked):
+            if (error := await reply) is None:
+                return
+            failure = error if error.status in (401, 403) else failure
+    finally:
+        for task in asked:
+            task.cancel()
+    raise failure
+
+
+async def _refusal(backend: Backend, caller: Caller) -> ApiError | None:
+    try:
+        await backend.client.ask("/v1/models", None, caller.credential)
+    except ApiError as error:
+        return error
+    return None
+
+
+def _key_of(request: web.Request) -> str:
+    """`Authorization` comes first, as it does on the engines."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else request.headers.get("X-Api-Key", "")
+
+
+def _ascii_headers(request: web.Request, names: tuple[str, ...]) -> dict[str, str]:
+    headers = {name: request.headers[name] for name in names if name in request.headers}
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable()):
+            raise invalid(name, "must be printable ASCII")
+    return headers
+
+
+def _name(request: web.Request, header: str) -> str | None:
+    value = request.headers.get(header, "")
+    if len(value) > _MAX_NAME or not value.isprintable():
+        raise invalid(header, f"must be at most {_MAX_NAME} printable characters of UTF-8")
+    return value or None

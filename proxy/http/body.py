@@ -1,0 +1,97 @@
+"""Reads and vets a client's request body, within the limits."""
+
+import asyncio
+import codecs
+
+import orjson
+from aiohttp import web
+
+from backends.dialects.base import is_guarded
+from middleware.errors import ApiError
+from middleware.request.coercion import coerced
+from middleware.types import Json
+from proxy.config.settings import Settings
+from proxy.service import SERVICE, Service
+
+MAX_DEPTH = 128
+MAX_VALUES = 2_000_000  # parsed, a value takes up to thirty times its two bytes of JSON
+UPLOADS = 4  # bodies of the largest size that may be arriving at once
+_LARGE = 1 << 20
+_ORJSON_DEPTH = 254
+
+
+async def json_body(http: web.Request, settings: Settings) -> tuple[bytes, Json]:
+    """Returns the body as bytes that can be relayed, and as parsed. Nothing that we cannot vet reaches an engine."""
+    raw = (await _receive(http, http.app[SERVICE])).removeprefix(codecs.BOM_UTF8)
+    containers = raw.count(b"[") + raw.count(b"{")
+    if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
+        raise ApiError(413, "body_too_complex", f"The request body has more than {MAX_VALUES:,} commas and brackets.")
+    await _give_way(raw)
+    try:
+        body = orjson.loads(raw)
+    except orjson.JSONDecodeError as error:
+        raise ApiError(400, "invalid_json", f"The request body is not valid JSON: {error}.") from None
+    await _give_way(raw)
+    if not isinstance(body, dict):
+        raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
+    if containers > MAX_DEPTH and _too_deep(body):
+        raise ApiError(400, "body_too_deep", f"The request body is nested more than {MAX_DEPTH} levels deep.")
+    await _give_way(raw)
+    guarded = [name for name in body if is_guarded(name) and name not in settings.allow_field]
+    for name in guarded:
+        # The field is removed even so: SGLang can rank a priority of 0 above a request that has none.
+        if not _asks_for_nothing(name, body.pop(name)):
+            message = f"`{name}` is refused here. The proxy's operator can allow it with `--allow-field`."
+            raise ApiError(400, "field_not_allowed", message, param=name)
+    return orjson.dumps(body) if guarded else raw, body
+
+
+def _asks_for_nothing(name: str, value: object) -> bool:
+    """Whether a guarded field holds only its default, as it does from clients that send every field they know."""
+    return value in (None, "", [], {}) or (name == "priority" and coerced(value, int) == 0)
+
+
+async def _give_way(raw: bytes) -> None:
+    """Each pass over a large body takes milliseconds, so other streams get their turn between passes."""
+    if len(raw) > _LARGE:
+        await asyncio.sleep(0.001)  # a timer, since the loop may run a task that is ready again before it polls
+
+
+async def _receive(http: web.Request, service: Service) -> bytes:
+    settings, parts, size = service.settings, [], 0
+    limit = settings.max_body_mb << 20
+    too_large = ApiError(413, "body_too_large", f"The request body is over {settings.max_body_mb} MiB (`max_body_mb`).")
+    if (http.content_length or 0) > limit:
+        raise too_large
+    try:
+        async with asyncio.timeout(settings.upload_timeout):
+            while part := await http.content.readany():
+                parts.append(part)
+                size += len(part)
+                service.arriving += len(part)
+                if size > limit:
+                    raise too_large
+                # Small requests still get through while large ones fill the allowance.
+                if service.arriving > UPLOADS * limit and size > limit >> 8:
+                    message = f"Bodies of more than {UPLOADS} times `max_body_mb` are arriving at once. Try again."
+                    raise ApiError(503, "too_many_uploads", message)
+    except TimeoutError:
+        message = f"The request body took more than {settings.upload_timeout:g} s to arrive (`upload_timeout`)."
+        raise ApiError(408, "upload_timeout", message) from None
+    except web.RequestPayloadError:
+        raise ApiError(400, "invalid_body", "The request body does not match its encoding.") from None
+    finally:
+        service.arriving -= size
+    return b"".join(parts)
+
+
+def _too_deep(body: Json) -> bool:
+    """orjson's encoder has a depth limit of its own, and finds it far faster than a walk in Python would."""
+    wrapped: object = body
+    for _ in range(_ORJSON_DEPTH - MAX_DEPTH):
+        wrapped = [wrapped]
+    try:
+        orjson.dumps(wrapped)
+    except orjson.JSONEncodeError:
+        return True
+    return False

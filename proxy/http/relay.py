@@ -1,0 +1,96 @@
+"""The routes that are passed through as they are."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+import aiohttp
+from aiohttp import web
+
+from backends import errors
+from backends.backend import Backend
+from backends.client import EngineClient
+from middleware.apis.chat.encode import frame
+from middleware.errors import ApiError
+from proxy.caller import Caller
+from proxy.http import auth
+from proxy.http.body import json_body
+from proxy.http.responses import json_response
+from proxy.lifecycle.routing import affinity_of
+from proxy.service import SERVICE
+from proxy.telemetry.logs import RECORD
+
+_RETURNED = ("Content-Type", "Cache-Control", "Retry-After")
+_MAX_WHOLE = 1 << 30
+
+
+def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    """The engine gets `path`, never the client's spelling of it."""
+
+    async def relay(http: web.Request) -> web.StreamResponse:
+        service, record = http.app[SERVICE], http[RECORD]
+        caller, raw, messages = auth.caller_of(http, service.settings), None, None
+        if http.method == "POST":
+            raw, body = await json_body(http, service.settings)
+            record.model = body["model"] if isinstance(body.get("model"), str) else None
+            messages = body.get("messages")
+        elif len(service.pool.backends) > 1:
+            return await _merged_models(service.pool.backends, caller)
+        affinity, unreachable = affinity_of(caller, messages) or record.request_id.encode(), set[Backend]()
+        while True:
+            backend = await service.pool.choose(record.model, affinity, caller.credential, unreachable)
+            record.backend = backend.url
+            backend.load += 1
+            try:
+                with contextlib.closing(await backend.client.open(path, raw, caller.headers_for(backend))) as upstream:
+                    return await _pass_on(http, upstream, backend.client)
+            except ApiError as error:
+                if error.code != "engine_unreachable":
+                    raise
+                backend.set_health(False)
+                unreachable.add(backend)
+            finally:
+                backend.load -= 1
+
+    return relay
+
+
+async def _merged_models(backends: list[Backend], caller: Caller) -> web.Response:
+    backends = [backend for backend in backends if backend.healthy] or backends
+    asked = (backend.model_cards(caller.headers_for(backend)) for backend in backends)
+    replies = await asyncio.gather(*asked, return_exceptions=True)
+    lists = [reply for reply in replies if isinstance(reply, list)]
+    if not lists:
+        failures = (reply for reply in replies if isinstance(reply, BaseException))
+        raise min(failures, key=lambda failure: getattr(failure, "status", 500))
+    models: dict[str, object] = {}
+    for model in (model for listed in lists for model in listed):
+        models.setdefault(str(model.get("id")), model)
+    return json_response({"object": "list", "data": list(models.values())})
+
+
+async def _pass_on(http: web.Request, upstream: aiohttp.ClientResponse, client: EngineClient) -> web.StreamResponse:
+    headers = {name: upstream.headers[name] for name in _RETURNED if name in upstream.headers}
+    if upstream.content_type != "text/event-stream":
+        return web.Response(status=upstream.status, headers=headers, body=await client.read(upstream, _MAX_WHOLE))
+    response = web.StreamResponse(status=upstream.status, headers={**headers, "X-Accel-Buffering": "no"})
+    await response.prepare(http)
+    between_events = True
+    try:
+        while data := await _next(upstream, client.silence):
+            between_events = data.endswith(b"\n\n")
+            await response.write(data)
+    except ApiError as error:
+        http[RECORD].error = error.code
+        await response.write((b"" if between_events else b"\n\n") + b"event: error\n" + frame(error.body()))
+    return response
+
+
+async def _next(upstream: aiohttp.ClientResponse, silence: float) -> bytes:
+    try:
+        async with asyncio.timeout(silence):
+            return await upstream.content.readany()
+    except TimeoutError:
+        raise errors.silent(silence) from None
+    except aiohttp.ClientError:
+        raise errors.lost() from None

@@ -1,0 +1,123 @@
+"""Runs the application on its sockets until it is told to stop."""
+
+import asyncio
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from proxy.config.settings import Settings, SettingsError
+from proxy.http.app import create_app
+from proxy.service import SERVICE, Service
+from proxy.telemetry.logs import log
+from proxy.transport.connections import is_sending
+
+T = TypeVar("T")
+
+_BACKLOG = 4096
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.run(main)
+    return uvloop.run(main)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        both = host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except OSError as error:
+        raise SettingsError(f"cannot listen on host {host}, port {port}: {error.strerror}") from None
+
+
+def limit_stalls(listener: socket.socket, seconds: float) -> None:
+    """Has the kernel drop a client that takes no more bytes, which would otherwise keep its place for ever."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(round(seconds * 1000), 2**31 - 1))
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+@contextlib.asynccontextmanager
+async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[web.AppRunner]:
+    """A handler is cancelled when its client leaves, which aborts its engine request."""
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=620)
+    with listener:
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+            yield runner
+        finally:
+            await runner.cleanup()
+
+
+@contextlib.asynccontextmanager
+async def listening(app: web.Application, host: str, port: int) -> AsyncIterator[str]:
+    """Yields the server's URL."""
+    async with serving(app, listener := bind(host, port)):
+        yield url_of(listener)
+
+
+async def serve(settings: Settings, load: Callable[[], Settings], listener: socket.socket) -> None:
+    app, loop, stop = create_app(settings), asyncio.get_running_loop(), stop_signal()
+    app.on_response_prepare.append(_close_if_draining)
+    async with serving(app, listener) as runner:
+        service = app[SERVICE]
+        if hasattr(signal, "SIGHUP"):
+            loop.add_signal_handler(signal.SIGHUP, _reload, service, load)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # a supervisor starts us with it blocked
+        if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
+            loop.add_reader(parent.sentinel, stop.set)
+        sweeper = asyncio.create_task(service.connections.close_mute(runner, settings.upload_timeout))
+        # A full collection stalls every stream, so spare it what start-up made, and run it less often.
+        gc.freeze()
+        gc.set_threshold(10_000)
+        log.info(
+            "listening", url=url_of(listener), pid=os.getpid(), backends=[backend.url for backend in settings.backends]
+        )
+        await stop.wait()
+        if parent:
+            loop.remove_reader(parent.sentinel)
+        log.info("draining", open_requests=service.open_requests)
+        await service.drain(lambda: is_sending(runner))
+        sweeper.cancel()
+
+
+def stop_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        with contextlib.suppress(NotImplementedError):  # Windows
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+def _reload(service: Service, load: Callable[[], Settings]) -> None:
+    try:
+        new = load()
+        if service.settings.api_key and not new.api_key:
+            raise SettingsError("api_key: removing every key would open the proxy, which needs a restart")
+    except SettingsError as error:
+        log.error("reload_failed", problem=str(error))
+        return
+    service.reload(new)
+    log.info("reloaded", backends=[backend.url for backend in new.backends])
+
+
+async def _close_if_draining(request: web.Request, response: web.StreamResponse) -> None:
+    """A retry on the same connection would come back to us, and not reach another replica."""
+    if request.app[SERVICE].draining:
+        response.force_close()
+        response.headers["Connection"] = "close"

@@ -1,0 +1,1 @@
+"""Runs one request from its choice of a backend to its last byte, whichever API it came through."""

@@ -1,0 +1,198 @@
+"""The owner's side of a resumable stream. An event goes to the client only once its batch is in the store."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable
+
+import orjson
+
+from middleware.apis.chat.encode import DONE, frame
+from middleware.errors import ApiError
+from middleware.output.journal import Journal
+from middleware.types import Json
+from proxy.caller import Caller
+from proxy.service import Service
+from proxy.transport.client import ClientStream
+from state.store import Unavailable
+from state.streams import Batch, Inheritance, Receipt, Status, Verdict
+
+# Added to the ids of events that were not stored. No stream gets this far, so no client can resume from one.
+UNSAVED = 10**12
+_SPACING = 0.04  # between batches
+_TICK = 0.5  # between renewals of the lease, when there is nothing to store
+_MAX_PENDING = 1 << 20
+
+
+class Recorder:
+    """Stands where a stream's `ClientStream` would, and outlives the client's connection."""
+
+    def __init__(self, service: Service, caller: Caller, name: str, client: ClientStream | None) -> None:
+        self.name = name
+        self.owner = secrets.token_hex(8)
+        self.journal = Journal()
+        self.checkpoint: Callable[[], Json] = dict
+        self.collect: Callable[[], object] = bool  # makes the reply send what it has written
+        self.writes = 0
+        self.saving = True
+        self._service = service
+        self._caller = caller
+        self._client = client
+        self._request = b""
+        self._pending = bytearray()
+        self._batches = 0
+        self._last_event = 0
+        self._status = Status.OPEN
+        self._disowned = float("-inf")  # when the store was last told that it lacks some events
+        self._wake = asyncio.Event()
+        self._taken = asyncio.Event()
+        self._attended = time.monotonic()
+
+    @property
+    def resumable(self) -> bool:
+        return self.saving and self._batches > 0
+
+    @property
+    def ended(self) -> bool:
+        return self._status is Status.DONE
+
+    def describe(self, request: Json) -> None:
+        self._request = orjson.dumps(request)
+
+    def inherit(self, inheritance: Inheritance) -> None:
+        self._batches, self._last_event = len(inheritance.journals), inheritance.last_event
+
+    def send(self, data: bytes) -> bool:
+        self.writes += 1
+        self._pending += data
+        if data.endswith(DONE):  # in the same batch, or a proxy that took over between the two would end it again
+            self._status = Status.DONE
+        self._wake.set()
+        return len(self._pending) > _MAX_PENDING or (self._client is not None and self._client.congested)
+
+    async def drain(self) -> None:
+        while len(self._pending) > _MAX_PENDING or (self._client and self._client.congested):
+            self._taken.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SPACING):
+                    await self._taken.wait()
+
+    def let_go(self) -> None:
+        """Of the generation, which holds the recorder in turn."""
+        self.checkpoint, self.collect = dict, bool
+
+    def detach(self) -> None:
+        self._client, self._attended = None, time.monotonic()
+
+    def end(self) -> None:
+        """All events have been sent here."""
+        self._status = Status.DONE
+        self._wake.set()
+
+    async def run(self) -> ApiError | None:
+        """Until the stream is whole in the store, or until the generation must stop, for the reason returned."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_TICK):
+                    await self._wake.wait()
+            self._wake.clear()
+            if self._pending or self._batches:
+                ending = self.ended
+                if reason := await self._commit():
+                    return reason
+                if ending:
+                    return None
+            elif self.ended:
+                return None
+            if self._unattended():
+                return await self._abandon()
+            await asyncio.sleep(_SPACING if self.saving and not self.ended else 0)
+
+    async def hand_over(self) -> None:
+        """Gives up the lease, so that the next replica need not wait for it."""
+        await self._append(Batch(self._batches, lease=0))
+
+    def _unattended(self) -> bool:
+        grace = self._service.settings.resume_grace if self.resumable else 0
+        return self._client is None and time.monotonic() - self._attended >= grace
+
+    async def _commit(self) -> ApiError | None:
+        self.collect()  # so that the events and the journal end at the same point
+        events = bytes(self._pending).split(b"\n\n")[:-1]
+        batch = Batch(self._batches, last_event=self._last_event + len(events), status=self._status)
+        self._pending.clear()
+        self._taken.set()
+        if events and self.saving:
+            batch.events, batch.session = _numbered(events, self._last_event), self._caller.session_name
+            batch.journal, batch.checkpoint = orjson.dumps(self.journal.entries), orjson.dumps(self.checkpoint())
+            batch.request = b"" if self._batches else self._request
+        if events:
+            self.journal.entries.clear()
+
+        if self.saving:
+            receipt = await self._append(batch)
+            # With no client waiting here, there is no hurry.
+            while receipt is None and self._client is None and not self._unattended():
+                await asyncio.sleep(_TICK)
+                receipt = await self._append(batch)
+            if receipt and receipt.verdict is Verdict.FENCED:
+                return ApiError(409, "stream_moved", "Another replica has taken this stream over.")
+            if receipt and receipt.verdict is Verdict.CANCELLED:
+                return cancelled()
+            self.saving = receipt is not None and receipt.verdict is Verdict.STORED
+            if receipt and self.saving:
+                self._batches += bool(events)
+                self._note_reader(receipt.unread_seconds)
+        elif self._batches and time.monotonic() - self._disowned >= _TICK:  # again and again, to hear of a DELETE
+            if receipt := await self._append(Batch(self._batches, status=Status.BROKEN)):
+                self._disowned = time.monotonic()
+            if receipt and receipt.verdict is Verdict.CANCELLED:
+                return cancelled()
+
+        if self._client and events:
+            await self._deliver(self._client, events, batch)
+        self._last_event = batch.last_event
+        return None
+
+    async def _deliver(self, client: ClientStream, events: list[bytes], batch: Batch) -> None:
+        if self.saving:
+            data = batch.events
+            if self._batches == 1:
+                client.response.headers["X-Stream-Id"] = self.name
+        elif self._batches:
+            data = _numbered(events, UNSAVED + self._last_event)
+        else:
+            data = b"\n\n".join([*events, b""])  # it never was resumable
+        client.send(data)
+        with contextlib.suppress(ConnectionError):
+            await client.open()
+
+    def _note_reader(self, unread_seconds: float) -> None:
+        self._attended = max(self._attended, time.monotonic() - unread_seconds)
+        if self._client and self._client.congested and unread_seconds < 1:
+            self._client.abort()  # the client has moved on, and its old connection would hold the engine back
+            self.detach()
+
+    async def _abandon(self) -> ApiError:
+        error = ApiError(410, "stream_abandoned", "Nobody read the stream for `resume_grace` seconds, so it was ended.")
+        if self.resumable:
+            self.collect()
+            if not self.ended:
+                self.send(frame(error.body()) + DONE)
+            await self._commit()
+        return error
+
+    async def _append(self, batch: Batch) -> Receipt | None:
+        try:
+            return await self._service.store.streams.append(self._caller.scope, self.name, self.owner, batch)
+        except Unavailable:
+            return None
+
+
+def cancelled() -> ApiError:
+    return ApiError(410, "stream_cancelled", "The stream was cancelled.")
+
+
+def _numbered(events: list[bytes], before: int) -> bytes:
+    return b"".join(b"id: %d\n%b\n\n" % pair for pair in enumerate(events, before + 1))

@@ -1,0 +1,78 @@
+"""Structured logs. Prompts, thinking, credentials and engines' error texts never enter them."""
+
+import logging
+import sys
+import traceback
+
+import structlog
+from aiohttp import web
+
+from middleware.errors import ApiError
+from middleware.types import Json
+from proxy.cycles import drop_frames
+from proxy.routes import OPEN
+from proxy.telemetry import metrics
+from proxy.telemetry.record import Facts
+from state.store import Unavailable
+
+log = structlog.get_logger()
+
+_MAX_TEXT = 256
+
+
+class Record(Facts):
+    __slots__ = ()
+
+    def write(self, level: int) -> None:
+        log.log(level, "request", **self.end())
+        if self.route not in OPEN:
+            metrics.observe(self)
+
+
+RECORD = web.RequestKey("record", Record)
+
+
+def as_api_error(error: Exception, record: Record) -> ApiError:
+    if isinstance(error, ApiError):
+        told = error
+    elif isinstance(error, Unavailable):
+        told = ApiError(503, "store_unavailable", "Redis is down, or there are several workers and no `--redis`.")
+    else:
+        log.error("internal_error", request_id=record.request_id, **_describe(error))
+        told = ApiError(500, "internal_error", f"The proxy failed. Its log has request {record.request_id}.")
+    drop_frames(error)
+    record.error = told.code
+    return told
+
+
+def configure(level: str, style: str) -> None:
+    readable = style == "console" or (style == "auto" and sys.stderr.isatty())
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            # `repr` keeps a client's control characters off the terminal.
+            structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), repr_native_str=True, sort_keys=False)
+            if readable
+            else structlog.processors.JSONRenderer(),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    logging.basicConfig(handlers=[_LibraryLogs()], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+
+
+class _LibraryLogs(logging.Handler):
+    """aiohttp's messages may quote a request, so only their fixed wording is kept."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        message = str(record.msg).partition("\n")[0][:_MAX_TEXT]
+        log.warning("library_message", logger=record.name, message=message, **(_describe(error) if error else {}))
+
+
+def _describe(error: BaseException) -> Json:
+    """Where it happened, without the message, which may hold a user's text."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return {"error_type": type(error).__name__, "stack": "\n".join(f"{f.filename}:{f.lineno} {f.name}" for f in frames)}

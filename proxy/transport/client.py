@@ -1,0 +1,54 @@
+"""Writes an event stream straight to a client's socket."""
+
+import asyncio
+
+import aiohttp
+from aiohttp import web
+
+
+class ClientStream:
+    """A client's event stream. Its headers wait for the first bytes, so that an early error has a status."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        self.response.content_type = "text/event-stream"
+        self.writes = 0
+        self._request = request
+        self._protocol = request.protocol
+        self._chunked = request.version >= aiohttp.HttpVersion11
+        self._transport: asyncio.Transport | None = None
+        self._early: list[bytes] = []
+        self._lock = asyncio.Lock()
+
+    def send(self, data: bytes) -> bool:
+        """Returns true if the sender should await `drain` before it produces more."""
+        self.writes += 1
+        if self._transport is None:
+            self._early.append(data)
+            return True
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        return self._protocol.writing_paused
+
+    @property
+    def congested(self) -> bool:
+        return self._protocol.writing_paused
+
+    async def open(self) -> None:
+        async with self._lock:
+            if self._transport is None:
+                await self.response.prepare(self._request)
+                self._transport, early, self._early = self._request.transport, b"".join(self._early), []
+                if self._transport is None:
+                    raise ConnectionResetError
+                if early:
+                    self.send(early)
+
+    async def drain(self) -> None:
+        if self._early:
+            await self.open()
+        await self._request.writer.drain()
+
+    def abort(self) -> None:
+        if self._transport:
+            self._transport.abort()
