@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import orjson
 import structlog
 
 from backends import errors
+from backends.answers import Answers
 from backends.client import CHAT, EngineClient, Headers
 from backends.dialects.base import VLLM, dialect_of
 from backends.errors import EngineError
@@ -43,6 +45,7 @@ class Backend:
         self._max_age = max_age
         self.models: dict[str, ModelCard] = {}
         self._profiles: dict[str, Profile] = {}
+        self.answers: defaultdict[str, Answers] = defaultdict(Answers)  # by model
         self._attempts: dict[str, _Attempt] = {}
         self._retry_seconds: dict[str, float] = {}  # for provisional profiles; it doubles with each probe
         self._takes_any_name = False
@@ -67,10 +70,9 @@ class Backend:
                 return await self._probed(name, headers)
         except EngineError as error:
             if error.status not in _REFUSED:
-                message = f"The engine failed a probe with status {error.status}: {error.message}"
-                raise ApiError(503, "probe_failed", message) from None
+                raise errors.ProbeFailed(error) from None
             if self.credential:
-                raise ApiError(502, "backend_key_refused", "The engine refuses the proxy's key for it.") from None
+                raise errors.KeyRefused() from None
             raise
         if time.monotonic() - known.born > min(self._retry_seconds.get(name, self._max_age), self._max_age):
             known.born = time.monotonic()
@@ -80,7 +82,7 @@ class Backend:
     async def model_cards(self, headers: Headers) -> list[Json]:
         listed = (await self.client.ask("/v1/models", None, headers)).get("data")
         if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
-            raise errors.malformed("a reply to /v1/models without a list of models")
+            raise errors.Malformed("a reply to /v1/models without a list of models")
         return listed
 
     async def list_models(self, headers: Headers) -> list[str]:
@@ -130,6 +132,7 @@ class Backend:
         if self._losses != self.client.losses:
             self._losses = self.client.losses
             self._stale, self._profiles, self._takes_any_name = True, {}, False
+            self.answers.clear()
 
     async def _listed(self, model: str | None, headers: Headers) -> str:
         """Profiles are kept under listed names alone, so clients cannot make the cache grow."""
@@ -143,7 +146,7 @@ class Backend:
         if name is None and model and await self.takes_unlisted(model, headers):
             name = self.match(model)
         if name is None:
-            raise errors.no_such_model(model)
+            raise errors.NoSuchModel(model)
         return name
 
     def match(self, model: str | None) -> str | None:
@@ -182,6 +185,7 @@ class Backend:
         finally:
             del self._attempts[name]
         self._keep(name, profile)
+        self.answers.pop(name, None)
         log.info(
             "model_probed",
             backend=self.url,

@@ -45,6 +45,10 @@ class EngineClient:
         self._session = session
         self.losses = 0  # a lost connection may mean a restart, with another model or other flags
 
+    def note_loss(self) -> None:
+        """Counts a lost connection, after which the backend probes its models again."""
+        self.losses += 1
+
     async def open(self, path: str, body: bytes | None, headers: Headers) -> aiohttp.ClientResponse:
         """Sends a request (GET without a body), and returns once the reply's headers are in."""
         if body is not None:
@@ -58,20 +62,20 @@ class EngineClient:
                         method, self.url + path, data=body, headers=headers, allow_redirects=False
                     )
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-                self.losses += 1
+                self.note_loss()
                 # After a broken attempt, this request may be what killed the engine.
-                raise (errors.unreachable() if retries == _STALE_RETRIES else errors.lost()) from None
+                raise (errors.Unreachable() if retries == _STALE_RETRIES else errors.ConnectionLost()) from None
             except TimeoutError:
-                raise errors.silent(self.silence) from None
+                raise errors.Silent(self.silence) from None
             except aiohttp.ClientConnectionError:
                 # The engine may have closed an idle connection just as we took it from the pool. That shows at
                 # once; after longer, the request was delivered and is not ours to repeat.
                 if not retries or time.monotonic() - began > _STALE_SECONDS:
-                    self.losses += 1
-                    raise errors.lost() from None
+                    self.note_loss()
+                    raise errors.ConnectionLost() from None
                 retries -= 1
             except aiohttp.ClientError:
-                raise errors.malformed("something that is not HTTP") from None
+                raise errors.Malformed("something that is not HTTP") from None
 
     async def generate(self, path: str, body: bytes | None, headers: Headers) -> aiohttp.ClientResponse:
         """Like `open`, but a refusal is raised."""
@@ -87,12 +91,12 @@ class EngineClient:
                 async for part in response.content.iter_any():
                     body += part
                     if len(body) > limit:
-                        raise errors.malformed(f"a reply of more than {limit >> 20} MiB")
+                        raise errors.Malformed(f"a reply of more than {limit >> 20} MiB")
         except TimeoutError:
-            raise errors.silent(self.silence) from None
+            raise errors.Silent(self.silence) from None
         except aiohttp.ClientError:
-            self.losses += 1
-            raise errors.lost() from None
+            self.note_loss()
+            raise errors.ConnectionLost() from None
         return bytes(body)
 
     async def ask(self, path: str, body: Json | None, headers: Headers) -> Json:
@@ -102,7 +106,7 @@ class EngineClient:
                 response = await self.open(path, None if body is None else orjson.dumps(body), headers)
                 data = await self.read(response, 64 << 20)
         except TimeoutError:
-            raise errors.silent(_QUESTION_SECONDS) from None
+            raise errors.Silent(_QUESTION_SECONDS) from None
         if response.status != 200:
             raise errors.from_reply(response.status, data)
         try:
@@ -110,5 +114,5 @@ class EngineClient:
         except orjson.JSONDecodeError:
             reply = None
         if not isinstance(reply, dict):
-            raise errors.malformed(f"a reply to {path} that is not a JSON object")
+            raise errors.Malformed(f"a reply to {path} that is not a JSON object")
         return reply

@@ -15,8 +15,68 @@ T = TypeVar("T")
 _TRACEBACK = re.compile(r'\s*\n\s*File ".*', re.DOTALL)
 
 
+class BackendFailed(ApiError):
+    """A backend could not serve the request, but another one may be able to."""
+
+
+class NotDelivered(BackendFailed):
+    """The request reached no model, so trying it elsewhere risks nothing and costs no retry."""
+
+
+class Unreachable(NotDelivered):
+    def __init__(self) -> None:
+        super().__init__(502, "engine_unreachable", "The engine cannot be reached.")
+
+
+class ProbeFailed(NotDelivered):
+    def __init__(self, cause: ApiError) -> None:
+        super().__init__(503, "probe_failed", f"The engine failed a probe with status {cause.status}: {cause.message}")
+
+
+class KeyRefused(NotDelivered):
+    def __init__(self) -> None:
+        super().__init__(502, "backend_key_refused", "The engine refuses the proxy's key for it.")
+
+
+class NoSuchModel(NotDelivered):
+    def __init__(self, model: str | None) -> None:
+        message = f"The model `{model}` is not served. GET /v1/models lists those that are."
+        super().__init__(404, "model_not_found", message, param="model")
+
+
+class ConnectionLost(BackendFailed):
+    def __init__(self) -> None:
+        super().__init__(502, "engine_lost", "The engine's reply broke off before it was complete.")
+
+
+class Malformed(BackendFailed):
+    def __init__(self, problem: str) -> None:
+        super().__init__(502, "engine_malformed", f"The engine sent {problem}.")
+
+
+class Silent(BackendFailed):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(504, "engine_timeout", f"The engine sent nothing for {seconds:g} s (`engine_timeout`).")
+
+
+class Aborted(BackendFailed):
+    def __init__(self) -> None:
+        super().__init__(502, "engine_aborted", "The engine aborted the request.")
+
+
+class CannotContinue(ApiError):
+    """No backend can go on with a choice that has been interrupted."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(502, "cannot_continue", f"The generation cannot be continued: {reason}.")
+
+
+class Unsuited(CannotContinue, NotDelivered):
+    """This backend cannot go on with a choice, and has not been asked to. Another may be able to."""
+
+
 class EngineError(ApiError):
-    """An error that the engine itself reported. Clients get its own code; logs get only ours."""
+    """The engine itself reported this error. Clients get the engine's own code, and logs get only ours."""
 
     def __init__(self, status: int, fields: dict[str, Any]) -> None:
         message, kind, param = (fields.get(name) for name in ("message", "type", "param"))
@@ -27,10 +87,11 @@ class EngineError(ApiError):
             param=param if isinstance(param, str) else None,
             kind=kind if isinstance(kind, str) else None,
         )
-        self._own_code = fields.get("code", status)
+        self.client_code = fields.get("code", status)
 
-    def body(self) -> dict[str, Any]:
-        return {"error": {**super().body()["error"], "code": self._own_code}}
+
+class EngineFailed(EngineError, BackendFailed):
+    """The engine reported a fault of its own, or said that it is too busy."""
 
 
 def from_reply(status: int, body: bytes) -> EngineError:
@@ -38,29 +99,17 @@ def from_reply(status: int, body: bytes) -> EngineError:
         reply = orjson.loads(body)
     except orjson.JSONDecodeError:
         reply = None
-    return EngineError(status if status >= 400 else 502, _fields(reply))
+    return _reported(status if status >= 400 else 502, _fields(reply))
 
 
 def from_event(event: dict[str, Any]) -> EngineError:
     fields = _fields(event)
     status = fields.get("code")
-    return EngineError(status if isinstance(status, int) and 400 <= status < 600 else 500, fields)
+    return _reported(status if isinstance(status, int) and 400 <= status < 600 else 500, fields)
 
 
-def unreachable() -> ApiError:
-    return ApiError(502, "engine_unreachable", "The engine cannot be reached.")
-
-
-def lost() -> ApiError:
-    return ApiError(502, "engine_lost", "The engine's reply broke off before it was complete.")
-
-
-def malformed(problem: str) -> ApiError:
-    return ApiError(502, "engine_malformed", f"The engine sent {problem}.")
-
-
-def silent(seconds: float) -> ApiError:
-    return ApiError(504, "engine_timeout", f"The engine sent nothing for {seconds:g} s (`engine_timeout`).")
+def _reported(status: int, fields: dict[str, Any]) -> EngineError:
+    return EngineFailed(status, fields) if status >= 500 or status == 429 else EngineError(status, fields)
 
 
 def _fields(reply: Any) -> dict[str, Any]:
@@ -90,8 +139,3 @@ async def unless_hidden(ask: Callable[[], Awaitable[T]]) -> T | None:
         with contextlib.suppress(ApiError):
             return await ask()
     return None
-
-
-def no_such_model(model: str | None) -> ApiError:
-    message = f"The model `{model}` is not served. GET /v1/models lists those that are."
-    return ApiError(404, "model_not_found", message, param="model")

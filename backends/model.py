@@ -34,6 +34,7 @@ class ModelClient:
     def __init__(self, backend: Backend, profile: Profile, headers: Headers) -> None:
         self.backend = backend
         self.profile = profile
+        self.answers = backend.answers[profile.model]
         self.headers = headers
         self.dialect = profile.capabilities.dialect
         self.token_text = TokenText(profile.token_text)
@@ -62,7 +63,7 @@ class ModelClient:
         start = Splitter.new(table, profile.state_for(request.body))
         if profile.format and profile.renders:
             with contextlib.suppress(ApiError):  # the chat route may well take what /tokenize does not
-                ids = await standin.prompt_like(request, profile, self.tokenizer)
+                ids = await standin.prompt_like(request, profile, self.tokenizer, self.answers)
                 start = await self.resolve(lambda: self.start_from(ids, request, table, continued=False))
         if request.continued and request.messages[-1].get("role") == "assistant":
             return continue_with(start, text_of(request.messages[-1]))
@@ -92,7 +93,7 @@ class ModelClient:
     async def encode_own(self, text: str, table: MarkerTable) -> list[int]:
         """The same, for the few texts that the proxy itself writes."""
         question = ["own", text.encode(errors="surrogatepass").hex()]
-        return await self.profile.remembered(question, lambda: self.encode_marked(text, table))
+        return await self.answers.remembered(question, lambda: self.encode_marked(text, table))
 
     async def abort(self, rid: str) -> bool:
         """False if the engine refuses, as SGLang does once it has an admin key."""
@@ -117,7 +118,7 @@ class ModelClient:
             client = self.backend.client
             await client.read(await client.generate(CHAT, orjson.dumps(body), self.headers), 1 << 20)
 
-        await self.profile.remembered(["grammar", constraint], generate)
+        await self.answers.remembered(["grammar", constraint], generate)
 
     async def _is_token(self, tag: str) -> bool:
-        return len(await self.profile.remembered(["tag", tag], lambda: self.tokenizer.encode(tag))) == 1
+        return len(await self.answers.remembered(["tag", tag], lambda: self.tokenizer.encode(tag))) == 1

@@ -48,7 +48,7 @@ class Pool:
         backends = [backend for backend in backends if backend not in avoid]
         backends = [backend for backend in backends if backend.healthy] or backends
         if not backends:
-            raise errors.unreachable()
+            raise errors.Unreachable()
         bound = max(math.ceil(_LOAD_FACTOR * (sum(each.load for each in backends) + 1) / len(backends)), _LOAD_FLOOR)
         roomy = (backend for backend in backends if backend.load < bound)
         return max(roomy, key=lambda backend: hashlib.sha256(affinity + backend.url.encode()).digest())
@@ -101,7 +101,7 @@ class Pool:
             raise min(failures, key=lambda failure: failure.status)
         if model and (serving := await self._serving_unlisted(model, caller)):
             return serving
-        raise errors.no_such_model(model)
+        raise errors.NoSuchModel(model)
 
     async def _serving_unlisted(self, model: str, caller: Headers) -> list[Backend]:
         """Returns the backends that take a name which none of them lists."""

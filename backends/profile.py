@@ -1,30 +1,20 @@
 """What probing has learned about one model on one backend."""
 
-import asyncio
-import hashlib
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
-
-import orjson
 
 from backends.dialects import grammars
 from backends.dialects.base import Dialect
 from backends.samples import PLAIN
 from backends.stream.chunks import Strings
 from middleware.formats.schema import Format
-from middleware.formats.table import MarkerTable
+from middleware.formats.table import MarkerTable, StateName
 from middleware.request.history import HistoryField
 from middleware.request.switches import ANY_EFFORT, Efforts, Switch
 from middleware.split.token_text import Run
 from middleware.steps import Evidence
 from middleware.types import Json
-
-T = TypeVar("T")
-
-_MAX_ANSWERS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,8 +83,8 @@ class Profile:
     grounds: str = ""  # why this format
     alternatives: tuple[str, ...] = ()  # formats that the probes cannot tell from it
     suspect: str | None = None  # a format that the probes point to, though it is not in use
-    default_state: str | None = None  # where a plain request's prompt leaves the model
-    switched_state: str | None = None  # the same with the switch in its other position
+    default_state: StateName | None = None  # where a plain request's prompt leaves the model
+    switched_state: StateName | None = None  # the same with the switch in its other position
     switch: Switch | None = None
     efforts: Efforts = ANY_EFFORT
     off_by_default: bool = False
@@ -111,7 +101,6 @@ class Profile:
     born: float = field(default_factory=time.monotonic)
     token_text: dict[Run, str] = field(default_factory=dict)
     printed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
-    answers: dict[bytes, Any] = field(default_factory=dict)  # to questions that requests share
 
     @property
     def format_name(self) -> str:
@@ -133,31 +122,11 @@ class Profile:
         """Returns the sample question, with thinking turned on."""
         return self.switch.set(PLAIN, True) if self.switch and self.switch.off is not None else PLAIN
 
-    def state_for(self, body: Json) -> str | None:
+    def state_for(self, body: Json) -> StateName | None:
         """Returns the likeliest starting state for a request whose prompt cannot be seen."""
         on = self.switch.given(body) if self.switch else None
         turned_over = on is not None and on == self.off_by_default
         return self.switched_state if turned_over else self.default_state
-
-    async def remembered(self, question: object, ask: Callable[[], Awaitable[T]]) -> T:
-        """Asks the engine only if no request has had this question, which is JSON, answered lately."""
-        key = hashlib.blake2b(orjson.dumps(question, option=orjson.OPT_SORT_KEYS), digest_size=16).digest()
-        if isinstance(first := self.answers.get(key), asyncio.Event):
-            await first.wait()
-        # Only an answer is shared. If the first to ask got none, the others each ask, with their own keys.
-        if key not in self.answers or isinstance(self.answers[key], asyncio.Event):
-            self.answers.setdefault(key, asking := asyncio.Event())
-            try:
-                found = await ask()
-            finally:
-                asking.set()
-                if self.answers.get(key) is asking:
-                    del self.answers[key]
-            while len(self.answers) >= _MAX_ANSWERS:
-                del self.answers[next(iter(self.answers))]
-            self.answers[key] = found
-        answer: T = self.answers[key]
-        return answer
 
     def engine_splits(self, *, tools: bool) -> bool:
         """Whether the engine's parser is, or is best left, in charge of the text."""

@@ -47,7 +47,7 @@ class Tokenizer:
             for at in range(0, len(led), _AT_ONCE):
                 texts += await asyncio.gather(*(self._detokenize(run, skip_special) for run in led[at : at + _AT_ONCE]))
         if not isinstance(texts, list) or len(texts) != len(runs) or not all(isinstance(t, str) for t in texts):
-            raise errors.malformed("a reply to /detokenize without the text")
+            raise errors.Malformed("a reply to /detokenize without the text")
         return [text.removeprefix(lead_text) for text in texts]
 
     async def fetch_text(self, need: NeedsText) -> None:
@@ -65,7 +65,7 @@ class Tokenizer:
     async def _tokenize(self, fields: Json) -> list[int]:
         tokens = (await self._ask("/tokenize", {**fields, "model": self.model})).get("tokens")
         if not isinstance(tokens, list):
-            raise errors.malformed("a reply to /tokenize without the tokens")
+            raise errors.Malformed("a reply to /tokenize without the tokens")
         return tokens if self.replies is None else tokens.copy()
 
     async def _detokenize(self, tokens: Sequence[object], skip_special: bool) -> object:

@@ -12,12 +12,13 @@ class ApiError(Exception):
         super().__init__(code)
         self.status = status
         self.code = code
+        self.client_code: object = code
         self.message = message
         self.param = param
         self.kind = kind or ("server_error" if status >= 500 else "invalid_request_error")
 
     def body(self) -> dict[str, Any]:
-        return {"error": {"message": self.message, "type": self.kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": self.message, "type": self.kind, "param": self.param, "code": self.client_code}}
 
 
 def invalid(param: str, problem: str) -> ApiError:

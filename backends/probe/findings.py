@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import structlog
 
+from backends.errors import KeyRefused, Unreachable
 from backends.profile import Profile
 from middleware.errors import ApiError
 from middleware.steps import Evidence
@@ -22,9 +23,9 @@ def finding(what: str, fix: str) -> Json:
 
 
 def failure(error: ApiError) -> Json:
-    if error.status in (401, 403) or error.code == "backend_key_refused":
+    if error.status in (401, 403) or isinstance(error, KeyRefused):
         return finding("The engine wants a key, or refuses this one.", "Give its key with --backend-key.")
-    if error.code == "engine_unreachable" or error.status == 404:
+    if isinstance(error, Unreachable) or error.status == 404:
         return finding(error.message, "Check that this is the URL of a running vLLM or SGLang server.")
     return finding(error.message, "See the engine's log.")
 

@@ -15,6 +15,7 @@ from backends.samples import PLAIN
 from backends.tokenizer import Tokenizer
 from middleware.formats.detect import Recognition, ends_in_thinking, recognise, shows
 from middleware.formats.schema import Format
+from middleware.formats.table import StateName
 from middleware.request.switches import EFFORT, IN_SYSTEM_PROMPT, Switch
 from middleware.split.start import starting_state
 from middleware.split.token_text import TokenText
@@ -204,7 +205,7 @@ class _Probe:
         delimiters = "".join(format.start + format.end + format.header_end)
         return found if any(tag in delimiters for tag in found) else {}
 
-    async def _state_after(self, prompt: Prompt) -> str:
+    async def _state_after(self, prompt: Prompt) -> StateName:
         profile = self._profile
         token_text = TokenText(profile.token_text)
         start = await self._tokenizer.resolve(
@@ -218,7 +219,7 @@ class _Probe:
             state = await self._state_after(off)
             if switch.name not in (None, EFFORT) or state != await self._state_after(on):
                 return switch
-            if switch.off == "none" and state != "opened" and await self._answers_at_once(switch, format):
+            if switch.off == "none" and state is not StateName.OPENED and await self._answers_at_once(switch, format):
                 return switch
         return None
 

@@ -6,6 +6,7 @@ decide by, so that most requests share one and the engine is rarely asked.
 
 import re
 
+from backends.answers import Answers
 from backends.errors import unless_refused
 from backends.profile import Profile
 from backends.samples import TOOL, tool_round
@@ -24,7 +25,7 @@ _SUSPECT = re.compile(r"think(?:(?<=[\w/<|]think)|ing(?: mode)?:? o[nf])")  # be
 _TAIL = 128
 
 
-async def prompt_like(request: Request, profile: Profile, tokenizer: Tokenizer) -> list[int]:
+async def prompt_like(request: Request, profile: Profile, tokenizer: Tokenizer, answers: Answers) -> list[int]:
     """Ids that end as this request's prompt does, leaving out a continued message."""
     switches = switches_of(request)
     messages = request.messages
@@ -35,7 +36,7 @@ async def prompt_like(request: Request, profile: Profile, tokenizer: Tokenizer) 
     chat = {**switches, "messages": _shorten(messages)}
     if request.has_tools:
         chat["tools"] = [TOOL]
-    return await profile.remembered(chat, lambda: _render(tokenizer, chat, messages[-1:], switches))
+    return await answers.remembered(chat, lambda: _render(tokenizer, chat, messages[-1:], switches))
 
 
 def switches_of(request: Request) -> Json:

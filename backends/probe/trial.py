@@ -133,7 +133,7 @@ class Trials:
             elif update.usage:
                 trial.has_counts |= any((step.text or step.thinking) and not step.finish for step in update.steps)
         if not any(step.finish not in (None, "abort") for step in trial.steps):
-            raise errors.lost()
+            raise errors.ConnectionLost()
         return trial
 
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from backends.profile import Profile
 from backends.samples import PLAIN
 from middleware.formats.schema import Format
+from middleware.formats.table import StateName
 from middleware.request.switches import KNOWN
 from middleware.types import Json
 
@@ -26,8 +27,8 @@ async def find_switch(profile: Profile, format: Format, default: tuple[str, bool
             return
 
 
-def _judge(format: Format, text: str, parsed_thinking: bool) -> tuple[str | None, bool]:
+def _judge(format: Format, text: str, parsed_thinking: bool) -> tuple[StateName | None, bool]:
     """Returns the state in which a reply began, and whether it has thinking."""
     opened, closed = (any(marker in text for marker in markers) for markers in (format.start, format.end))
     thinks = parsed_thinking or opened or closed or (format.routed and bool(text))
-    return "opened" if closed and not opened else None, thinks
+    return StateName.OPENED if closed and not opened else None, thinks

@@ -11,6 +11,7 @@ from backends.model import ModelClient
 from backends.probe.trial import Trial
 from backends.samples import TOOL
 from middleware.errors import ApiError
+from middleware.formats.table import StateName
 from middleware.request.model import Request
 from middleware.types import Json
 
@@ -35,7 +36,7 @@ async def tool_grammar_for(model: ModelClient, request: Request) -> ToolGrammar:
     if request.body.get("parallel_tool_calls") is False:
         tools["parallel_tool_calls"] = False
     try:
-        return await model.profile.remembered(["tool grammar", tools], lambda: _try(model, tools))
+        return await model.answers.remembered(["tool grammar", tools], lambda: _try(model, tools))
     except ApiError:
         return ToolGrammar.ALLOWS_THINKING
 
@@ -51,7 +52,7 @@ async def schema_waits(model: ModelClient) -> bool:
         return True  # the probe has seen that its parser expects thinking
     bound = {"response_format": {"type": "json_object"}}
     try:
-        return await model.profile.remembered(["schema waits"], lambda: _compare(model, {}, bound)) is None
+        return await model.answers.remembered(["schema waits"], lambda: _compare(model, {}, bound)) is None
     except ApiError:
         return True
 
@@ -75,7 +76,7 @@ async def _compare(model: ModelClient, free: Json, bound: Json) -> tuple[Trial, 
     if profile.format.routed:
         return None  # a grammar for these formats describes the thinking too
     state = profile.switched_state if profile.off_by_default else profile.default_state
-    opened = state in ("opened", "thinking")
+    opened = state in (StateName.OPENED, StateName.THINKING)
     markers = profile.table.in_use(profile.format.end if opened else profile.format.start)
     atoms = [profile.token_ids[tag] for tag in profile.token_ids if markers[0].startswith(tag)]
 

@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-from backends.errors import EngineError
+from backends.errors import CannotContinue, EngineError, Unsuited
 from backends.model import ModelClient
 from backends.probe.standin import switches_of
 from backends.requests.first import EngineRequest, chat_request
 from backends.samples import QUESTION
 from backends.stream.chunks import ChunkReader
-from middleware.errors import ApiError
 from middleware.formats.schema import Format
 from middleware.output.choice import Choice
 from middleware.request.model import Request, text_of
@@ -30,32 +29,24 @@ _CHAT_ONLY = (
 _DEFAULT_LIMIT = 8192  # for the completions route, if the engine does not tell its context length
 
 
-class Unsuited(ApiError):
-    """This backend cannot go on with a choice, and has not been asked to. Another may be able to."""
-
-
-def cannot_continue(reason: str, kind: type[ApiError] = ApiError) -> ApiError:
-    return kind(502, "cannot_continue", f"The generation cannot be continued: {reason}.")
-
-
 def check_portable(model: ModelClient, request: Request, choice: Choice) -> None:
     """Raises unless a choice that another backend began can go on at this one."""
     profile, traits, format = model.profile, choice.traits, choice.start.table.format
     has_ids = traits.has_ids and traits.vocabulary == profile.fingerprint
     if choice.called:
-        raise cannot_continue("the client has seen part of a tool call (`hold_tool_calls` prevents that)")
+        raise CannotContinue("the client has seen part of a tool call (`hold_tool_calls` prevents that)")
     if choice.answered and request.constrained:
-        raise cannot_continue("the client has seen part of an answer whose grammar cannot be resumed")
+        raise CannotContinue("the client has seen part of an answer whose grammar cannot be resumed")
     if request.has_structural_tag:
-        raise cannot_continue("a structural tag cannot be resumed")
+        raise CannotContinue("a structural tag cannot be resumed")
     if not profile.tokenizes or format != profile.format:
-        raise cannot_continue("no other backend has the same format and a tokenizer", Unsuited)
+        raise Unsuited("no other backend has the same format and a tokenizer")
     if choice.view.ids and choice.ids and (request.has_media or not has_ids):
-        raise cannot_continue("the client has asked for token ids, which the other backend cannot go on with", Unsuited)
+        raise Unsuited("the client has asked for token ids, which the other backend cannot go on with")
     if request.has_media and not (model.dialect.appends_continuation and not needs_completions(model, request)):
-        raise cannot_continue("ids cannot carry its images", Unsuited)
+        raise Unsuited("ids cannot carry its images")
     if not has_ids and traits.evidence is Evidence.ENGINE and choice.thought and (format is None or format.routed):
-        raise cannot_continue("the engine's parser kept the raw text to itself", Unsuited)
+        raise Unsuited("the engine's parser kept the raw text to itself")
 
 
 def without_reopening(model: ModelClient, request: Request, *, seen: bool) -> Request:
@@ -139,7 +130,7 @@ async def from_ids(
     profile = model.profile
     (ending,) = await model.resolve(lambda: model.token_text.of(ids[-16:]))
     if model.dialect.echoes_broken_prompt and ending.endswith(BROKEN):
-        raise cannot_continue("its text ends in U+FFFD")
+        raise CannotContinue("its text ends in U+FFFD")
     if BROKEN in ending:
         request = request.with_body({**request.body, "skip_special_tokens": False})  # see echo.py
 
@@ -147,7 +138,7 @@ async def from_ids(
     joins = profile.capabilities.joins and not past_thinking
     if lacks_ids or joins or needs_completions(model, request if past_thinking else request.unconstrained()):
         if obstacle := _why_not_on_completions(model, request):
-            raise cannot_continue(obstacle)
+            raise CannotContinue(obstacle)
         call = _completions_call(model, request, ids, room)
     else:
         request = _with_thinking_off(model, request) if past_thinking else request
@@ -212,7 +203,7 @@ async def continues_by_message(model: ModelClient, request: Request) -> bool:
                 raise
             return False
 
-    return await model.profile.remembered(["continues", chat], survives)
+    return await model.answers.remembered(["continues", chat], survives)
 
 
 def by_message(model: ModelClient, request: Request, choice: Choice) -> EngineRequest:

@@ -55,7 +55,7 @@ async def with_keep_variable(request: Request, model: ModelClient) -> Request:
         return request
     options = options_of(request, model)
     try:
-        wanted = await model.profile.remembered(
+        wanted = await model.answers.remembered(
             ["keep", keep, options], lambda: _keep_variable(model, options, field, keep=keep)
         )
     except ApiError:
@@ -76,7 +76,7 @@ async def with_instructions_fitted(request: Request, model: ModelClient) -> Requ
     async def is_taken(placement: Placement) -> bool:
         if placement not in known:
             question = ["placement", *placement, options]
-            known[placement] = await model.profile.remembered(question, lambda: _takes(model, options, placement))
+            known[placement] = await model.answers.remembered(question, lambda: _takes(model, options, placement))
         return known[placement]
 
     try:

@@ -39,7 +39,7 @@ async def rendering_for(model: ModelClient, request: Request) -> Rendering:
                 lead, trail = len(own) - len(own.rstrip("\n")), len(after) - len(after.lstrip("\n"))
         return Rendering(frozenset(positions), lead, trail)
 
-    return await model.profile.remembered(["rendering", chat], ask)
+    return await model.answers.remembered(["rendering", chat], ask)
 
 
 def options_of(request: Request, model: ModelClient) -> Json:

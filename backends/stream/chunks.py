@@ -66,7 +66,7 @@ class ChunkReader:
             update.prompt_ids = prompt or _ids(update.prompt_ids or [])
             return update
         except (ValueError, TypeError, AttributeError, KeyError, OverflowError):
-            raise errors.malformed("something that is not a chat completion") from None
+            raise errors.Malformed("something that is not a chat completion") from None
 
     def advance(self, index: int, count: int) -> int:
         """Takes a choice's running count, and returns by how much it rose."""

@@ -29,5 +29,5 @@ class SseReader:
                     events.append(data)
                 self._data.clear()
         if len(self._data) + len(self._line) > MAX_EVENT:
-            raise errors.malformed(f"an event of more than {MAX_EVENT >> 20} MiB")
+            raise errors.Malformed(f"an event of more than {MAX_EVENT >> 20} MiB")
         return events

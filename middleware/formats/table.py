@@ -8,15 +8,38 @@ matching, and a tag that the model spelled from ordinary tokens cannot match.
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 from middleware.formats.schema import Format
 from middleware.steps import Channel
 
-_FIRST_SYMBOL, _LAST_SYMBOL = "\ud800", "\udfff"
+_FIRST_SYMBOL, _LAST_SYMBOL = chr(0xD800), chr(0xDFFF)
 _NOTHING = "(?!)"
 # Text that might be the name of a token, of this format or not.
 TAG = re.compile(r"(<[^<>\s]{1,64}>|\[/?[A-Z_]{1,64}\])")
+
+
+class StateName(StrEnum):
+    """Names a state of the splitter. Journals store these values, so they must not change."""
+
+    PLAIN = "plain"  # no marker is looked for
+    START = "start"  # nothing has been written yet
+    OPENED = "opened"  # the prompt has opened the thinking, and the model has written nothing yet
+    THINKING = "thinking"
+    CLOSED = "closed"  # the thinking has ended, and the answer has not begun
+    ANSWER = "answer"
+    # These three are for formats that wrap the answer in markers of its own.
+    WRAPPING = "wrapping"  # the wrapper has opened, and has no text yet
+    WRAPPED = "wrapped"
+    UNWRAPPED = "unwrapped"  # the wrapper has closed
+    # These three follow a closer that the proxy wrote.
+    CUT = "cut"  # the model has written nothing since
+    OVERRUN = "overrun"  # the model has written text, and may still write a closer of its own
+    RECLOSED = "reclosed"  # the model has written that closer
+    # These two are for formats whose output is a series of messages.
+    HEADER = "header"
+    TOOL = "tool"
 
 
 class Atom(NamedTuple):
@@ -26,7 +49,7 @@ class Atom(NamedTuple):
 
 
 class Move(NamedTuple):
-    target: str | None  # None: wherever the header routes the message
+    target: StateName | None  # None: wherever the header routes the message
     keep: bool = False  # the marker stays in the text that follows it
     pair: int = 0  # of an opener: its place among the format's openers
     irregular: bool = False  # an engine's own parser may not make this move
@@ -42,10 +65,10 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class State:
-    name: str
+    name: StateName
     channel: Channel
     moves: Mapping[str, Move]
-    otherwise: str | None  # where the first text other than whitespace leads
+    otherwise: StateName | None  # where the first text other than whitespace leads
     alert: re.Pattern[str]  # a character that could begin a marker
     markers: re.Pattern[str]
     markers_or_partial: re.Pattern[str]  # also the beginning of a marker, at the end of the text
@@ -55,10 +78,10 @@ class State:
 class _Row(NamedTuple):
     """A state before it is compiled. Its markers are plain text."""
 
-    name: str
+    name: StateName
     channel: Channel
     moves: Mapping[str, Move]
-    otherwise: str | None = None
+    otherwise: StateName | None = None
 
 
 def is_symbol(character: str) -> bool:
@@ -88,8 +111,8 @@ class MarkerTable:
         openers = [self.mark(marker) for marker in format.start + format.header_end] if format else []
         last_symbols = {symbols[-1] for opener in openers if (symbols := list(filter(is_symbol, opener)))}
         self.opening_ids = frozenset(atom.id for atom in atoms if atom.symbol in last_symbols)
-        self._tables: dict[Reading, dict[str, State]] = {}
-        self.initial = "plain" if format is None else "header" if format.routed else "start"
+        self._tables: dict[Reading, dict[StateName, State]] = {}
+        self.initial = StateName.PLAIN if format is None else StateName.HEADER if format.routed else StateName.START
 
         # Ids alone show where the thinking begins and ends.
         delimiters = [*self.in_use(format.start), *self.in_use(format.end)] if format else []
@@ -107,26 +130,26 @@ class MarkerTable:
         """Of a marker's variants, those that the vocabulary has tokens for, if any."""
         return self._with_atoms(markers) or markers
 
-    def states(self, reading: Reading) -> Mapping[str, State]:
+    def states(self, reading: Reading) -> Mapping[StateName, State]:
         """Returns the states by name. Every reading has the same names."""
         if reading not in self._tables:
-            rows = [_Row("plain", Channel.ANSWER, {})]
+            rows = [_Row(StateName.PLAIN, Channel.ANSWER, {})]
             if self.format:
                 rows += self._routed(self.format) if self.format.routed else self._delimited(self.format, reading)
             self._tables[reading] = {row.name: self._compile(row, reading) for row in rows}
         return self._tables[reading]
 
     def _delimited(self, format: Format, reading: Reading) -> list[_Row]:
-        closed = "answer" if reading.legacy and not format.answer_start else "closed"
-        opens = {marker: Move("thinking", pair=n) for n, marker in enumerate(self.in_use(format.start))}
+        closed = StateName.ANSWER if reading.legacy and not format.answer_start else StateName.CLOSED
+        opens = {marker: Move(StateName.THINKING, pair=n) for n, marker in enumerate(self.in_use(format.start))}
         closes = dict.fromkeys(self.in_use(format.end), Move(closed))
-        wraps = dict.fromkeys(self.in_use(format.answer_start), Move("wrapping"))
-        unwraps = dict.fromkeys(self.in_use(format.answer_end), Move("unwrapped"))
+        wraps = dict.fromkeys(self.in_use(format.answer_start), Move(StateName.WRAPPING))
+        unwraps = dict.fromkeys(self.in_use(format.answer_end), Move(StateName.UNWRAPPED))
         # A format lists the tool openers of several families. The vocabulary shows which is this model's.
         openers = self._with_atoms(format.tool_start) if self._with_atoms(format.end) else format.tool_start
-        calls = dict.fromkeys(openers if reading.tools else (), Move("answer", keep=True))
+        calls = dict.fromkeys(openers if reading.tools else (), Move(StateName.ANSWER, keep=True))
         reopens = opens if format.reopen else {}
-        rewraps = dict.fromkeys(wraps, Move("wrapped"))
+        rewraps = dict.fromkeys(wraps, Move(StateName.WRAPPED))
         # Out of place, only a wrapper that is a token counts: a model can muse about "<answer>" in text.
         strays = {marker: move for marker, move in (rewraps | unwraps).items() if self._with_atoms((marker,))}
         leaves = {**strays, **calls, **closes}
@@ -140,36 +163,36 @@ class MarkerTable:
         # After a cut, the model may finish its thought and write the closer itself. That one closer is dropped.
         # A model that first writes an opener or a call is past its thought, so any closer after that is text.
         inside_wrapper = any(marker in (format.handover or "") for marker in format.answer_start)
-        answer, ends = ("wrapped", unwraps) if inside_wrapper else ("answer", strays)
+        answer, ends = (StateName.WRAPPED, unwraps) if inside_wrapper else (StateName.ANSWER, strays)
         quotes = dict.fromkeys(opens, Move(answer, keep=True))
-        recloses = dict.fromkeys(closes, Move("reclosed"))
+        recloses = dict.fromkeys(closes, Move(StateName.RECLOSED))
         return [
-            _Row("start", Channel.ANSWER, {**strays, **wraps, **tags, **opens}, otherwise="answer"),
-            _Row("opened", Channel.THINKING, {**opens, **leaves}, otherwise="thinking"),
-            _Row("thinking", Channel.THINKING, leaves),
-            _Row("closed", Channel.ANSWER, {**strays, **wraps, **again}, otherwise="answer"),
-            _Row("wrapping", Channel.ANSWER, {**unwraps, **again}, otherwise="wrapped"),
-            _Row("wrapped", Channel.ANSWER, {**unwraps, **reopens}),
-            _Row("unwrapped", Channel.ANSWER, {**unwraps, **rewraps, **reopens}),
-            _Row("answer", Channel.ANSWER, {**strays, **reopens}),
-            _Row("cut", Channel.ANSWER, {**ends, **wraps, **recloses, **again}, otherwise="overrun"),
-            _Row("overrun", Channel.ANSWER, {**ends, **calls, **quotes, **reopens, **recloses}),
-            _Row("reclosed", Channel.ANSWER, {**ends, **rewraps, **reopens, **recloses}, otherwise=answer),
+            _Row(StateName.START, Channel.ANSWER, {**strays, **wraps, **tags, **opens}, otherwise=StateName.ANSWER),
+            _Row(StateName.OPENED, Channel.THINKING, {**opens, **leaves}, otherwise=StateName.THINKING),
+            _Row(StateName.THINKING, Channel.THINKING, leaves),
+            _Row(StateName.CLOSED, Channel.ANSWER, {**strays, **wraps, **again}, otherwise=StateName.ANSWER),
+            _Row(StateName.WRAPPING, Channel.ANSWER, {**unwraps, **again}, otherwise=StateName.WRAPPED),
+            _Row(StateName.WRAPPED, Channel.ANSWER, {**unwraps, **reopens}),
+            _Row(StateName.UNWRAPPED, Channel.ANSWER, {**unwraps, **rewraps, **reopens}),
+            _Row(StateName.ANSWER, Channel.ANSWER, {**strays, **reopens}),
+            _Row(StateName.CUT, Channel.ANSWER, {**ends, **wraps, **recloses, **again}, otherwise=StateName.OVERRUN),
+            _Row(StateName.OVERRUN, Channel.ANSWER, {**ends, **calls, **quotes, **reopens, **recloses}),
+            _Row(StateName.RECLOSED, Channel.ANSWER, {**ends, **rewraps, **reopens, **recloses}, otherwise=answer),
         ]
 
     def _with_atoms(self, markers: tuple[str, ...]) -> list[str]:
         return [marker for marker in markers if self.mark(marker) != marker]
 
     def _routed(self, format: Format) -> list[_Row]:
-        ends = dict.fromkeys(format.message_end, Move("header"))
-        starts = dict.fromkeys(format.message_start, Move("header", keep=True))
+        ends = dict.fromkeys(format.message_end, Move(StateName.HEADER))
+        starts = dict.fromkeys(format.message_start, Move(StateName.HEADER, keep=True))
         restarts = {marker: move for marker, move in starts.items() if not marker.endswith(format.header_end)}
         routes = dict.fromkeys(format.header_end, Move(None))
         return [
-            _Row("header", Channel.MARKUP, {**restarts, **ends, **routes}),
-            _Row("thinking", Channel.THINKING, {**starts, **ends}),
-            _Row("answer", Channel.ANSWER, {**starts, **ends}),
-            _Row("tool", Channel.TOOL, {**starts, **ends}),
+            _Row(StateName.HEADER, Channel.MARKUP, {**restarts, **ends, **routes}),
+            _Row(StateName.THINKING, Channel.THINKING, {**starts, **ends}),
+            _Row(StateName.ANSWER, Channel.ANSWER, {**starts, **ends}),
+            _Row(StateName.TOOL, Channel.TOOL, {**starts, **ends}),
         ]
 
     def _compile(self, row: _Row, reading: Reading) -> State:

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
-from middleware.formats.table import MarkerTable
+from middleware.formats.table import MarkerTable, StateName
 from middleware.output.parts import PRIVATE, Presenter
 from middleware.output.stops import StopMatcher
 from middleware.request.model import View
@@ -54,7 +54,9 @@ class Choice:
 
     @property
     def phase(self) -> str:
-        if self.reader.thinking or (not self.answered and self.reader.splitter.state.name in ("start", "header")):
+        if self.reader.thinking or (
+            not self.answered and self.reader.splitter.state.name in (StateName.START, StateName.HEADER)
+        ):
             return "thinking"
         return "tool_call" if self.called or self.presenter.calls else "answer"
 
@@ -76,7 +78,7 @@ class Choice:
         self.ids.extend(step.ids or ())
         return self._present(spans, step)
 
-    def attach(self, traits: StreamTraits, table: MarkerTable, state: str | None = None) -> list[Delta]:
+    def attach(self, traits: StreamTraits, table: MarkerTable, state: StateName | None = None) -> list[Delta]:
         """Goes on with another stream, in `state` if one is given."""
         splitter, spans = self.reader.detach(self.start.on(table), self.ids)
         said = self.reader.said_in(table).encode(errors="surrogatepass")

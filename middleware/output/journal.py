@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from middleware.formats.schema import Format
-from middleware.formats.table import MarkerTable, Reading
+from middleware.formats.table import MarkerTable, Reading, StateName
 from middleware.output.choice import Choice
 from middleware.split.readers import StreamTraits
 from middleware.split.splitter import Splitter
@@ -47,7 +47,7 @@ class JournaledChoice(Choice):
             self._journal.entries[-1]["cut"] = True
         return deltas
 
-    def attach(self, traits: StreamTraits, table: MarkerTable, state: str | None = None) -> list[Delta]:
+    def attach(self, traits: StreamTraits, table: MarkerTable, state: StateName | None = None) -> list[Delta]:
         deltas = super().attach(traits, table, state)
         self._note("attach", {**_described(traits, table), "state": state}, deltas)
         return deltas

@@ -7,7 +7,7 @@ spans. It holds back at most the beginning of a marker, a count of newlines, and
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from middleware.formats.table import MarkerTable, Move, Reading, State, is_symbol
+from middleware.formats.table import MarkerTable, Move, Reading, State, StateName, is_symbol
 from middleware.steps import Channel, Span
 
 MAX_HEADER = 256
@@ -34,12 +34,12 @@ class Splitter:
     shown: dict[int, str] = field(default_factory=dict)  # how to print an atom that is not a marker here
 
     @classmethod
-    def new(cls, table: MarkerTable, state: str | None = None, reading: Reading | None = None) -> "Splitter":
+    def new(cls, table: MarkerTable, state: StateName | None = None, reading: Reading | None = None) -> "Splitter":
         reading = reading or Reading()
         return cls(table, table.states(reading)[state or table.initial], reading, shown=table.names)
 
     @property
-    def states(self) -> Mapping[str, State]:
+    def states(self) -> Mapping[StateName, State]:
         return self.table.states(self.reading)
 
     @property
@@ -49,7 +49,12 @@ class Splitter:
     @property
     def undecided(self) -> bool:
         """Neither thinking nor an answer is under way."""
-        return self.state.name in ("start", "closed", "wrapping", "header")
+        return self.state.name in (StateName.START, StateName.CLOSED, StateName.WRAPPING, StateName.HEADER)
+
+    @property
+    def may_begin_thinking(self) -> bool:
+        """Whether the model has yet to show if it will think."""
+        return self.state.name in (StateName.START, StateName.HEADER)
 
     @property
     def at_rest(self) -> bool:
@@ -82,8 +87,8 @@ class Splitter:
 
     def expect_second_closer(self) -> None:
         """Notes that the proxy wrote the closer that was just read, so the model may still write its own."""
-        if self.state.name in ("closed", "wrapping", "answer") and "cut" in self.states:
-            self.state = self.states["cut"]
+        if self.state.name in (StateName.CLOSED, StateName.WRAPPING, StateName.ANSWER) and StateName.CUT in self.states:
+            self.state = self.states[StateName.CUT]
 
     def for_output(self) -> "Splitter":
         """Having read the end of a prompt, the splitter for what the model writes next."""
@@ -91,8 +96,8 @@ class Splitter:
         if self.state.channel is Channel.MARKUP and self._read_header()[1]:
             self._route("", [])  # the prompt's own words, as of a continued message, are not output
         state = self.state
-        if state.name == "thinking" and self.after_marker:
-            state = self.states.get("opened", state)
+        if state.name is StateName.THINKING and self.after_marker:
+            state = self.states.get(StateName.OPENED, state)
         return Splitter(
             self.table,
             state,
@@ -127,7 +132,7 @@ class Splitter:
         self._scan(out, final=True)
         if self.thinking:
             self.exact = False
-            self._move("", Move("answer"), out)
+            self._move("", Move(StateName.ANSWER), out)
         self._begin_answer()
         self._release_newlines(out)
 
@@ -140,7 +145,7 @@ class Splitter:
 
     def _begin_answer(self) -> None:
         """Leaves a state that waits for the answer's first text, when the engine has kept that text to itself."""
-        if self.state.otherwise and not self.thinking and self.state.name != "start":
+        if self.state.otherwise and not self.thinking and self.state.name is not StateName.START:
             self.state = self.states[self.state.otherwise]
 
     def _scan(self, out: list[Span], *, final: bool) -> None:
@@ -219,10 +224,10 @@ class Splitter:
         if header_end and len(stray.split()) == 1:
             stray = ""  # a channel or a content type that we do not know
         header += header_end.translate(self.table.names)
-        self.header, self.after_marker, self.state = "", True, self.states["answer"]
+        self.header, self.after_marker, self.state = "", True, self.states[StateName.ANSWER]
         for route in format.routes:
             if found := route.match.search(header):
-                self.state = self.states[route.to]
+                self.state = self.states[StateName(route.to)]
                 if route.to == "tool":
                     if header_end and stray:  # it must not spoil the arguments
                         out.append(Span(Channel.ANSWER, stray))

@@ -6,6 +6,7 @@ from backends.backend import Backend
 from backends.probe import findings
 from backends.profile import Profile
 from middleware.errors import ApiError
+from middleware.formats.table import StateName
 from middleware.types import Json
 from proxy.cli.sampling import BUDGET, Sampler
 from proxy.config.settings import BackendAddress, Settings
@@ -14,7 +15,12 @@ from proxy.http.app import create_app
 from proxy.service import SERVICE
 
 _SHOWN = 300
-_STATES = {"opened": "thinking", "thinking": "thinking", "start": "undecided", "header": "header"}
+_STATES = {
+    StateName.OPENED: "thinking",
+    StateName.THINKING: "thinking",
+    StateName.START: "undecided",
+    StateName.HEADER: "header",
+}
 
 
 async def examine(settings: Settings) -> Json:
@@ -54,7 +60,9 @@ async def _model(backend: Backend, name: str, proxy: str) -> Json:
         "format": profile.format_name,
         "format_from": profile.grounds,
         "marker_ids": profile.token_ids,
-        "starting_state": _STATES.get(profile.default_state or "start", "answer") if profile.format else "answer",
+        "starting_state": _STATES.get(profile.default_state or StateName.START, "answer")
+        if profile.format
+        else "answer",
         "switch": switch and {"name": switch.name or "message", "on": switch.on, "off": switch.off},
         "efforts": profile.efforts.levels if profile.efforts.distinct else [],
         "history_field": profile.history_field,

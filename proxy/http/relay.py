@@ -44,9 +44,7 @@ def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]
             try:
                 with contextlib.closing(await backend.client.open(path, raw, caller.headers_for(backend))) as upstream:
                     return await _pass_on(http, upstream, backend.client)
-            except ApiError as error:
-                if error.code != "engine_unreachable":
-                    raise
+            except errors.Unreachable:
                 backend.set_health(False)
                 unreachable.add(backend)
             finally:
@@ -91,6 +89,6 @@ async def _next(upstream: aiohttp.ClientResponse, silence: float) -> bytes:
         async with asyncio.timeout(silence):
             return await upstream.content.readany()
     except TimeoutError:
-        raise errors.silent(silence) from None
+        raise errors.Silent(silence) from None
     except aiohttp.ClientError:
-        raise errors.lost() from None
+        raise errors.ConnectionLost() from None

@@ -11,6 +11,7 @@ from backends.model import ModelClient
 from backends.requests import continuation
 from backends.requests.first import EngineRequest, chat_request
 from middleware.errors import ApiError
+from middleware.formats.table import StateName
 from middleware.output.gate import Cause
 from middleware.request.model import Request
 from middleware.split.splitter import Splitter
@@ -125,7 +126,7 @@ class Driver:
         for track in tracks:
             await link.resolve(track.stop_waiting)
         if not tracks or not all(track.choice.finish for track in tracks):
-            raise errors.lost()
+            raise errors.ConnectionLost()
         for track in tracks:
             track.end_leg()
         if reported := intake.usage.get("completion_tokens"):
@@ -157,7 +158,9 @@ class Driver:
             call = await continuation.from_ids(
                 link, request, ids, self._room(), past_thinking=past_thinking, shows_ids=choice.view.ids
             )
-        await track.attach(link, call.traits, call.table, "plain" if request.constrained and past_thinking else None)
+        await track.attach(
+            link, call.traits, call.table, StateName.PLAIN if request.constrained and past_thinking else None
+        )
         return call
 
     def _until_answer(self, request: Request) -> Request:
@@ -184,7 +187,7 @@ class Driver:
         if (self._request.constrained or plan.tools_bind) and not (
             self._link.profile.capabilities.parses_thinking or plan.defer_grammar
         ):
-            start = Splitter.new(start.table, "plain")  # the grammar binds from the first token
+            start = Splitter.new(start.table, StateName.PLAIN)  # the grammar binds from the first token
         self._tracks += (self._job.begin(index, start, call.traits) for index in self._indexes)
 
     def _room(self) -> int | None:

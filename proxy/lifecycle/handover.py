@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from backends.model import ModelClient
 from middleware.errors import ApiError
-from middleware.formats.table import MarkerTable
+from middleware.formats.table import MarkerTable, StateName
 from middleware.output import cuts
 from middleware.output.choice import Choice
 from middleware.output.gate import Cause, Gate, GateRules
@@ -38,7 +38,7 @@ class Track:
     @property
     def past_thinking(self) -> bool:
         reader = self.choice.reader
-        closed = reader.splitter.state.name not in ("start", "header")
+        closed = reader.splitter.state.name not in (StateName.START, StateName.HEADER)
         cut_for_grammar = Cause.SCHEMA in self.causes and not self.gate.rules.until_answer
         return not reader.thinking and (closed or cut_for_grammar)
 
@@ -73,7 +73,7 @@ class Track:
             self._leg_ids = None
 
     async def attach(
-        self, link: ModelClient, traits: StreamTraits, table: MarkerTable, state: str | None = None
+        self, link: ModelClient, traits: StreamTraits, table: MarkerTable, state: StateName | None = None
     ) -> None:
         deltas = await link.resolve(lambda: self.choice.attach(traits, table, state))
         if self.choice.tokens:  # or the reply would begin before an engine has accepted the request

@@ -109,7 +109,7 @@ class Lane:
         try:
             flat = orjson.loads(b'["' + self._log + b'"]')
         except orjson.JSONDecodeError:
-            raise errors.malformed("text that is not UTF-8") from None
+            raise errors.Malformed("text that is not UTF-8") from None
         finally:
             self._log.clear()
             self.unsettled = 0

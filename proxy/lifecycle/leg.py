@@ -54,8 +54,8 @@ class Leg:
             try:
                 while not (self._done or self._intake.interrupted) and await tap.run(client.silence):
                     await self._catch_up()
-            except ApiError as error:
-                client.losses += error.code == errors.lost().code
+            except errors.ConnectionLost:
+                client.note_loss()
                 raise
             finally:
                 self._close_lane()

@@ -7,7 +7,6 @@ from backends.dialects import echo
 from backends.model import ModelClient
 from backends.requests.first import EngineRequest
 from backends.stream.chunks import Chunk
-from middleware.errors import ApiError
 from middleware.steps import Step
 from middleware.types import Json
 from proxy.lifecycle.handover import Track
@@ -65,11 +64,11 @@ class Intake:
         while update.steps:
             step = update.steps[0]
             if not 0 <= step.index < len(self._tracks):
-                raise errors.malformed("a choice that was not asked for")
+                raise errors.Malformed("a choice that was not asked for")
             self._last = track = self._tracks[step.index]
             if not track.interrupted:
                 if step.finish == "abort":
-                    raise ApiError(502, "engine_aborted", "The engine aborted the request.")
+                    raise errors.Aborted()
                 track.gate.admit(step)
             self._finished |= bool(step.finish)
             update.steps.popleft()

@@ -8,6 +8,7 @@ from backends.probe.limits import within_context
 from backends.requests import continuation
 from backends.requests.binding import ToolGrammar, schema_waits, tool_grammar_for
 from middleware.errors import ApiError, invalid
+from middleware.formats.table import StateName
 from middleware.request.model import Request
 from middleware.request.switches import EFFORT, nearest
 from middleware.request.switching import switched
@@ -154,7 +155,7 @@ def _budget(request: Request, rule: ModelRule, link: ModelClient) -> tuple[int |
 def _may_think(start: Splitter, request: Request, link: ModelClient) -> bool:
     if start.thinking or (request.continued and not link.dialect.appends_continuation):
         return True  # a template decides how a continued message ends, and we see that only with the prompt
-    return start.state.name in ("start", "header") and _thinking_is_on(request, link)
+    return start.state.name in (StateName.START, StateName.HEADER) and _thinking_is_on(request, link)
 
 
 def _thinking_is_on(request: Request, link: ModelClient) -> bool:

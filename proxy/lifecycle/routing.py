@@ -3,8 +3,8 @@
 import asyncio
 
 from backends.backend import Backend
+from backends.errors import BackendFailed, ConnectionLost, NotDelivered, Unreachable
 from backends.model import ModelClient
-from backends.requests.continuation import Unsuited
 from middleware.errors import ApiError
 from middleware.request.model import Request, text_of
 from proxy.caller import Caller
@@ -12,9 +12,6 @@ from proxy.cycles import drop_frames
 from proxy.service import Service
 from proxy.telemetry.logs import Record, log
 
-# The request never reached a model, so trying it elsewhere risks nothing.
-_UNDELIVERED = ("engine_unreachable", "probe_failed", "backend_key_refused", "model_not_found")
-_DOWN = ("engine_unreachable", "engine_lost")
 _AFFINITY = 4096
 
 
@@ -52,9 +49,7 @@ class Routing:
             self._use(backend)
             try:
                 profile = await backend.profile(self._model, self._caller.credential)
-            except ApiError as error:
-                if error.status < 500 and error.code not in _UNDELIVERED:
-                    raise
+            except BackendFailed as error:
                 failure = error
                 self._give_up_on(backend, error)
                 continue
@@ -68,13 +63,10 @@ class Routing:
         async with self._lock:
             if self._link is not None and self._link is not link:
                 return self._link
-            unsuited = isinstance(error, Unsuited)
-            if (error.status < 500 and error.status != 429) or (error.code == "cannot_continue" and not unsuited):
-                raise error
-            if link.backend in self._failed:
+            if not isinstance(error, BackendFailed) or link.backend in self._failed:
                 raise error
             self._give_up_on(link.backend, error)
-            if error.code not in _UNDELIVERED and not unsuited:
+            if not isinstance(error, NotDelivered):
                 pool = self._service.pool
                 if not (self._retries and pool.has_other(self._model, self._failed) and pool.may_retry()):
                     raise error
@@ -103,5 +95,5 @@ class Routing:
     def _give_up_on(self, backend: Backend, error: ApiError) -> None:
         drop_frames(error)
         self._failed.append(backend)
-        if error.code in _DOWN:
+        if isinstance(error, Unreachable | ConnectionLost):
             backend.set_health(False)

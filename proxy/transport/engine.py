@@ -53,7 +53,7 @@ class EngineStream(asyncio.Protocol):
             self._pull()
             while not waiter.done():
                 if quiet >= _CHECKS:
-                    raise errors.silent(silence)
+                    raise errors.Silent(silence)
                 self._heard = False
                 await asyncio.wait([waiter], timeout=silence / _CHECKS)
                 quiet = 0 if self._heard else quiet + 1
@@ -106,14 +106,14 @@ class EngineStream(asyncio.Protocol):
                     waiter.set_result(True)
                     return []
         except aiohttp.ClientError:
-            waiter.set_exception(errors.lost())
+            waiter.set_exception(errors.ConnectionLost())
         except Exception as error:
             waiter.set_exception(error)
         else:
             if self._body.is_eof():
                 waiter.set_result(False)
             elif self._transport is None:
-                waiter.set_exception(errors.lost())
+                waiter.set_exception(errors.ConnectionLost())
         return pulled
 
     def _step_aside(self) -> None:

@@ -7,7 +7,7 @@ import json
 import pytest
 from aiohttp import web
 
-from backends.profile import Profile
+from backends.answers import Answers
 from middleware.request.history import moved_to
 from state.local.store import LocalStore
 from state.redis.connection import Connection
@@ -406,12 +406,12 @@ async def test_a_tokenizer_fault_costs_only_the_restoring():
 
 @pytest.mark.parametrize("fate", ["answered", "failed", "cancelled"])
 async def test_requests_share_an_answer_but_not_a_failure(fate):
-    profile, reply = Profile("m", None, None), asyncio.get_running_loop().create_future()
+    answers, reply = Answers(), asyncio.get_running_loop().create_future()
 
     async def own():
         return "own"
 
-    first, *others = (asyncio.create_task(profile.remembered("q", ask)) for ask in (lambda: reply, own, own))
+    first, *others = (asyncio.create_task(answers.remembered("q", ask)) for ask in (lambda: reply, own, own))
     await asyncio.sleep(0)
     {
         "answered": lambda: reply.set_result("first"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
+from middleware.formats.table import StateName
 from middleware.split.readers.base import Reader, StreamTraits
 from middleware.split.readers.decoding import DecodingReader
 from middleware.split.readers.engine import EngineReader
@@ -14,7 +15,7 @@ from middleware.split.readers.rereading import History
 from middleware.split.splitter import Splitter
 from middleware.steps import Channel, Span, Step
 
-_AFTER_CUT = ("cut", "overrun", "reclosed")
+_AFTER_CUT = (StateName.CUT, StateName.OVERRUN, StateName.RECLOSED)
 
 
 class CorrectedReader(EngineReader):
@@ -39,7 +40,7 @@ class CorrectedReader(EngineReader):
         may_reread = self._corrects and traits.has_ids and closers and not (self._by_ids or self._reading.tools)
         self._history = History(splitter, said, closers) if may_reread and not traits.lagging else None
         self._answered = not (splitter.thinking or splitter.undecided)
-        if self._corrects and traits.has_ids and (state in _AFTER_CUT or (self._by_ids and state == "closed")):
+        if self._corrects and traits.has_ids and (state in _AFTER_CUT or (self._by_ids and state is StateName.CLOSED)):
             self._take_over(IdReader(splitter, traits, said))
 
     @property
@@ -105,7 +106,7 @@ class CorrectedReader(EngineReader):
         text, table = step.text.lstrip(), self.splitter.table
         if not text or step.thinking or step.tool_calls:
             return False
-        if self.splitter.state.name == "start":
+        if self.splitter.state.name is StateName.START:
             return any(token in table.opening_ids and text.startswith(table.by_id[token].text) for token in ids)
         return self.splitter.thinking and table.by_id.keys().isdisjoint(ids)
 
@@ -148,7 +149,7 @@ class CorrectedReader(EngineReader):
         spans = super().read(Step(thinking=step.thinking)) if step.thinking else []
         self._turn_to(False, spans)
         splitter = self.splitter.copy()
-        splitter.state, splitter.exact = splitter.states["closed"], False
+        splitter.state, splitter.exact = splitter.states[StateName.CLOSED], False
         splitter.after_marker, splitter.newlines = self._fields.after_marker, self._fields.newlines
         splitter.textless = self._fields.textless
         self._take_over(raw := Reader(splitter, self._traits, self.said))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from middleware.formats.schema import Format
-from middleware.formats.table import MarkerTable
+from middleware.formats.table import MarkerTable, StateName
 from middleware.split.readers.base import Reader, StreamTraits
 from middleware.split.recount import follow, needs_text
 from middleware.split.splitter import MAX_UNSEEN_BLANKS, Splitter
@@ -26,12 +26,12 @@ class EngineReader(Reader):
         self._by_ids = traits.has_ids and splitter.table.atomic
         self._reading = splitter.reading
         # A marker that begins with ordinary text would need the text of every token. The final count finds those.
-        self._overlooks_markers = self._by_ids and splitter.states["thinking"].scans_text
+        self._overlooks_markers = self._by_ids and splitter.states[StateName.THINKING].scans_text
         if self._by_ids:
             self.splitter = splitter.with_reading(splitter.reading._replace(atom_led=True))
         self._unseen = 0  # tokens since the last step that had text or an atom
         self._has_thought = splitter.thinking or splitter.thinking_tokens > 0
-        self._fields = Splitter.new(_FIELDS, "thinking" if splitter.thinking else "answer")
+        self._fields = Splitter.new(_FIELDS, StateName.THINKING if splitter.thinking else StateName.ANSWER)
         self._fields.after_marker, self._fields.newlines = splitter.after_marker, splitter.newlines
         self._fields.thinking_tokens = splitter.thinking_tokens
 
@@ -67,7 +67,7 @@ class EngineReader(Reader):
         counted: list[Span] = []
         if self._by_ids:
             counted = self._count(step, ids)
-            if not self._has_thought and self.splitter.state.name != "start":
+            if not self._has_thought and self.splitter.state.name is not StateName.START:
                 thinking, answer = "", thinking + answer  # a parser that took the answer for thinking
         else:
             tokens = step.tokens if step.ids is None else len(ids)
@@ -107,7 +107,11 @@ class EngineReader(Reader):
     def _without_opener(self, thinking: str) -> str:
         """Removes the opener from the first thinking. Some parsers leave it there if other tokens share its step."""
         format = self.splitter.table.format
-        if format is None or self._reading.legacy or self.splitter.state.name not in ("start", "opened"):
+        if (
+            format is None
+            or self._reading.legacy
+            or self.splitter.state.name not in (StateName.START, StateName.OPENED)
+        ):
             return thinking
         text = thinking.lstrip()
         return next((text.removeprefix(opener) for opener in format.start if text.startswith(opener)), thinking)

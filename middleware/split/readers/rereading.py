@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Self
 
+from middleware.formats.table import StateName
 from middleware.split.readers.base import StreamTraits
 from middleware.split.readers.decoding import DecodingReader
 from middleware.split.splitter import Splitter
@@ -19,7 +20,7 @@ class History:
         self._start = start.copy()
         self._said = bytes(said)
         self._ids = array("I")
-        self._closed = not start.thinking and start.state.name != "start"
+        self._closed = not start.thinking and start.state.name is not StateName.START
         self._shown: Counter[Channel] = Counter()  # characters, without padding
         self._placed = 0  # tokens that have been given a channel
 
