@@ -310,6 +310,13 @@ async def test_output_field(by_header):
         assert (await client.both(headers=headers, **OFF)).content == SUM_ANSWER
 
 
+async def test_a_stream_sends_the_thinking_before_the_answer(dialect):
+    async with scripted(dialect, step=100) as client:
+        assert (await client.both()).parts == [("thinking", SUM_THOUGHT), ("text", SUM_ANSWER)]
+        inline = await client.both(headers={"X-Reasoning-Field": "inline"})
+        assert inline.parts == [("text", f"<think>\n{SUM_THOUGHT}\n</think>\n\n{SUM_ANSWER}")]
+
+
 @pytest.mark.parametrize("parser", [False, True])
 async def test_exact_text(dialect, parser):
     async with scripted(dialect, reasoning_parser=parser, settings={"exact_text": True}) as client:

@@ -1,7 +1,6 @@
 """An engine is lost, and another finishes the reply."""
 
 import asyncio
-import contextlib
 import itertools
 import json
 
@@ -20,9 +19,9 @@ from tests.support.harness import (
     SUM_THOUGHT,
     TOOLS,
     WEATHER,
-    proxy_before,
     until,
 )
+from tests.support.pools import pair, pool
 from tests.support.scripted import Engine, Model, Tokenizer, thinker
 from tests.support.scripted.harmony import harmony_model
 
@@ -41,27 +40,6 @@ CALL = ["get_weather", '{"city": "Paris"}']
 @pytest.fixture(params=PAIRS, ids="-".join)
 def dialects(request):
     return request.param
-
-
-@contextlib.asynccontextmanager
-async def pool(*engines, **settings):
-    """The client's requests belong to a session that prefers the first engine, which is `client.engine`."""
-    async with contextlib.AsyncExitStack() as stack:
-        for engine in engines:
-            await stack.enter_async_context(engine)
-        settings = {"retry_budget": 1, "remember": False, **settings}
-        client = await stack.enter_async_context(proxy_before(*engines, **settings))
-        client.spare = engines[1]
-        for name in itertools.count():
-            client.session.headers["X-Session-Id"] = str(name)
-            await client.chat(max_tokens=1)
-            if client.engine.generations:
-                break
-        yield client
-
-
-def pair(dialects, options=dict, **settings):
-    return pool(*(Engine(dialect, tool_parser=True, **options()) for dialect in dialects), **settings)
 
 
 async def broken(client, at, question=SUM, how="error", **fields):

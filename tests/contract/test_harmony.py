@@ -57,6 +57,17 @@ async def test_raw_output(dialect, case, step):
         assert reply.finish == ("tool_calls" if calls else "stop")
 
 
+async def test_a_stream_keeps_the_order_of_thinking_text_and_calls(dialect):
+    async with scripted(dialect, harmony_model()) as client:
+        await client.chat()
+        call = "<|channel|>commentary to=functions.{}<|message|>{}".format
+        text = "<|channel|>commentary<|message|>b"
+        client.engine.model.reply = NEXT.join([f"{ANALYSIS}a", call("f", 1), text, call("g", 2), call("h", 3)])
+        for client.engine.step in (1, 4, 100):
+            parts = (await client.both()).parts
+            assert parts == [("thinking", "a"), ("call", "f1"), ("text", "b"), ("call", "g2"), ("call", "h3")]
+
+
 @pytest.mark.parametrize("step", [1, 4])
 @pytest.mark.parametrize("case", ["answer", "no-thinking", "repeated-analysis", "call"])
 async def test_vllm_parses_and_we_count(case, step, log):

@@ -28,10 +28,10 @@ from tests.support.harness import (
     until,
     user,
 )
+from tests.support.history import KEY, prompt_for, sent_back
 from tests.support.scripted import TINY_TEMPLATE, Engine, Model
 from tests.support.scripted.constraints import tool_call
 
-KEY = bearer("alice")
 PLAN = "I need the weather tool."
 IN_SESSION = {**KEY, "X-Session-Id": "s/1 é"}
 SESSION = "/v1/sessions/s%2F1%20%C3%A9"
@@ -49,17 +49,6 @@ async def replicas(store, dialect="vllm", model=None, settings=(), **options):
         proxy_before(engine, **settings) as other,
     ):
         yield one, other if store else one
-
-
-def sent_back(reply, arguments=None, **fields):
-    (name, given), (call_id,) = reply.calls[0], reply.call_ids
-    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments or given}}
-    return [user(WEATHER), assistant(None, tool_calls=[call], **fields), {"role": "tool", "content": "Sun"}]
-
-
-async def prompt_for(client, messages, headers=KEY, **fields):
-    assert (await client.chat(messages=messages, tools=TOOLS, headers=headers, **fields)).status == 200
-    return client.engine.generations[-1].prompt
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import json
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -13,12 +11,11 @@ from state.redis.connection import Connection, client_for
 from state.reporter import Reporter
 from state.store import Limits, Miss, Report, Unavailable
 from tests.support.harness import SUM, SUM_ANSWER, SUM_THOUGHT, assistant, bearer, scripted, until, user
-from tests.support.redis_servers import free_port, program, redis_server, wait_for
+from tests.support.redis_servers import free_port, load_stored, program, redis_server, wait_for
 
 KEY = bearer("SECRET-KEY")
 IN_SESSION = {**KEY, "X-Session-Id": "s"}
 LATER = [user(SUM), assistant(SUM_ANSWER), user("Why?")]
-STORED = Path(__file__).parents[1] / "support" / "stored"
 
 
 def events(log):
@@ -29,14 +26,6 @@ async def remembers(client):
     await client.chat(headers=IN_SESSION)
     await client.chat(messages=LATER, headers=KEY)
     return SUM_THOUGHT in client.engine.generations[-1].prompt
-
-
-def load_stored(redis, name):
-    for key, value in json.loads((STORED / name).read_text()).items():
-        if isinstance(value, list):
-            redis.client.zadd(key, dict.fromkeys(value, 0))
-        else:
-            redis.client.hset(key, mapping=value) if isinstance(value, dict) else redis.client.set(key, value)
 
 
 async def test_every_key_expires_and_has_a_version_and_no_credential(redis):

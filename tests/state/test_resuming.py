@@ -17,8 +17,6 @@ from proxy.http.app import create_app
 from proxy.service import SERVICE
 from state.redis import streams
 from tests.faults import KEY, LETTERS, RAMBLE, THOUGHT, VARIANTS, Reader, SteeredEngine, check, ramble, rambler
-from tests.state.test_memory import prompt_for, sent_back
-from tests.state.test_redis import load_stored
 from tests.support.harness import (
     CHAT,
     CHINESE,
@@ -40,7 +38,8 @@ from tests.support.harness import (
     until,
     user,
 )
-from tests.support.redis_servers import redis_server
+from tests.support.history import prompt_for, sent_back
+from tests.support.redis_servers import load_stored, redis_server
 from tests.support.scripted import Engine
 from tests.support.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
 

@@ -64,7 +64,12 @@ def chat_body(question=SUM, **fields):
 
 @dataclass
 class Said:
-    """One choice, joined."""
+    """One choice of a reply, with its chunks joined.
+
+    `parts` shows the order of a stream, as a list of (kind, text). The kinds are "thinking", "text" and "call", and a
+    call's text is its name followed by its arguments. Neighbours of one kind are joined, but each call begins a part.
+    Comparisons leave `parts` out, because a whole reply has no order.
+    """
 
     thinking: str = ""
     content: str = ""
@@ -73,11 +78,16 @@ class Said:
     call_ids: list = field(default_factory=list, compare=False)
     ids: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)  # the tokens
+    parts: list = field(default_factory=list, compare=False)
 
     def add(self, choice, message):
         assert self.finish is None or not any(message.values()), "nothing follows the finish reason"
-        self.thinking += message.get("reasoning_content") or message.get("reasoning") or ""
-        self.content += message.get("content") or ""
+        thinking = message.get("reasoning_content") or message.get("reasoning") or ""
+        content = message.get("content") or ""
+        self.thinking += thinking
+        self.content += content
+        self._add_part("thinking", thinking)
+        self._add_part("text", content)
         self.finish = choice.get("finish_reason") or self.finish
         self.ids += choice.get("token_ids") or []
         self.logprobs += [entry["token"] for entry in (choice.get("logprobs") or {}).get("content") or []]
@@ -85,9 +95,19 @@ class Said:
             if call.get("id"):
                 self.calls.append(["", ""])
                 self.call_ids.append(call["id"])
+                self.parts.append(("call", ""))
+            name, arguments = call["function"].get("name") or "", call["function"].get("arguments") or ""
             joined = self.calls[call.get("index", -1)]
-            joined[0] += call["function"].get("name") or ""
-            joined[1] += call["function"].get("arguments") or ""
+            joined[0] += name
+            joined[1] += arguments
+            self._add_part("call", name + arguments)
+
+    def _add_part(self, kind, text):
+        if not text:
+            return
+        if self.parts and self.parts[-1][0] == kind:
+            text = self.parts.pop()[1] + text
+        self.parts.append((kind, text))
 
 
 @dataclass

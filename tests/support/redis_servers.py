@@ -1,6 +1,7 @@
 """Real redis-server processes on loopback."""
 
 import contextlib
+import json
 import shutil
 import signal
 import socket
@@ -12,6 +13,8 @@ from pathlib import Path
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+
+STORED = Path(__file__).with_name("stored")
 
 
 def program(name):
@@ -82,3 +85,12 @@ def redis_cluster():
             node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[0].port, buses[0])
         wait_for(lambda: all("cluster_state:ok" in str(n.client.execute_command("CLUSTER", "INFO")) for n in nodes))
         yield nodes
+
+
+def load_stored(redis, name):
+    """Fills Redis from a file in `stored`, which holds records as a release wrote them."""
+    for key, value in json.loads((STORED / name).read_text()).items():
+        if isinstance(value, list):
+            redis.client.zadd(key, dict.fromkeys(value, 0))
+        else:
+            redis.client.hset(key, mapping=value) if isinstance(value, dict) else redis.client.set(key, value)
