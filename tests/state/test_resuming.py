@@ -70,7 +70,7 @@ async def begin(client, question=SUM, headers=(), events=3):
     body = chat_body(question, stream=True, stream_options={"include_usage": True})
     response = await client.post(CHAT, body, {**RESUMABLE, **dict(headers)})
     seen = [(await response.content.readuntil(b"\n\n")).decode() for _ in range(events)]
-    return response, f"/v1/streams/{response.headers['X-StreamTraits-Id']}", "".join(seen)
+    return response, f"/v1/streams/{response.headers['X-Stream-Id']}", "".join(seen)
 
 
 async def begin_and_outlast_a_stall(client, redis):
@@ -126,7 +126,7 @@ async def test_a_request_that_fails_at_once_has_a_status():
 async def test_exactly_the_rest_from_any_event(store):
     async with scripted(settings=store, delay=0.005) as client, proxy_before(client.engine, **store) as other:
         whole = await client.chat(stream=True, headers=RESUMABLE)
-        path, events = f"/v1/streams/{whole.headers['X-StreamTraits-Id']}", re.findall(".*?\n\n", whole.raw, re.S)
+        path, events = f"/v1/streams/{whole.headers['X-Stream-Id']}", re.findall(".*?\n\n", whole.raw, re.S)
         replica = other if store else client
         for seen in range(len(events) + 1):
             async with replica.get(path, after(seen) if seen else KEY) as response:
