@@ -1,1 +1,1 @@
-"""Everything that differs between engines: request dialects, their streams, and probing."""
+"""Talks to the engines. It chooses a backend, probes its models, builds engine requests and reads their streams."""

@@ -1,4 +1,4 @@
-"""Remembers an engine's answers to the questions that many requests ask on the side."""
+"""Caches an engine's answers to the side questions that many requests share, such as how a template renders."""
 
 import asyncio
 import hashlib
@@ -16,14 +16,17 @@ class Answers:
     """Holds the answers for one model on one backend, until that model is probed again."""
 
     def __init__(self) -> None:
-        self._answers: dict[bytes, Any] = {}
+        self._answers: dict[bytes, Any] = {}  # an entry is an asyncio.Event while its answer is awaited
 
     async def remembered(self, question: object, ask: Callable[[], Awaitable[T]]) -> T:
-        """Asks the engine only if no request has had this question, which is JSON, answered lately."""
+        """Returns the cached answer to `question`, or gets it from `ask` and caches it.
+
+        `question` is any JSON value that identifies the answer. A request waits if another is already asking the same.
+        """
         key = hashlib.blake2b(orjson.dumps(question, option=orjson.OPT_SORT_KEYS), digest_size=16).digest()
         if isinstance(first := self._answers.get(key), asyncio.Event):
             await first.wait()
-        # Only an answer is shared. If the first to ask got none, the others each ask, with their own keys.
+        # Only an answer is shared. If the first to ask got none, the others each ask, with their own API keys.
         if key not in self._answers or isinstance(self._answers[key], asyncio.Event):
             self._answers.setdefault(key, asking := asyncio.Event())
             try:

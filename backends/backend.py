@@ -1,4 +1,4 @@
-"""One engine, and what is known of its models."""
+"""Keeps track of one engine: its health, the models that it lists, and their profiles."""
 
 import asyncio
 import time
@@ -23,18 +23,25 @@ log = structlog.get_logger()
 
 Probe = Callable[[EngineClient, ModelCard, Headers], Awaitable[Profile]]
 
-_REFUSED = (401, 403)
+_KEY_REFUSED = (401, 403)
 _READY_SECONDS = 3
 _FIRST_RETRY_SECONDS = 5
 
 
 @dataclass(slots=True)
-class _Attempt:
+class _RunningProbe:
+    """A probe in progress, with the credential that it uses."""
+
     task: asyncio.Task[Profile]
     headers: Headers
 
 
 class Backend:
+    """One engine at one URL, with what is known of its models.
+
+    A model is probed when it is first used, and again once its profile is `max_age` seconds old.
+    """
+
     def __init__(self, client: EngineClient, probe: Probe, max_age: float) -> None:
         self.client = client
         self.url = client.url
@@ -46,57 +53,69 @@ class Backend:
         self.models: dict[str, ModelCard] = {}
         self._profiles: dict[str, Profile] = {}
         self.answers: defaultdict[str, Answers] = defaultdict(Answers)  # by model
-        self._attempts: dict[str, _Attempt] = {}
-        self._retry_seconds: dict[str, float] = {}  # for provisional profiles; it doubles with each probe
+        self._running_probes: dict[str, _RunningProbe] = {}
+        self._retry_seconds: dict[str, float] = {}  # how soon each provisional profile is probed again
         self._takes_any_name = False
-        self._losses = 0
-        self._stale = False  # the list of models, which routing still uses while the engine is away
+        self._losses_seen = 0
+        self._models_stale = False  # `models` must be fetched again; routing still uses it while the engine is away
 
     def use_key(self, key: str | None) -> None:
+        """Sets the key that the proxy sends to this engine. None means that it has no key of its own."""
         self.credential = {"Authorization": f"Bearer {key}"} if key else {}
 
     def set_health(self, healthy: bool) -> None:
+        """Records whether the engine is up, and logs any change."""
         if healthy != self.healthy:
             self.healthy = healthy
             (log.info if healthy else log.error)("backend_up" if healthy else "backend_down", backend=self.url)
 
     async def profile(self, model: str | None, caller: Headers) -> Profile:
-        """`caller` holds the credential that probes use if the backend has none of its own."""
+        """Returns the model's profile, after probing the model if it has none yet.
+
+        An old profile is returned at once and renewed in the background. `caller` holds the credential that probes use
+        if the backend has none of its own.
+        """
         self._forget_if_restarted()
         headers = self.credential or caller
         try:
-            name = await self._listed(model, headers)
+            name = await self._served_name(model, headers)
             if (known := self._profiles.get(name)) is None:
-                return await self._probed(name, headers)
+                return await self._wait_for_probe(name, headers)
         except EngineError as error:
-            if error.status not in _REFUSED:
+            if error.status not in _KEY_REFUSED:
                 raise errors.ProbeFailed(error) from None
             if self.credential:
                 raise errors.KeyRefused() from None
             raise
         if time.monotonic() - known.born > min(self._retry_seconds.get(name, self._max_age), self._max_age):
             known.born = time.monotonic()
-            self._attempt(name, headers)  # nobody waits: the old profile serves until there is a new one
+            self._start_probe(name, headers)  # nobody waits: the old profile serves until there is a new one
         return known
 
     async def model_cards(self, headers: Headers) -> list[Json]:
-        listed = (await self.client.ask("/v1/models", None, headers)).get("data")
-        if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
+        """Returns the entries of the engine's /v1/models as it sent them."""
+        entries = (await self.client.ask("/v1/models", None, headers)).get("data")
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise errors.Malformed("a reply to /v1/models without a list of models")
-        return listed
+        return entries
 
     async def list_models(self, headers: Headers) -> list[str]:
-        cards = await self.model_cards(headers)
-        self.models = {model.name: model for model in (_listed(card, cards) for card in cards)}
-        self._stale = False
+        """Fetches the engine's models into `models`, and returns their names."""
+        entries = await self.model_cards(headers)
+        self.models = {card.name: card for card in (_model_card(entry, entries) for entry in entries)}
+        self._models_stale = False
         return list(self.models)
 
     async def check(self) -> bool:
-        """Generates nothing, as SGLang's /health would. A locked engine that refuses us is up."""
+        """Checks whether the engine is up, and records and returns the result.
+
+        It avoids SGLang's /health, which would generate a token. An engine that asks for a key counts as up if the
+        proxy has none for it.
+        """
         try:
             async with asyncio.timeout(_READY_SECONDS):
-                if any(model.dialect is VLLM for model in self.models.values()):
-                    # It goes on listing its models when its engine is dead.
+                if any(card.dialect is VLLM for card in self.models.values()):
+                    # vLLM's server goes on listing its models when the engine behind it is dead.
                     response = await self.client.open("/health", None, self.credential)
                     body = await self.client.read(response, 1 << 20)
                     if response.status >= 500:  # any other refusal is a gateway's, and says nothing of the engine
@@ -104,19 +123,20 @@ class Backend:
                 await self.list_models(self.credential)
             self.set_health(True)
         except (ApiError, TimeoutError) as error:
-            self.set_health(isinstance(error, EngineError) and error.status in _REFUSED and not self.credential)
+            self.set_health(isinstance(error, EngineError) and error.status in _KEY_REFUSED and not self.credential)
         return self.healthy
 
     def close(self) -> None:
-        for attempt in self._attempts.values():
-            attempt.task.cancel()
+        """Cancels the probes that are running."""
+        for running in self._running_probes.values():
+            running.task.cancel()
 
     def chat_models(self) -> list[str]:
         """Returns the listed models, without those that were seen to refuse chat, such as embedding models."""
         return [name for name in self.models if not (name in self._profiles and self._profiles[name].refuses_chat)]
 
     async def takes_unlisted(self, model: str, headers: Headers) -> bool:
-        """Asks the engine for one token under a name that it does not list.
+        """Whether the engine serves a name that it does not list, which is tested by asking for one token.
 
         vLLM may load an adapter on its first use, or may have been told to take any name.
         """
@@ -129,14 +149,18 @@ class Backend:
         return True
 
     def _forget_if_restarted(self) -> None:
-        if self._losses != self.client.losses:
-            self._losses = self.client.losses
-            self._stale, self._profiles, self._takes_any_name = True, {}, False
+        """Forgets what was learned of the models if a connection has been lost, since the engine may have restarted."""
+        if self._losses_seen != self.client.losses:
+            self._losses_seen = self.client.losses
+            self._models_stale, self._profiles, self._takes_any_name = True, {}, False
             self.answers.clear()
 
-    async def _listed(self, model: str | None, headers: Headers) -> str:
-        """Profiles are kept under listed names alone, so clients cannot make the cache grow."""
-        if self._stale or (name := self.match(model)) is None:
+    async def _served_name(self, model: str | None, headers: Headers) -> str:
+        """Returns the listed name of the model that would serve `model`, fetching the list again if need be.
+
+        Profiles are kept under listed names alone, so clients cannot make the cache grow.
+        """
+        if self._models_stale or (name := self.match(model)) is None:
             try:
                 await self.list_models(headers)
             except ApiError as error:
@@ -150,41 +174,49 @@ class Backend:
         return name
 
     def match(self, model: str | None) -> str | None:
+        """Returns the listed model that the engine would use for this name, or None if it would refuse the name.
+
+        The first model is used if no name is given, or if the engine does not check names.
+        """
         if model in self.models:
             return model
-        for name, listed in self.models.items():
-            if not model or self._takes_any_name or not (listed.dialect or VLLM).checks_model:
+        for name, card in self.models.items():
+            if not model or self._takes_any_name or not (card.dialect or VLLM).checks_model:
                 return name
         return None
 
-    async def _probed(self, name: str, headers: Headers) -> Profile:
+    async def _wait_for_probe(self, name: str, headers: Headers) -> Profile:
+        """Returns the result of the model's probe. Requests share one probe, which goes on if they are cancelled."""
         while True:
-            attempt = self._attempt(name, headers)
+            running = self._start_probe(name, headers)
             try:
-                return await asyncio.shield(attempt.task)
+                return await asyncio.shield(running.task)
             except EngineError as error:
-                # Another caller's key was refused, which says nothing of ours.
-                if error.status not in _REFUSED or attempt.headers == headers:
+                # Another caller's key was refused, which says nothing of ours. So we probe again with ours.
+                if error.status not in _KEY_REFUSED or running.headers == headers:
                     raise
 
-    def _attempt(self, name: str, headers: Headers) -> _Attempt:
-        if name not in self._attempts:
+    def _start_probe(self, name: str, headers: Headers) -> _RunningProbe:
+        """Starts a probe of the model unless one is running, and returns the one that runs."""
+        if name not in self._running_probes:
             task = asyncio.create_task(self._run_probe(name, headers))
+            # Reading the exception keeps asyncio from logging it when nobody waits for this probe.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self._attempts[name] = _Attempt(task, headers)
-        return self._attempts[name]
+            self._running_probes[name] = _RunningProbe(task, headers)
+        return self._running_probes[name]
 
     async def _run_probe(self, name: str, headers: Headers) -> Profile:
+        """Probes the model, stores its profile, and logs the outcome."""
         try:
             profile = await self._probe(self.client, self.models.get(name) or ModelCard(name, None, None), headers)
         except ApiError as error:
             log.warning("probe_failed", backend=self.url, model=name, status=error.status, error=error.code)
             if error.status == 404:
-                self._stale = True  # the engine may have come back with another model
+                self._models_stale = True  # the engine may have come back with another model
             raise
         finally:
-            del self._attempts[name]
-        self._keep(name, profile)
+            del self._running_probes[name]
+        self._store_profile(name, profile)
         self.answers.pop(name, None)
         log.info(
             "model_probed",
@@ -197,8 +229,12 @@ class Backend:
         )
         return profile
 
-    def _keep(self, name: str, profile: Profile) -> None:
-        """Stores a profile. A provisional one is probed again soon, and replaces a complete one only if it recurs."""
+    def _store_profile(self, name: str, profile: Profile) -> None:
+        """Stores a new profile.
+
+        A provisional one is probed again soon, with a wait that doubles each time. It replaces a complete profile only
+        if the next probe is provisional too.
+        """
         if not profile.provisional:
             self._retry_seconds.pop(name, None)
             self._profiles[name] = profile
@@ -209,9 +245,9 @@ class Backend:
         self._retry_seconds[name] = 2 * self._retry_seconds.get(name, _FIRST_RETRY_SECONDS / 2)
 
 
-def _listed(entry: Json, cards: list[Json]) -> ModelCard:
-    """An adapter's card has no context length, but it names the model whose length applies."""
-    parent = next((card for card in cards if entry.get("parent") and card.get("id") == entry["parent"]), {})
+def _model_card(entry: Json, entries: list[Json]) -> ModelCard:
+    """Reads one entry of /v1/models. An adapter's entry has no context length, so it gets that of its parent model."""
+    parent = next((each for each in entries if entry.get("parent") and each.get("id") == entry["parent"]), {})
     context = entry.get("max_model_len") or parent.get("max_model_len")
     return ModelCard(
         str(entry.get("id")), dialect_of(entry.get("owned_by")), context if isinstance(context, int) else None

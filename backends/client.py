@@ -1,4 +1,4 @@
-"""HTTP to one engine."""
+"""Sends HTTP requests to one engine, and turns failures of the connection into the proxy's errors."""
 
 import asyncio
 import time
@@ -17,40 +17,44 @@ Headers = Mapping[str, str]
 CHAT = "/v1/chat/completions"
 _IDLE_SECONDS = 2  # both engines close an idle connection after 5
 _STALE_SECONDS = 0.25
-_STALE_RETRIES = 3  # connections that went idle together are closed together
+_STALE_RETRIES = 3  # one is too few, since connections that went idle together are closed together
 _CONNECT_SECONDS = 10
-_QUESTION_SECONDS = 30
+_ASK_SECONDS = 30
 _MAX_ERROR_BODY = 1 << 20
 
 
 def base_url(url: str) -> str:
+    """Returns an engine's URL without a query, a trailing slash or a trailing `/v1`."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
 def new_session() -> aiohttp.ClientSession:
+    """Returns an HTTP session for engine requests, with no limit on its connections or on a request's total time."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
-        cookie_jar=aiohttp.DummyCookieJar(),  # one caller's cookies are not another's
+        cookie_jar=aiohttp.DummyCookieJar(),  # one caller's cookies must not be sent for another
         skip_auto_headers=("Accept-Encoding",),
-        read_bufsize=16 << 10,  # twice this is what a slow client's stream may buffer from the engine
+        read_bufsize=16 << 10,  # a slow client's stream buffers up to twice this much from the engine
     )
 
 
 class EngineClient:
+    """The HTTP client for one engine. `silence` is how many seconds it waits for the engine before it gives up."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str, silence: float) -> None:
         self.url = base_url(url)
         self.silence = silence
         self._session = session
-        self.losses = 0  # a lost connection may mean a restart, with another model or other flags
+        self.losses = 0  # counts lost connections; each may mean a restart, with another model or other flags
 
     def note_loss(self) -> None:
         """Counts a lost connection, after which the backend probes its models again."""
         self.losses += 1
 
     async def open(self, path: str, body: bytes | None, headers: Headers) -> aiohttp.ClientResponse:
-        """Sends a request (GET without a body), and returns once the reply's headers are in."""
+        """Sends a request, and returns once the reply's headers are in. It is a GET if there is no body."""
         if body is not None:
             headers = {**headers, "Content-Type": "application/json"}
         method, retries = "GET" if body is None else "POST", _STALE_RETRIES
@@ -78,13 +82,14 @@ class EngineClient:
                 raise errors.Malformed("something that is not HTTP") from None
 
     async def generate(self, path: str, body: bytes | None, headers: Headers) -> aiohttp.ClientResponse:
-        """Like `open`, but a refusal is raised."""
+        """Sends a request as `open` does, but raises the engine's error if the status is not 200."""
         response = await self.open(path, body, headers)
         if response.status != 200:
             raise errors.from_reply(response.status, await self.read(response, _MAX_ERROR_BODY))
         return response
 
     async def read(self, response: aiohttp.ClientResponse, limit: int) -> bytes:
+        """Returns a reply's whole body, and releases its connection. Raises if it has more than `limit` bytes."""
         body = bytearray()
         try:
             async with response, asyncio.timeout(self.silence):
@@ -100,13 +105,13 @@ class EngineClient:
         return bytes(body)
 
     async def ask(self, path: str, body: Json | None, headers: Headers) -> Json:
-        """One short JSON exchange."""
+        """Sends a short JSON request, and returns the JSON object of the reply. Raises for any other reply."""
         try:
-            async with asyncio.timeout(_QUESTION_SECONDS):
+            async with asyncio.timeout(_ASK_SECONDS):
                 response = await self.open(path, None if body is None else orjson.dumps(body), headers)
                 data = await self.read(response, 64 << 20)
         except TimeoutError:
-            raise errors.Silent(_QUESTION_SECONDS) from None
+            raise errors.Silent(_ASK_SECONDS) from None
         if response.status != 200:
             raise errors.from_reply(response.status, data)
         try:

@@ -1,4 +1,4 @@
-"""Turns what engines and their connections do wrong into the errors that clients see."""
+"""Turns failures of engines and of their connections into the errors that clients see."""
 
 import contextlib
 import re
@@ -24,55 +24,71 @@ class NotDelivered(BackendFailed):
 
 
 class Unreachable(NotDelivered):
+    """No connection to the engine could be made."""
+
     def __init__(self) -> None:
         super().__init__(502, "engine_unreachable", "The engine cannot be reached.")
 
 
 class ProbeFailed(NotDelivered):
+    """The engine answered a probe with an error, so the model has no profile."""
+
     def __init__(self, cause: ApiError) -> None:
         super().__init__(503, "probe_failed", f"The engine failed a probe with status {cause.status}: {cause.message}")
 
 
 class KeyRefused(NotDelivered):
+    """The engine refused the key that the operator configured for it."""
+
     def __init__(self) -> None:
         super().__init__(502, "backend_key_refused", "The engine refuses the proxy's key for it.")
 
 
 class NoSuchModel(NotDelivered):
+    """The model that the request names is not served."""
+
     def __init__(self, model: str | None) -> None:
         message = f"The model `{model}` is not served. GET /v1/models lists those that are."
         super().__init__(404, "model_not_found", message, param="model")
 
 
 class ConnectionLost(BackendFailed):
+    """The connection broke after the request may have reached the engine."""
+
     def __init__(self) -> None:
         super().__init__(502, "engine_lost", "The engine's reply broke off before it was complete.")
 
 
 class Malformed(BackendFailed):
+    """The engine sent something that the proxy cannot read."""
+
     def __init__(self, problem: str) -> None:
         super().__init__(502, "engine_malformed", f"The engine sent {problem}.")
 
 
 class Silent(BackendFailed):
+    """The engine sent nothing for longer than the proxy waits."""
+
     def __init__(self, seconds: float) -> None:
         super().__init__(504, "engine_timeout", f"The engine sent nothing for {seconds:g} s (`engine_timeout`).")
 
 
 class Aborted(BackendFailed):
+    """The engine ended the generation before it was complete."""
+
     def __init__(self) -> None:
         super().__init__(502, "engine_aborted", "The engine aborted the request.")
 
 
 class CannotContinue(ApiError):
-    """No backend can go on with a choice that has been interrupted."""
+    """No backend can continue a choice that has been interrupted."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(502, "cannot_continue", f"The generation cannot be continued: {reason}.")
 
 
 class Unsuited(CannotContinue, NotDelivered):
-    """This backend cannot go on with a choice, and has not been asked to. Another may be able to."""
+    """This backend cannot continue a choice, and has not been asked to. Another may be able to."""
 
 
 class EngineError(ApiError):
@@ -95,6 +111,7 @@ class EngineFailed(EngineError, BackendFailed):
 
 
 def from_reply(status: int, body: bytes) -> EngineError:
+    """Returns the error for an engine's reply whose status is not 200. A status below 400 becomes a 502."""
     try:
         reply = orjson.loads(body)
     except orjson.JSONDecodeError:
@@ -103,17 +120,22 @@ def from_reply(status: int, body: bytes) -> EngineError:
 
 
 def from_event(event: dict[str, Any]) -> EngineError:
+    """Returns the error that an engine reported in an SSE event, after its stream had begun."""
     fields = _fields(event)
     status = fields.get("code")
     return _reported(status if isinstance(status, int) and 400 <= status < 600 else 500, fields)
 
 
 def _reported(status: int, fields: dict[str, Any]) -> EngineError:
+    """Returns an engine's error as an `EngineFailed` if another backend may do better, or else as an `EngineError`."""
     return EngineFailed(status, fields) if status >= 500 or status == 429 else EngineError(status, fields)
 
 
 def _fields(reply: Any) -> dict[str, Any]:
-    """vLLM nests its errors, SGLang mostly does not, and both refuse a key with a bare string."""
+    """Returns the fields of the error in an engine's reply.
+
+    vLLM nests its errors, SGLang mostly does not, and both refuse a key with a bare string.
+    """
     if not isinstance(reply, dict):
         return {}
     error = reply.get("error") or reply.get("detail") or reply
@@ -121,7 +143,10 @@ def _fields(reply: Any) -> dict[str, Any]:
 
 
 async def unless_refused(ask: Callable[[], Awaitable[T]]) -> T | None:
-    """None if the engine will not take a question. SGLang refuses some with a 500, which then must repeat."""
+    """Returns the result of `ask`, or None if the engine refuses the request as invalid.
+
+    SGLang refuses some requests with a 500, so a 500 counts as a refusal if it comes twice. Other errors are raised.
+    """
     for last_try in (False, True):
         try:
             return await ask()
@@ -134,7 +159,10 @@ async def unless_refused(ask: Callable[[], Awaitable[T]]) -> T | None:
 
 
 async def unless_hidden(ask: Callable[[], Awaitable[T]]) -> T | None:
-    """Returns None if a question fails twice in any way, since a gateway may refuse a route with any status."""
+    """Returns the result of `ask`, or None if it fails twice with any API error.
+
+    A gateway that hides a route may refuse it with any status.
+    """
     for _ in range(2):
         with contextlib.suppress(ApiError):
             return await ask()

@@ -1,4 +1,4 @@
-"""The backends together: which serve a model, which are well, and which should take a conversation."""
+"""Chooses among the backends by the models that they serve, their health and their load."""
 
 import asyncio
 import hashlib
@@ -16,14 +16,16 @@ from middleware.errors import ApiError
 
 log = structlog.get_logger()
 
-_LOAD_FACTOR = 1.25  # of the mean, past which a backend's conversations spill over
-_LOAD_FLOOR = 4
+_LOAD_FACTOR = 1.25  # a backend with this multiple of the mean load takes no more requests
+_LOAD_FLOOR = 4  # a backend with fewer requests than this always takes another
 _LISTING_SECONDS = 3
-_RETRY_WINDOW = 10
-_RETRY_FLOOR = 10
+_RETRY_WINDOW = 10  # seconds over which retries and ended requests are counted
+_RETRY_FLOOR = 10  # retries that each window allows on top of its share of the requests
 
 
 class Pool:
+    """All the configured backends, and the budget for retries that they share."""
+
     def __init__(self, new_backend: Callable[[str], Backend], retry_budget: float) -> None:
         self.backends: list[Backend] = []
         self._new_backend = new_backend
@@ -32,7 +34,10 @@ class Pool:
         self._retried: deque[float] = deque()
 
     def update(self, keys: Mapping[str, str | None]) -> None:
-        """By URL. A backend that is left out gets no new request, and keeps those that it has."""
+        """Sets the backends, from a mapping of each URL to its key.
+
+        A backend that is left out gets no new request, and keeps those that it has.
+        """
         known = {backend.url: backend for backend in self.backends}
         self.backends = [known.get(url) or self._new_backend(url) for url in keys]
         for backend in self.backends:
@@ -41,7 +46,11 @@ class Pool:
     async def choose(
         self, model: str | None, affinity: bytes, caller: Headers, avoid: Collection[Backend] = ()
     ) -> Backend:
-        """Rendezvous hashing with a bound on load, so that replicas agree without talking."""
+        """Returns the backend for a request, preferring a healthy one and leaving out those in `avoid`.
+
+        Requests with the same `affinity` go to the same backend unless its load is too high. The choice is made by
+        rendezvous hashing, so replicas of the proxy agree on it without talking.
+        """
         backends = self.backends
         if len(backends) > 1:
             backends = await self._serving(model, caller)
@@ -50,19 +59,27 @@ class Pool:
         if not backends:
             raise errors.Unreachable()
         bound = max(math.ceil(_LOAD_FACTOR * (sum(each.load for each in backends) + 1) / len(backends)), _LOAD_FLOOR)
-        roomy = (backend for backend in backends if backend.load < bound)
-        return max(roomy, key=lambda backend: hashlib.sha256(affinity + backend.url.encode()).digest())
+        below_bound = (backend for backend in backends if backend.load < bound)
+        return max(below_bound, key=lambda backend: hashlib.sha256(affinity + backend.url.encode()).digest())
 
     def has_other(self, model: str | None, tried: Collection[Backend]) -> bool:
-        """Whether a retry may have anywhere to go. One that has not must not spend other models' budget."""
-        serving = self._listing(model) or [each for each in self.backends if each.match(model)]
+        """Whether a backend that has not been tried may serve the model.
+
+        A retry with nowhere to go must not spend the budget, which other models need too.
+        """
+        serving = self._backends_that_list(model) or [each for each in self.backends if each.match(model)]
         return any(each not in tried and (each in serving or not each.models) for each in self.backends)
 
     def note_ended(self) -> None:
+        """Counts a request that has ended, since the budget for retries is a share of the recent requests."""
         self._recent(self._ended).append(time.monotonic())
 
     def may_retry(self) -> bool:
-        """One engine's loss fits the budget. The next wave, from a request that crashes engines, does not."""
+        """Takes one retry from the budget, and returns whether there was one left.
+
+        The budget is enough for the loss of one engine. It is not enough for the second wave of retries that follows
+        when a request crashes each engine that it reaches.
+        """
         requests = sum(backend.load for backend in self.backends) + len(self._recent(self._ended))
         if len(self._recent(self._retried)) >= _RETRY_FLOOR + self._retry_budget * requests:
             return False
@@ -70,10 +87,11 @@ class Pool:
         return True
 
     async def check(self) -> bool:
-        """Whether any backend answers."""
+        """Checks the health of every backend, and returns whether any is up."""
         return any(await asyncio.gather(*(backend.check() for backend in self.backends)))
 
     async def watch(self, interval: float) -> None:
+        """Checks the backends' health every `interval` seconds, until it is cancelled."""
         while True:
             await asyncio.sleep(interval)
             await self.check()
@@ -83,18 +101,19 @@ class Pool:
             backend.close()
 
     async def _serving(self, model: str | None, caller: Headers) -> list[Backend]:
+        """Returns the backends that serve the model, fetching their lists of models if need be. Raises if none does."""
         unknown = [backend for backend in self.backends if backend.healthy and not backend.models]
         try:
             async with asyncio.timeout(_LISTING_SECONDS):
-                failures = await self._list(unknown, caller)
-        except TimeoutError:  # the slow ones are waited for only if no other has the model
+                failures = await self._fetch_models(unknown, caller)
+        except TimeoutError:  # slow backends are waited for only if no other has the model
             failures, unknown = [], []
         if not model:
             await self._find_chat_models(caller, enough=1)
-        if not (serving := self._listing(model)):
+        if not (serving := self._backends_that_list(model)):
             others = [each for each in self.backends if each not in unknown and (each.healthy or not each.models)]
-            failures += await self._list(others, caller)
-            serving = self._listing(model)
+            failures += await self._fetch_models(others, caller)
+            serving = self._backends_that_list(model)
         if serving:
             return serving
         if failures:
@@ -107,7 +126,7 @@ class Pool:
         """Returns the backends that take a name which none of them lists."""
         strict = [backend for backend in self.backends if backend.healthy and not backend.match(model)]
         await asyncio.gather(*(backend.takes_unlisted(model, backend.credential or caller) for backend in strict))
-        if serving := self._listing(model):
+        if serving := self._backends_that_list(model):
             return serving
         # SGLang takes any name, which is unambiguous as long as the pool has one model for chat.
         lenient = [backend for backend in self.backends if backend.match(model)]
@@ -116,10 +135,10 @@ class Pool:
         return [backend for backend in lenient if backend.chat_models()] if len(self._chat_models()) == 1 else []
 
     async def _find_chat_models(self, caller: Headers, enough: int) -> None:
-        """Probes the listed models in turn until `enough` of them chat, which sets embedding models aside."""
+        """Probes the listed models in turn until `enough` of them accept a chat, which rules out embedding models."""
         names = self._chat_models()
         for name in names if len(names) > 1 else ():
-            probes = (backend.profile(name, caller) for backend in self._listing(name) if backend.healthy)
+            probes = (backend.profile(name, caller) for backend in self._backends_that_list(name) if backend.healthy)
             await asyncio.gather(*probes, return_exceptions=True)
             enough -= name in self._chat_models()
             if not enough:
@@ -128,13 +147,16 @@ class Pool:
     def _chat_models(self) -> list[str]:
         return list(dict.fromkeys(name for backend in self.backends for name in backend.chat_models()))
 
-    def _listing(self, model: str | None) -> list[Backend]:
+    def _backends_that_list(self, model: str | None) -> list[Backend]:
+        """Returns the backends whose last list has the model, or has the first chat model if none is named."""
         name = model or next(iter(self._chat_models()), "")
         exact = [backend for backend in self.backends if name in backend.models]
         # SGLang picks an adapter by `base:adapter`.
         return exact or [each for each in self.backends if name.partition(":")[0] in each.models and each.match(name)]
 
-    async def _list(self, backends: list[Backend], caller: Headers) -> list[ApiError]:
+    async def _fetch_models(self, backends: list[Backend], caller: Headers) -> list[ApiError]:
+        """Fetches these backends' lists of models, and returns the errors. A 5xx error marks its backend as down."""
+
         async def ask(backend: Backend) -> ApiError | None:
             try:
                 await backend.list_models(backend.credential or caller)
@@ -149,6 +171,7 @@ class Pool:
 
     @staticmethod
     def _recent(times: deque[float]) -> deque[float]:
+        """Drops the times that are older than the retry window, and returns the same queue."""
         while times and times[0] < time.monotonic() - _RETRY_WINDOW:
             times.popleft()
         return times

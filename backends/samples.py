@@ -1,4 +1,4 @@
-"""The short conversations with which engines are probed."""
+"""Holds the short conversations with which engines are probed."""
 
 from middleware.types import Json
 
@@ -11,7 +11,10 @@ TOOL: Json = {
 
 
 def tool_round(call_id: str = "a1b2c3d4e") -> list[Json]:
-    """Mistral's templates insist on an id of nine letters and digits."""
+    """Returns two messages: an assistant's tool call, and its result.
+
+    The id has nine letters and digits, because Mistral's templates insist on that.
+    """
     call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": "{}"}}
     return [
         {"role": "assistant", "content": "", "tool_calls": [call]},

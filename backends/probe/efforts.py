@@ -12,18 +12,19 @@ from middleware.request.switches import ANY_EFFORT, EFFORTS, Efforts
 from middleware.types import Json
 
 _LEVELS = EFFORTS[1:]
-_COMMON = ("low", "medium", "high")  # which every release of both engines accepts
+_COMMON = ("low", "medium", "high")  # every release of both engines accepts these
 
 
 async def find_efforts(
     template: Template, trials: Trials, thinking_on: Json, off: Prompt | None, trained: Collection[str]
 ) -> Efforts:
-    """Renders each level, and keeps those that the chat route accepts too.
+    """Returns the effort levels that the template tells apart and that the chat route accepts too.
 
-    `trained` has the only levels that the model knows, if its template prints whatever word it is given.
+    `thinking_on` is a sample request with thinking on, and `off` is the prompt with thinking off, if there is one. If
+    the template prints whatever word it is given, `trained` has the only levels that the model knows.
 
-    The request's own field is preferred to a template variable. It is the only one that vLLM reads for gpt-oss,
-    and the only one that it accepts for Mistral's tokenizers.
+    The request's own field is preferred to a template variable. It is the only one that vLLM reads for gpt-oss, and the
+    only one that it accepts for Mistral's tokenizers.
     """
     known = [level for level in _LEVELS if level in trained or not trained]
 
@@ -54,21 +55,21 @@ def _differ(prompts: dict[str, Prompt], tried: list[str]) -> bool:
 
 
 def real_levels(prompts: dict[str, Prompt]) -> list[str]:
-    """Leaves out the levels for which the template only falls back to another level.
+    """Returns the levels in `prompts`, without those for which the template only falls back to another level.
 
-    Several levels then give one prompt. The real one is the one that this prompt alone names. Failing that, the
-    real ones are those next to the middle of the scale, since that is where a default lies.
+    With such a fallback, several levels give one prompt. The real one is the one that this prompt alone names. Failing
+    that, the real ones are those next to the middle of the scale, since that is where a default lies.
     """
-    alike: defaultdict[str, list[str]] = defaultdict(list)
+    levels_by_shape: defaultdict[str, list[str]] = defaultdict(list)
     for level, prompt in prompts.items():
-        alike[prompt.shape].append(level)
+        levels_by_shape[prompt.shape].append(level)
 
-    def names(shape: str, level: str) -> bool:
+    def mentions(shape: str, level: str) -> bool:
         return bool(re.search(rf"\b{level}\b", shape, re.IGNORECASE))
 
     real: list[str] = []
-    for shape, levels in alike.items():
-        named = [level for level in levels if [each for each in alike if names(each, level)] == [shape]]
+    for shape, levels in levels_by_shape.items():
+        named = [level for level in levels if [each for each in levels_by_shape if mentions(each, level)] == [shape]]
         neighbours = [list(run) for inside, run in groupby(prompts, levels.__contains__) if inside]
         real += named or max(neighbours, key=lambda run: ("medium" in run, "high" in run, len(run)))
     return sorted(real, key=_LEVELS.index)

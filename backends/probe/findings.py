@@ -1,4 +1,7 @@
-"""What will not work with a model, and how to fix it. A problem can make replies wrong; a limit cannot."""
+"""Tells an operator what will not work with a model, and how to fix it.
+
+Each finding is a problem, which can make replies wrong, or a limit, which cannot.
+"""
 
 from collections.abc import Iterator
 
@@ -23,6 +26,7 @@ def finding(what: str, fix: str) -> Json:
 
 
 def failure(error: ApiError) -> Json:
+    """Returns the finding that explains why a probe failed."""
     if error.status in (401, 403) or isinstance(error, KeyRefused):
         return finding("The engine wants a key, or refuses this one.", "Give its key with --backend-key.")
     if isinstance(error, Unreachable) or error.status == 404:
@@ -31,7 +35,7 @@ def failure(error: ApiError) -> Json:
 
 
 def problems(profile: Profile) -> Iterator[Json]:
-    """Yields what can make replies wrong."""
+    """Yields a finding for each thing that can make replies wrong."""
     format, capabilities = profile.format, profile.capabilities
     if format is None:
         return
@@ -52,10 +56,8 @@ def problems(profile: Profile) -> Iterator[Json]:
 
 def missing(profile: Profile) -> Iterator[Json]:
     """Yields the limits that come from the engine's release or a gateway, and which an operator can lift."""
-    capabilities, upgrade = (
-        profile.capabilities,
-        f"Upgrade to {_COMPLETE_SINCE[profile.capabilities.dialect.name]} or later",
-    )
+    capabilities = profile.capabilities
+    upgrade = f"Upgrade to {_COMPLETE_SINCE[capabilities.dialect.name]} or later"
     if profile.refuses_chat:
         what = "The engine refuses a plain chat with this model, so requests are passed on and nothing is split."
         yield finding(what, "That is right for an embedding model. For a chat model, see the engine's log.")
@@ -84,7 +86,7 @@ def missing(profile: Profile) -> Iterator[Json]:
 
 
 def limits(profile: Profile) -> Iterator[Json]:
-    """Yields all that will not work, though replies stay right."""
+    """Yields a finding for each feature that will not work, though replies stay right."""
     format = profile.format
     yield from missing(profile)
     if format is None:

@@ -17,34 +17,39 @@ from middleware.request.switches import Switch
 from middleware.split.start import after_cue
 from middleware.types import Json
 
-_THOUGHT, _ANSWER, _NEXT = "Zebra", "Walrus", "Pelican"  # words that no template writes by itself
+_THOUGHT, _ANSWER, _NEXT = "Zebra", "Walrus", "Pelican"  # no template writes these words by itself
 _LATER = {"role": "user", "content": _NEXT}
-_CUE = 3
+_CUE_TOKENS = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A rendered prompt, as ids and as text."""
+
     ids: list[int]
     text: str
 
     @property
     def tail(self) -> str:
+        """The text that follows the sample question."""
         return self.text.rpartition(QUESTION["content"])[2]
 
     @property
     def shape(self) -> str:
-        """Without the date and time, which some templates print."""
+        """The text without the time of day, which some templates print, so that prompts can be compared."""
         return re.sub(r"\d+:\d+(:\d+)?(\.\d+)?", "", self.text)
 
 
 class Template:
+    """Renders conversations with one model's chat template, and collects in `seen` what shows its format."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.seen = Sightings()
-        self.ids: set[int] = set()
+        self.ids: set[int] = set()  # every id that the probe has seen, among which tags are sought
 
     async def render(self, chat: Json) -> Prompt | None:
-        """None if the template or the engine refuses this conversation."""
+        """Returns the prompt for a conversation, or None if the template or the engine refuses it."""
         ids = await unless_refused(lambda: self._tokenizer.render(chat))
         if ids is None:
             return None
@@ -52,7 +57,7 @@ class Template:
         return Prompt(ids, await self._tokenizer.decode(ids))
 
     async def ask(self, chat: Json) -> Prompt | None:
-        """Renders the question, and takes note of what the template adds."""
+        """Renders a chat as `render` does, and records the prompt as evidence of the format."""
         if prompt := await self.render(chat):
             self.seen.prompts.append(prompt.text)
             self.seen.tails.append(prompt.tail)
@@ -73,7 +78,11 @@ class Template:
         return found
 
     async def earlier_thinking(self, chat: Json) -> dict[HistoryField, list[tuple[str, str]]]:
-        """For each field that reaches the prompt, the text before and after the thinking."""
+        """Finds the first field of an earlier turn whose thinking reaches the prompt.
+
+        The result maps that field to the text before and after the thinking, for each sample that rendered it. It is
+        empty if no field does.
+        """
         answer = {"role": "assistant", "content": _ANSWER}
         call, result = tool_round()
         await self._turn({**chat, "messages": [QUESTION, answer, _LATER]})
@@ -99,7 +108,10 @@ class Template:
         return prompt is not None and _ANSWER in prompt.text and _THOUGHT not in prompt.text
 
     async def cue(self, prompt: Prompt, format: Format) -> tuple[int, ...]:
-        """The last tokens before the model's turn: before any marker that the template writes for it."""
+        """Returns the cue: the last few ids with which the template begins the model's turn.
+
+        The cue ends before any marker that the template writes on the model's behalf.
+        """
         other = await self._tokenizer.render({"messages": [_LATER]})
         shared = next((n for n, (a, b) in enumerate(zip(prompt.ids[::-1], other[::-1], strict=False)) if a != b), 0)
         tail = prompt.ids[len(prompt.ids) - shared :]
@@ -110,10 +122,10 @@ class Template:
         while len(text) > marker:
             tail.pop()
             text = await self._tokenizer.decode(tail)
-        return tuple(tail[-_CUE:])
+        return tuple(tail[-_CUE_TOKENS:])
 
     async def cues_after_tool(self, plain: Prompt, cue: tuple[int, ...]) -> bool:
-        """Whether a tool's result is followed by what follows a question."""
+        """Whether the template begins the model's turn after a tool's result just as it does after a question."""
         prompt = await self.render({"messages": [QUESTION, *tool_round()]})
         turn = after_cue(cue, plain.ids, len(plain.ids))
         return prompt is not None and turn is not None and after_cue(cue, prompt.ids, len(turn)) == turn
@@ -125,7 +137,7 @@ class Template:
         return next(((found[1], found[2]) for text in texts if (found := around.search(text))), ("", ""))
 
     async def _with_alias(self, switch: Switch, on: Prompt, off: Prompt) -> Switch:
-        """Adds the second of the two common switches to the first, if the template takes either."""
+        """Returns the switch, with `thinking` as another name of `enable_thinking` if the template takes either."""
         first, second = switches.KNOWN[:2]
         if switch != first or second.name is None:
             return switch
@@ -134,7 +146,10 @@ class Template:
         return replace(switch, aliases=(second.name,)) if same else switch
 
     async def _turn(self, chat: Json) -> str:
-        """The model's earlier turn. Tool results are left out: some are wrapped in tags like an answer's."""
+        """Renders a chat, and records and returns the text of the model's earlier turn in it.
+
+        Tool results are left out, since some templates wrap them in tags like those around an answer.
+        """
         prompt = await self.render(chat)
         turn = re.split(f"{_NEXT}|Done", prompt.tail)[0] if prompt else ""
         self.seen.turns.append(re.sub(r"<response>\s*\Z", "", turn))

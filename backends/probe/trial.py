@@ -1,4 +1,4 @@
-"""Short generations that show how an engine behaves. Version numbers would not show that."""
+"""Runs short generations ("trials") that show how an engine behaves, which its version number would not."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -30,10 +30,10 @@ class Trial:
     """What the engine sent for one generation."""
 
     steps: list[Step] = field(default_factory=list)
-    final_ids: list[int] = field(default_factory=list)  # those that came after the last step
+    final_ids: list[int] = field(default_factory=list)  # the output's ids, if they came in one piece at the end
     prompt_ids: list[int] = field(default_factory=list)
     usage: Json = field(default_factory=dict)
-    has_counts: bool = False
+    has_counts: bool = False  # chunks in mid-stream carried a running count of tokens
 
     @property
     def text(self) -> str:
@@ -57,6 +57,7 @@ class Trial:
 
     @property
     def ended_by_itself(self) -> bool:
+        """Whether the model ended its turn, and was not stopped by a limit."""
         return any(step.end_of_turn for step in self.steps)
 
     @property
@@ -67,21 +68,21 @@ class Trial:
 
 @dataclass(slots=True)
 class Trials:
-    """Runs trials on one model, asking for ids and raw text as `wire` allows."""
+    """Runs trials on one model, asking for ids and raw text as far as `capabilities` allows."""
 
     client: EngineClient
     model: str
     headers: Headers
     capabilities: Capabilities
     context: int | None = None
-    doubtful: bool = False  # an optional question failed in a way that may pass
+    doubtful: bool = False  # an optional request failed in a way that may be temporary
 
     def long(self, options: Json) -> Json:
         """Returns `options` with enough tokens for most models to finish thinking about the question."""
         return {**options, "max_tokens": min(_LONG_TOKENS, (self.context or 2 * _LONG_TOKENS) // 2)}
 
     async def chat(self, options: Json) -> Trial:
-        """Asks the sample question. `options` replace fields of the request, and None leaves a field out."""
+        """Runs a trial with the sample question. `options` replace fields of the request, and None leaves one out."""
         body: Json = {"messages": [QUESTION], "max_tokens": _TOKENS}
         if self.capabilities.asks_for_ids:
             body.update(self.capabilities.dialect.stream_flags)
@@ -91,18 +92,22 @@ class Trials:
         return await self._run("/v1/chat/completions", {**body, **options})
 
     async def attempt(self, options: Json) -> Trial | None:
-        """Does what `chat` does, but returns None if the engine refuses the request."""
+        """Runs a trial as `chat` does, but returns None if the engine refuses the request."""
         return await unless_refused(lambda: self.chat(options))
 
     async def optional(self, options: Json) -> Trial | None:
-        """Does what `chat` does, for something that the proxy can do without. Returns None on any failure."""
+        """Runs a trial of something that the proxy can do without, and returns None if it fails."""
         return await self.unless_failing(lambda: self.chat(options))
 
     async def accepts(self, options: Json) -> bool:
+        """Whether the chat route accepts these fields, which is tested by generating one token."""
         return await self.optional({**options, "max_tokens": 1}) is not None
 
     async def unless_failing(self, ask: Callable[[], Awaitable[T]]) -> T | None:
-        """Returns None if a question is refused, or fails twice. A gateway may answer it with any status."""
+        """Returns the result of `ask`, or None if the request is refused or fails twice.
+
+        A gateway may answer with any status. Two failures that may be temporary set `doubtful`.
+        """
         for last_try in (False, True):
             try:
                 return await ask()
@@ -117,28 +122,29 @@ class Trials:
         return await self._run("/v1/completions", {"prompt": prompt, "max_tokens": 1})
 
     async def _run(self, path: str, fields: Json) -> Trial:
+        """Sends a streamed engine request, and collects the whole reply. Raises if the generation did not finish."""
         body = {"model": self.model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         body = {name: value for name, value in {**body, **fields}.items() if value is not None}
         response = await self.client.generate(path, orjson.dumps(body), self.headers)
         events = SseReader().feed(await self.client.read(response, 16 << 20))
 
         trial, reader = Trial(), ChunkReader(asked={})
-        for update in (reader.read(data) for data in events if data != b"[DONE]"):
-            trial.steps += update.steps
-            trial.prompt_ids = trial.prompt_ids or list(update.prompt_ids or ())
-            if update.output_ids:
-                trial.final_ids = update.output_ids[0]
-            if update.usage and not update.steps:
-                trial.usage = update.usage
-            elif update.usage:
-                trial.has_counts |= any((step.text or step.thinking) and not step.finish for step in update.steps)
+        for chunk in (reader.read(data) for data in events if data != b"[DONE]"):
+            trial.steps += chunk.steps
+            trial.prompt_ids = trial.prompt_ids or list(chunk.prompt_ids or ())
+            if chunk.output_ids:
+                trial.final_ids = chunk.output_ids[0]
+            if chunk.usage and not chunk.steps:
+                trial.usage = chunk.usage
+            elif chunk.usage:
+                trial.has_counts |= any((step.text or step.thinking) and not step.finish for step in chunk.steps)
         if not any(step.finish not in (None, "abort") for step in trial.steps):
             raise errors.ConnectionLost()
         return trial
 
 
 async def try_engine(trials: Trials, dialect: Dialect | None) -> Trial:
-    """Makes the first trial, and sets `trials.wire` to what it shows.
+    """Runs and returns the first trial, and sets `trials.capabilities` to what it shows.
 
     An engine that does not name itself is tried in both dialects.
     """
@@ -174,7 +180,10 @@ async def try_engine(trials: Trials, dialect: Dialect | None) -> Trial:
 
 
 async def _first_accepted(trials: Trials, dialect: Dialect) -> tuple[Capabilities, Trial] | None:
-    """Tries a dialect. Old releases of vLLM refuse to keep special tokens for Mistral's models."""
+    """Returns a trial in this dialect and the capabilities that it used, or None if the engine refuses it.
+
+    It tries again without special tokens, since old releases of vLLM refuse to keep them for Mistral's models.
+    """
     for keeps_special in (True, False):
         trials.capabilities = Capabilities(dialect, keeps_special=keeps_special)
         try:

@@ -1,4 +1,4 @@
-"""Checks what the proxy relies on, through the routes that requests will use.
+"""Checks the engine's behaviour that the proxy relies on, through the routes that requests will use.
 
 Old releases, gateways and a few models' own parsers each break one of these things, and none says so.
 """
@@ -16,7 +16,7 @@ _REPEATS = 4
 
 
 async def verify_stream(trials: Trials, profile: Profile) -> Capabilities:
-    """Returns the wire, corrected by what a reply with thinking in it shows.
+    """Returns the profile's capabilities, corrected by what a reply with thinking in it shows.
 
     Where the stream cannot be read reliably, the engine's own parser is left in charge.
     """
@@ -30,9 +30,8 @@ async def verify_stream(trials: Trials, profile: Profile) -> Capabilities:
             seen += await _until_a_marker(trials, profile, as_sent)
     if any(trial.thinking for trial in seen):
         capabilities = replace(capabilities, splits=True, parses_thinking=True)
-    elif (
-        capabilities.dialect is SGLANG and not capabilities.parses_thinking and capabilities.parses_tools is None
-    ):  # it has not named its parsers
+    elif capabilities.dialect is SGLANG and not capabilities.parses_thinking and capabilities.parses_tools is None:
+        # This SGLang has not named its parsers, so only a trial can show whether it has one for thinking.
         separated = await trials.optional({**thinking_on, "separate_reasoning": True})
         capabilities = replace(capabilities, parses_thinking=bool(separated and separated.thinking))
 
@@ -53,7 +52,7 @@ async def verify_stream(trials: Trials, profile: Profile) -> Capabilities:
 
 
 async def verify_legs(trials: Trials, profile: Profile, prompt: list[int]) -> None:
-    """Finds which routes continue from token ids, and what such a request may hold."""
+    """Finds which routes continue from token ids and whether `logit_bias` works, and writes that to the profile."""
     capabilities = profile.capabilities
     longer = [*prompt, *profile.lead[0] * _EXTRA_TOKENS]
     on_chat, on_completions, takes_bias = await asyncio.gather(
@@ -64,7 +63,7 @@ async def verify_legs(trials: Trials, profile: Profile, prompt: list[int]) -> No
     # An engine that ignores the ids counts the question's own prompt. For Kimi K3, any count is a little short.
     uncounted = len(longer) - (on_chat.prompt_tokens if on_chat else 0)
     profile.ids_on_chat = 0 <= uncounted < _EXTRA_TOKENS // 2
-    # The tool parsers of such old releases garble streamed calls, and not always in a way that shows.
+    # The tool parsers of releases of vLLM that ignore the ids garble streamed calls, and a trial may not show it.
     profile.garbles_calls = capabilities.dialect is VLLM and not profile.ids_on_chat
     profile.capabilities = replace(
         capabilities,
@@ -82,7 +81,11 @@ async def reads_only_guided_fields(trials: Trials, profile: Profile) -> bool:
 
 
 async def _until_a_marker(trials: Trials, profile: Profile, options: Json) -> list[Trial]:
-    """Runs trials until the model has written a marker. After a prompt that opens the thinking, that takes long."""
+    """Runs trials until the model has written a marker, and returns them all.
+
+    After a prompt that opens the thinking, the first marker is far off. So if the closer is a token, a second trial
+    forces it with `logit_bias`, and a third allows a long reply.
+    """
     format = profile.format
     attempts = [options]
     if format and (closers := [profile.token_ids[end] for end in format.end if end in profile.token_ids]):
@@ -103,20 +106,23 @@ def _has_marker(trial: Trial, profile: Profile) -> bool:
 
 
 def _has_lone_marker(trial: Trial, profile: Profile) -> bool:
+    """Whether a marker's id arrived alone in a step other than the last."""
     return any(step.ids and len(step.ids) == 1 and step.ids[0] in profile.table.by_id for step in trial.steps[:-1])
 
 
 def _has_late_marker(trial: Trial, profile: Profile) -> bool:
-    atoms = profile.table.by_id
+    """Whether a marker's text arrived in another step than its id."""
+    markers = profile.table.by_id
     return any(
-        atoms[token].text not in step.text and atoms[token].text in trial.text
+        markers[token].text not in step.text and markers[token].text in trial.text
         for step in trial.steps
         for token in step.ids or ()
-        if token in atoms
+        if token in markers
     )
 
 
 def _lacks_marker(trial: Trial, profile: Profile) -> bool:
-    atoms = profile.table.by_id
+    """Whether the ids hold a marker that the text does not."""
+    markers = profile.table.by_id
     written = trial.ids[:-1] if trial.ended_by_itself else trial.ids  # the token that ends a turn has no text
-    return any(atoms[token].text not in trial.text for token in written if token in atoms)
+    return any(markers[token].text not in trial.text for token in written if token in markers)

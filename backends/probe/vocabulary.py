@@ -1,4 +1,4 @@
-"""Questions about a model's vocabulary, asked through /tokenize and /detokenize."""
+"""Learns about a model's vocabulary through /tokenize and /detokenize."""
 
 import asyncio
 import hashlib
@@ -14,7 +14,7 @@ _CONTROL_IDS = 128
 
 
 async def find_lead(tokenizer: Tokenizer) -> tuple[tuple[int, ...], str] | None:
-    """Returns the ids and the text of a short word, or None if the two routes do not work."""
+    """Returns the ids and text of a short word for `Tokenizer.lead`, or None if the two routes do not work."""
 
     async def round_trip() -> tuple[tuple[int, ...], str]:
         ids = await tokenizer.encode("a")
@@ -24,13 +24,13 @@ async def find_lead(tokenizer: Tokenizer) -> tuple[tuple[int, ...], str] | None:
 
 
 async def find_tags(tokenizer: Tokenizer, format: Format, seen: Iterable[int] = ()) -> dict[str, int]:
-    """The ids of the format's tags that are single tokens.
+    """Returns the ids of the format's tags that are single tokens.
 
-    Some tokenizers never give a control token for its name. Those are sought by the format's hints, among
-    the ids that were `seen`, and at the start of the vocabulary.
+    Some tokenizers never encode a control token's name as that token. Such a token is sought at the id that the format
+    suggests, among the ids that were `seen`, and at the start of the vocabulary.
     """
-    pool = sorted({*seen, *range(_CONTROL_IDS)})
-    pool_text = await _decode_or_nothing(tokenizer, pool)
+    candidates = sorted({*seen, *range(_CONTROL_IDS)})
+    candidates_text = await _decode_or_nothing(tokenizer, candidates)
 
     async def find(tag: str) -> int | None:
         ids = await tokenizer.encode(tag)
@@ -38,13 +38,14 @@ async def find_tags(tokenizer: Tokenizer, format: Format, seen: Iterable[int] = 
             return ids[0]
         if tag in format.ids and await _decode_or_nothing(tokenizer, [format.ids[tag]]) == tag:
             return format.ids[tag]
-        return await _search(tokenizer, tag, pool) if tag in pool_text else None
+        return await _search(tokenizer, tag, candidates) if tag in candidates_text else None
 
     found = await asyncio.gather(*map(find, format.tags))
     return {tag: token for tag, token in zip(format.tags, found, strict=True) if token is not None}
 
 
 async def _search(tokenizer: Tokenizer, tag: str, ids: list[int]) -> int | None:
+    """Returns the one of `ids` that decodes to the tag, or None. It searches by halving the list."""
     text = await tokenizer.decode(ids)
     if len(ids) == 1 or tag not in text:
         return ids[0] if text == tag else None
@@ -53,11 +54,18 @@ async def _search(tokenizer: Tokenizer, tag: str, ids: list[int]) -> int | None:
 
 
 async def _decode_or_nothing(tokenizer: Tokenizer, ids: list[int]) -> str:
-    return await unless_refused(lambda: tokenizer.decode(ids)) or ""  # some refuse an id past their end
+    """Returns the text of the ids, or an empty string if the engine refuses them.
+
+    Some tokenizers refuse an id past the end of their vocabulary.
+    """
+    return await unless_refused(lambda: tokenizer.decode(ids)) or ""
 
 
 async def find_special(tokenizer: Tokenizer, seen: Iterable[int]) -> frozenset[str]:
-    """No route lists special tokens, but vocabularies keep them together: look around those in `seen`."""
+    """Returns the text of the special tokens that are among the `seen` ids or near them.
+
+    No route lists special tokens, but vocabularies keep them together.
+    """
     known = await _special_among(tokenizer, set(seen))
     near = {token + step for token in known for step in range(-_NEIGHBOURS, _NEIGHBOURS)}
     known |= await unless_refused(lambda: _special_among(tokenizer, {token for token in near if token >= 0})) or {}
@@ -65,6 +73,7 @@ async def find_special(tokenizer: Tokenizer, seen: Iterable[int]) -> frozenset[s
 
 
 async def _special_among(tokenizer: Tokenizer, ids: set[int]) -> dict[int, str]:
+    """Returns the special tokens among `ids`, which are those whose text vanishes with `skip_special_tokens`."""
     runs = [[token] for token in ids]
     kept = await tokenizer.decode_each(runs)
     skipped = await tokenizer.decode_each(runs, skip_special=True)
@@ -74,5 +83,9 @@ async def _special_among(tokenizer: Tokenizer, ids: set[int]) -> dict[int, str]:
 
 
 async def fingerprint(tokenizer: Tokenizer, tags: Mapping[str, int]) -> str:
+    """Returns a digest of how the tokenizer encodes a sample text and the tags.
+
+    Token ids are moved only between backends that have the same fingerprint.
+    """
     ids = await tokenizer.encode(_SAMPLE)
     return hashlib.sha256(repr((ids, sorted(tags.items()))).encode()).hexdigest()[:16]

@@ -15,7 +15,7 @@ from middleware.request.instructions import Placement
 from middleware.request.model import Request
 from middleware.types import Json
 
-# The variables by which templates keep the thinking of earlier turns, each with the value that keeps it.
+# Templates keep the thinking of earlier turns by these variables. Each is listed with the value that keeps it.
 _KEEP_VARIABLES = {
     "preserve_thinking": True,
     "preserved_thinking": True,
@@ -24,8 +24,8 @@ _KEEP_VARIABLES = {
     "drop_thinking": False,
 }
 _ANSWER = {"role": "assistant", "content": "Hi"}
-_WORDS = ("Zebra", "Walrus", "Pelican")  # which no template writes by itself
-_ENDING = 2  # tokens at the end of a prompt that show whether it cues the model's turn
+_TEST_WORDS = ("Zebra", "Walrus", "Pelican")  # no template writes these, so they can be found in a prompt
+_CUE_TOKENS = 2  # this many tokens at the end of a prompt show whether it begins the model's turn
 
 
 def with_thinking_gathered(request: Request, model: ModelClient) -> Request:
@@ -46,9 +46,9 @@ def with_thinking_gathered(request: Request, model: ModelClient) -> Request:
 
 
 async def with_keep_variable(request: Request, model: ModelClient) -> Request:
-    """Returns the request with its wish to keep or drop earlier thinking set in the template's own variable.
+    """Returns the request with the template's own variable set to keep or drop earlier thinking, as it asks.
 
-    No variable is added that leaves the prompt as it is, since vLLM refuses them all with a Mistral tokenizer.
+    A variable is added only if it changes the prompt, since vLLM refuses all variables with a Mistral tokenizer.
     """
     keep, field = request.controls.keep, model.profile.history_field
     if keep is None or field is None:
@@ -56,7 +56,7 @@ async def with_keep_variable(request: Request, model: ModelClient) -> Request:
     options = options_of(request, model)
     try:
         wanted = await model.answers.remembered(
-            ["keep", keep, options], lambda: _keep_variable(model, options, field, keep=keep)
+            ["keep", keep, options], lambda: _find_keep_variable(model, options, field, keep=keep)
         )
     except ApiError:
         return request
@@ -76,7 +76,9 @@ async def with_instructions_fitted(request: Request, model: ModelClient) -> Requ
     async def is_taken(placement: Placement) -> bool:
         if placement not in known:
             question = ["placement", *placement, options]
-            known[placement] = await model.answers.remembered(question, lambda: _takes(model, options, placement))
+            known[placement] = await model.answers.remembered(
+                question, lambda: _accepts_placement(model, options, placement)
+            )
         return known[placement]
 
     try:
@@ -85,17 +87,20 @@ async def with_instructions_fitted(request: Request, model: ModelClient) -> Requ
         return request
 
 
-async def _keep_variable(model: ModelClient, options: Json, field: HistoryField, *, keep: bool) -> Json:
-    """Finds the variable that changes whether earlier thinking is rendered. Returns it with its value, or nothing."""
+async def _find_keep_variable(model: ModelClient, options: Json, field: HistoryField, *, keep: bool) -> Json:
+    """Returns the variable, with its value, that makes the template keep or drop earlier thinking.
+
+    The result is empty if no known variable changes the prompt in that way.
+    """
     call, result = tool_round()
-    call, answer = with_thinking(field, call, _WORDS[0]), with_thinking(field, _ANSWER, _WORDS[0])
+    call, answer = with_thinking(field, call, _TEST_WORDS[0]), with_thinking(field, _ANSWER, _TEST_WORDS[0])
     given = options.get("chat_template_kwargs", {})
 
     async def thoughts_rendered(variable: Json) -> int:
         chat = {**options, "messages": [QUESTION, call, result, answer, QUESTION]}
         if variable:
             chat["chat_template_kwargs"] = {**variable, **given}
-        return (await prompt_text(model, chat)).count(_WORDS[0])
+        return (await prompt_text(model, chat)).count(_TEST_WORDS[0])
 
     without = await thoughts_rendered({})
     for name, keeping in _KEEP_VARIABLES.items():
@@ -106,28 +111,28 @@ async def _keep_variable(model: ModelClient, options: Json, field: HistoryField,
     return {}
 
 
-async def _takes(model: ModelClient, options: Json, placement: Placement) -> bool:
-    """Whether the template renders messages with this placement, and still cues the model's turn after them."""
+async def _accepts_placement(model: ModelClient, options: Json, placement: Placement) -> bool:
+    """Whether the template renders messages with this placement, and still begins the model's turn after them."""
     messages = _sample(placement)
-    bare = [message for message in messages if message["content"] not in _WORDS]
+    bare = [message for message in messages if message["content"] not in _TEST_WORDS]
     usual = await unless_refused(lambda: model.tokenizer.render({**options, "messages": bare}))
     if usual is None:
         return True  # the template objects to something else, so nothing speaks against the placement
     ids = await unless_refused(lambda: model.tokenizer.render({**options, "messages": messages}))
     if ids is None:
         return False
-    if ids[-_ENDING:] != usual[-_ENDING:]:
+    if ids[-_CUE_TOKENS:] != usual[-_CUE_TOKENS:]:
         after_question = await model.tokenizer.render({**options, "messages": [QUESTION]})
-        if ids[-_ENDING:] != after_question[-_ENDING:]:
+        if ids[-_CUE_TOKENS:] != after_question[-_CUE_TOKENS:]:
             return False
     text = await model.tokenizer.decode(ids)
-    return all(message["content"] in text for message in messages if message["content"] in _WORDS)
+    return all(message["content"] in text for message in messages if message["content"] in _TEST_WORDS)
 
 
 def _sample(placement: Placement) -> list[Json]:
     """Returns a conversation that has the placement twice, since some templates keep only one such message."""
-    first = [{"role": placement.first_role, "content": _WORDS[0]}] if placement.first_role else []
-    one, other = ({"role": placement.role, "content": word} for word in _WORDS[1:])
+    first = [{"role": placement.first_role, "content": _TEST_WORDS[0]}] if placement.first_role else []
+    one, other = ({"role": placement.role, "content": word} for word in _TEST_WORDS[1:])
     conversations: dict[str, list[Json]] = {
         "nothing": [one, QUESTION, _ANSWER, QUESTION],
         "instructions": [one, other, QUESTION, _ANSWER, QUESTION],

@@ -14,6 +14,10 @@ _THOUGHT = "Zebra"
 
 
 async def rendering_for(model: ModelClient, request: Request) -> Rendering:
+    """Returns the positions at which the template renders earlier thinking, and the newlines that it adds.
+
+    It renders one sample conversation for each position, and remembers the result for requests with the same options.
+    """
     field, format = model.profile.history_field, model.profile.format
     if field is None or format is None:
         return Rendering()
@@ -22,11 +26,11 @@ async def rendering_for(model: ModelClient, request: Request) -> Rendering:
     async def ask() -> Rendering:
         call, result = tool_round()
         answer = {"role": "assistant", "content": "Hi"}
-        call, thoughtful = with_thinking(field, call, _THOUGHT), with_thinking(field, answer, _THOUGHT)
+        call, with_thought = with_thinking(field, call, _THOUGHT), with_thinking(field, answer, _THOUGHT)
         conversations = {
-            Position.TEXT_CALL: [QUESTION, thoughtful, result],
+            Position.TEXT_CALL: [QUESTION, with_thought, result],
             Position.UNANSWERED_CALL: [QUESTION, call, result, QUESTION],
-            Position.PLAIN: [QUESTION, thoughtful, QUESTION],
+            Position.PLAIN: [QUESTION, with_thought, QUESTION],
             Position.EARLIER_CALL: [QUESTION, call, result, answer, QUESTION],
             Position.CURRENT_CALL: [QUESTION, call, result],
         }
@@ -35,8 +39,9 @@ async def rendering_for(model: ModelClient, request: Request) -> Rendering:
             before, found, after = (await prompt_text(model, {**chat, "messages": messages})).partition(_THOUGHT)
             if found:
                 positions.add(position)
-                own = before.rpartition(format.start[0])[2] if format.start else before  # a marker may end in one
-                lead, trail = len(own) - len(own.rstrip("\n")), len(after) - len(after.lstrip("\n"))
+                # The opener may itself end in a newline, which is not one that the template adds.
+                after_opener = before.rpartition(format.start[0])[2] if format.start else before
+                lead, trail = len(after_opener) - len(after_opener.rstrip("\n")), len(after) - len(after.lstrip("\n"))
         return Rendering(frozenset(positions), lead, trail)
 
     return await model.answers.remembered(["rendering", chat], ask)

@@ -1,4 +1,4 @@
-"""A long array of ids in an event, parsed only as far back as anyone looks. Mostly that is its last few."""
+"""Avoids parsing the long array of prompt ids in a chunk, of which mostly only the last few are needed."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,6 +10,8 @@ _TAIL_BYTES = 1024
 
 
 class LazyIds(Sequence[int]):
+    """A sequence of ids that parses only the end of its JSON text, until an earlier id is asked for."""
+
     def __init__(self, digits: bytes) -> None:
         self._digits = digits
         self._length = digits.count(b",") + 1
@@ -32,7 +34,11 @@ class LazyIds(Sequence[int]):
 
 
 def without_prompt(event: bytes) -> tuple[bytes, LazyIds | None]:
-    """Quotes inside JSON strings are escaped, so these keys cannot be matched in anyone's text."""
+    """Returns a chunk with its long array of prompt ids emptied, and those ids.
+
+    A chunk with no such array, or a short one, is returned unchanged with None. Quotes inside JSON strings are escaped,
+    so the keys cannot be matched in anyone's text.
+    """
     for key in _KEYS:
         if (start := event.find(key) + len(key)) >= len(key) and (end := event.find(b"]", start)) - start > _TAIL_BYTES:
             return event[:start] + event[end:], LazyIds(event[start:end])

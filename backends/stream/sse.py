@@ -1,4 +1,4 @@
-"""Server-sent events, from bytes cut anywhere to the data of each event."""
+"""Parses a stream of server-sent events (SSE)."""
 
 from backends import errors
 
@@ -6,12 +6,18 @@ MAX_EVENT = 64 << 20
 
 
 class SseReader:
+    """Extracts the data of each SSE event from bytes that may be cut anywhere."""
+
     def __init__(self) -> None:
-        self._line = bytearray()  # unfinished
-        self._data = bytearray()  # not a list, in which short lines would take many times their size
+        self._line = bytearray()  # the line whose end has not arrived yet
+        self._data = bytearray()  # the current SSE event's data; in a list, short lines would take far more memory
 
     def feed(self, received: bytes) -> list[bytes]:
-        """An event can hold megabytes of ids, and other streams wait while it is copied. So it is copied little."""
+        """Takes the next bytes, and returns the data of the SSE events that they complete.
+
+        It copies as little as it can. One SSE event can hold megabytes of ids, and other streams wait while it is
+        copied.
+        """
         lines: list[bytes | bytearray] = [*received.split(b"\n")]
         rest = lines.pop()
         if lines and self._line:

@@ -13,8 +13,9 @@ from middleware.types import Json
 
 T = TypeVar("T")
 
-# A string can spell a larger integer than the JSON encoder can write.
+# Integers are bounded, because a string can hold a larger one than the JSON encoder can write.
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+# Each type has a validator, and the words with which an error describes it.
 _KINDS: dict[object, tuple[TypeAdapter[Any], str]] = {
     bool: (TypeAdapter(bool), "true or false"),
     int: (TypeAdapter(_Int64), "an integer"),

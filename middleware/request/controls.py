@@ -1,6 +1,6 @@
-"""Reads the many spellings of "think this much" as one set of wishes.
+"""Reads the many request fields that control thinking into one `Controls` value.
 
-Every provider has its own fields for this, and clients send those of the provider that they were written for.
+Every provider has its own names for these fields, and clients send those of the provider that they were written for.
 """
 
 from collections import defaultdict
@@ -17,33 +17,40 @@ _UNLIMITED = -1
 _BLANK: tuple[object, ...] = (None, "", [])
 _SWITCH_WORDS = {"enabled": True, "enable": True, "adaptive": True, "disabled": False, "disable": False}
 _EFFORT_WORDS = {**{level: level for level in EFFORTS}, "off": "none", "ultra": "max", "auto": None, "default": None}
-# These switches must agree with an effort or a budget. The others overrule both, as `thinking.type` does on SGLang.
+# These switches must agree with an effort or a budget. The others override both, as `thinking.type` does on SGLang.
 _STRICT_SWITCHES = ("enable_thinking", "reasoning.enabled")
 
 
 @dataclass(frozen=True, slots=True)
 class Controls:
-    on: bool | None = None
+    """What a request asks of the model's thinking. None means that the request does not say."""
+
+    on: bool | None = None  # whether the model should think
     effort: str | None = None
-    budget: int | None = None
+    budget: int | None = None  # the most tokens that the thinking may have
     unlimited: bool = False  # the caller declines the operator's default budget
-    reserve: int | None = None
-    hide: bool = False
-    on_field: str | None = None  # the fields that said so, for errors to name
-    budget_field: str | None = None
+    reserve: int | None = None  # tokens of the output limit that are kept for the answer
+    hide: bool = False  # the reply leaves the thinking out
+    on_field: str | None = None  # the request's field that decided `on`, so that an error can name it
+    budget_field: str | None = None  # the field that decided `budget`
     keep: bool | None = None  # whether the template is to render the thinking of turns before the last question
 
 
-# Takes a field's value and name. Returns the control that it sets and the setting, which is None for no wish.
-Reader = Callable[[Any, str], tuple[str, object]]
+# A parser takes a field's value and name. It returns the control that the field sets, and the setting.
+# The setting is None if the value expresses no preference.
+_FieldParser = Callable[[Any, str], tuple[str, object]]
 
 
-def _flag(control: str, *, inverted: bool = False) -> Reader:
+def _flag(control: str, *, inverted: bool = False) -> _FieldParser:
+    """Returns a parser of a boolean field. With `inverted`, true in the field means false in the control."""
     return lambda value, name: (control, required(value, bool, name) != inverted)
 
 
-def _choice(control: str, **settings: bool) -> Reader:
-    """Returns a reader of one of several words. Others are ignored, since providers keep adding to them."""
+def _choice(control: str, **settings: bool) -> _FieldParser:
+    """Returns a parser of a field that holds one of several words.
+
+    It ignores unknown words, since providers keep adding new ones.
+    """
     return lambda value, _: (control, settings.get(_word(value)))
 
 
@@ -54,6 +61,7 @@ def _switch_type(value: object, name: str) -> tuple[str, bool]:
 
 
 def _effort(value: object, name: str) -> tuple[str, str | None]:
+    """Reads an effort, which is the name of a level or a number from 0 to 1."""
     if _word(value) in _EFFORT_WORDS:
         return "effort", _EFFORT_WORDS[_word(value)]
     share = None if isinstance(value, bool) else coerced(value, float)
@@ -78,18 +86,20 @@ def _reserve(value: object, name: str) -> tuple[str, int]:
 def _shorthand(value: object, name: str) -> tuple[str, object]:
     """Reads a bare value as whichever control it fits: `true`, `"high"` or `2048`."""
     if isinstance(value, dict):
-        return "on", None  # its members have readers of their own
+        return "on", None  # its members have parsers of their own
     if (on := _SWITCH_WORDS.get(_word(value), coerced(value, bool))) is not None:
         return "on", on
     return _effort(value, name) if coerced(value, int) is None else _budget(value, name)
 
 
-def _gemini(prefix: str) -> dict[str, Reader]:
+def _gemini(prefix: str) -> dict[str, _FieldParser]:
+    """Returns the parsers of Gemini's `thinking_config`, for the object at the path `prefix`."""
     members = {"thinking_level": _effort, "thinking_budget": _budget, "include_thoughts": _flag("shown")}
-    return {f"{prefix}.thinking_config.{name}": reader for name, reader in members.items()}
+    return {f"{prefix}.thinking_config.{name}": parser for name, parser in members.items()}
 
 
-_READERS: dict[str, Reader] = {
+# This maps each field's name to its parser. A dot in a name leads to a member of an object.
+_PARSERS: dict[str, _FieldParser] = {
     "enable_thinking": _flag("on"),  # DashScope
     "reasoning.enabled": _flag("on"),  # OpenRouter, Together
     "reasoning.enable": _flag("on"),  # SGLang
@@ -130,7 +140,7 @@ _READERS: dict[str, Reader] = {
     **_gemini("google"),
     **_gemini("extra_body.google"),
 }
-_PATHS = [(name, *name.split(".")) for name in _READERS]
+_PATHS = [(name, *name.split(".")) for name in _PARSERS]
 _TOP_LEVEL = frozenset(path[1] for path in _PATHS)
 # A bad value in one of these, or a contradiction between two, gets a 400. The other fields are some provider's own,
 # which an engine would ignore. So they yield to these, and a value that we do not know is ignored.
@@ -143,62 +153,66 @@ _SHARED_WITH_ENGINE = ("custom_params", "nvext")  # objects in which an engine w
 
 
 def read_controls(body: Json) -> Controls:
+    """Returns the controls that a request's fields add up to.
+
+    Raises a 400 if a field in `_CHECKED` has a bad value, or if two such fields contradict each other.
+    """
     if _TOP_LEVEL.isdisjoint(body):
         return Controls()
-    said: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    settings: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for name, *path in _PATHS:
-        if (value := _at(body, path)) not in _BLANK and not _is_for_engine(body, name):
+        if (value := _value_at(body, path)) not in _BLANK and not _is_for_engine(body, name):
             try:
-                control, setting = _READERS[name](value, name)
+                control, setting = _PARSERS[name](value, name)
             except ApiError:
                 if name in _CHECKED:
                     raise
                 continue
-            said[control][name] = setting
+            settings[control][name] = setting
 
-    effort_field, effort = _agreed(said["effort"])
-    budget_field, budget = _agreed(said["budget"])
-    on_field, on = _agreed(said["on"])
+    effort_field, effort = _deciding_field(settings["effort"])
+    budget_field, budget = _deciding_field(settings["budget"])
+    on_field, on = _deciding_field(settings["on"])
     if on is None or on_field in _STRICT_SWITCHES:
         implied = {
             effort_field or "effort": None if effort is None else effort != "none",
             budget_field or "budget": True if budget and budget > 0 else None,
         }
-        on_field, on = _agreed({**said["on"], **implied})
+        on_field, on = _deciding_field({**settings["on"], **implied})
     elif not on:
         effort = budget = budget_field = None
     elif effort == "none":
         effort = None
-    if budget == 0:  # a budget caps whatever else was asked for, down to nothing
+    if budget == 0:  # a budget of zero turns thinking off, whatever else was asked for
         on_field, on = budget_field, False
     return Controls(
         on=on,
         effort=effort,
         budget=None if budget == _UNLIMITED else budget,
         unlimited=budget == _UNLIMITED,
-        reserve=_agreed(said["reserve"])[1],
-        hide=_agreed(said["shown"])[1] is False or False in said["shown"].values(),
+        reserve=_deciding_field(settings["reserve"])[1],
+        hide=_deciding_field(settings["shown"])[1] is False or False in settings["shown"].values(),
         on_field=on_field,
         budget_field=budget_field,
-        keep=_agreed(said["keep"])[1],
+        keep=_deciding_field(settings["keep"])[1],
     )
 
 
 def without_controls(body: Json) -> Json:
-    """Returns a copy without the fields that the proxy answers for, so that no engine applies one a second time."""
-    rest = {name: value for name, value in body.items() if name not in _READERS}
+    """Returns a copy without the controls that the proxy applies, so that no engine applies one a second time."""
+    rest = {name: value for name, value in body.items() if name not in _PARSERS}
     for name in _SHARED_WITH_ENGINE:
         if isinstance(members := rest.get(name), dict):
             rest[name] = {
                 member: value
                 for member, value in members.items()
-                if f"{name}.{member}" not in _READERS or _is_for_engine(body, f"{name}.{member}")
+                if f"{name}.{member}" not in _PARSERS or _is_for_engine(body, f"{name}.{member}")
             }
     return rest
 
 
 def asks_for_inline(body: Json) -> bool:
-    """Whether the request wants its thinking inside `content`, in SGLang's words or in Groq's."""
+    """Whether the request asks for its thinking inside `content`, with SGLang's field or with Groq's."""
     separate = coerced(body.get("separate_reasoning", True), bool)
     return separate is False or _word(body.get("reasoning_format")) == "raw"
 
@@ -208,19 +222,24 @@ def _is_for_engine(body: Json, name: str) -> bool:
     return name.startswith("custom_params.") and bool(body.get("custom_logit_processor"))
 
 
-def _at(value: object, path: list[str]) -> object:
+def _value_at(value: object, path: list[str]) -> object:
+    """Returns the value at a path of nested objects, or None if there is none."""
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
     return value
 
 
 def _word(value: object) -> str:
+    """Returns a string trimmed and in lower case, or an empty string for any other value."""
     return value.strip().lower() if isinstance(value, str) else ""
 
 
-def _agreed(said: dict[str, Any]) -> tuple[str | None, Any]:
-    """Returns the field that decides, with its setting. Raises a 400 if two checked fields differ."""
-    given = [(name, value) for name, value in said.items() if value is not None]
+def _deciding_field(settings: dict[str, Any]) -> tuple[str | None, Any]:
+    """Returns the name and setting of the field that decides one control, or two Nones if no field sets it.
+
+    A field in `_CHECKED` wins over any other. Raises a 400 if two such fields differ.
+    """
+    given = [(name, value) for name, value in settings.items() if value is not None]
     given.sort(key=lambda pair: pair[0] not in _CHECKED)
     for name, value in given[1:]:
         if value != given[0][1] and name in _CHECKED:

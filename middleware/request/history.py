@@ -1,14 +1,16 @@
-"""The places in an assistant's message where templates read its earlier thinking."""
+"""Puts the thinking of an earlier turn where a chat template will read it."""
 
 from typing import Literal
 
 from middleware.request.model import text_of
 from middleware.types import Json
 
+# These are the places in an assistant's message from which templates read its thinking.
 HistoryField = Literal["reasoning_content", "thinking", "tool_plan", "content[].thinking", "content.blocks"]
 
 
 def with_thinking(field: HistoryField, message: Json, thinking: str) -> Json:
+    """Returns a copy of an assistant's message with the thinking in `field`, and under the two usual names."""
     message = {**message, "reasoning_content": thinking, "reasoning": thinking}
     text = text_of(message)
     if field == "content[].thinking":
@@ -18,12 +20,15 @@ def with_thinking(field: HistoryField, message: Json, thinking: str) -> Json:
         blocks = [{"type": "thoughts", "text": thinking}, *([{"type": "response", "text": text}] if text else [])]
         return {**message, "content": {"blocks": blocks}}
     if field == "thinking" and text and message.get("tool_calls"):
-        return message  # gpt-oss's template refuses a call that has both
+        return message  # gpt-oss's template refuses a tool call that has both thinking and text
     return {**message, field: thinking}
 
 
 def moved_to(field: HistoryField, message: Json) -> Json:
-    """Puts thinking that the client sent under the usual names where this template reads it."""
+    """Returns the message with its `reasoning_content` copied to `field`, where this template reads it.
+
+    The message is left alone if it fills that field already, or if its content is more than text.
+    """
     thinking = message.get("reasoning_content")
     content = message.get("content") or ""
     plain = isinstance(content, str) or (isinstance(content, list) and all(map(_is_text, content)))

@@ -1,7 +1,7 @@
-"""Rewrites system and developer messages that stand where a template would refuse or drop them.
+"""Rewrites system and developer messages ("instructions") that stand where a template would refuse or drop them.
 
-Their text stays at its place in the conversation. Moving it to the front would change the start of the prompt and
-lose the prefix cache. Making it a user message would end the turn, and most templates then drop the turn's thinking.
+Their text stays at its place in the conversation. Moving it to the front would change the start of the prompt and lose
+the prefix cache. Making it a user message would end the turn, and most templates then drop the turn's thinking.
 """
 
 from collections.abc import Awaitable, Callable
@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from middleware.request.model import text_of
 from middleware.types import Json
 
+# This says what kind of message comes before a system or developer message.
 After = Literal["nothing", "instructions", "user", "assistant", "tool"]
 
 _ROLES = ("system", "developer")
@@ -22,16 +23,16 @@ class Placement(NamedTuple):
 
     role: str
     after: After  # the nearest earlier message of another kind, or "instructions" if there are only those
-    first_role: str | None  # of the conversation's first message, if that is a system or developer message
+    first_role: str | None  # the role of the conversation's first message, if that is a system or developer message
 
 
 def are_ordinary(messages: list[Json]) -> bool:
-    """Whether the only instructions are one system message at the start."""
+    """Whether the conversation has no instructions other than one system message at the start."""
     return messages[0]["role"] != "developer" and not any(message["role"] in _ROLES for message in messages[1:])
 
 
 @dataclass(slots=True)
-class _Slot:
+class _Merge:
     """One message of the result, with the messages whose content goes into it."""
 
     message: Json
@@ -39,33 +40,38 @@ class _Slot:
 
 
 async def fitted(messages: list[Json], is_taken: Callable[[Placement], Awaitable[bool]]) -> list[Json]:
-    """Returns the messages, with those rewritten whose placement the template does not take."""
-    slots: list[_Slot] = []
+    """Returns the messages, with each instruction rewritten if the template does not accept its placement.
+
+    `is_taken` says whether the template accepts a placement. A refused instruction becomes a system message if that is
+    accepted, or if it comes first. Otherwise its text joins the message before it. After the assistant, it joins the
+    next message instead, or becomes a user message if no user or tool message is next.
+    """
+    merges: list[_Merge] = []
     waiting: list[Json] = []  # instructions that followed the assistant, and so join the next message
     after: After = "nothing"
     for message in messages:
         if message["role"] not in _ROLES:
             after = _AFTER.get(message["role"], "user")
             if waiting and after == "assistant":
-                slots.append(_Slot({"role": "user"}, waiting))
+                merges.append(_Merge({"role": "user"}, waiting))
                 waiting = []
-            slots.append(_Slot(message, [*waiting, message]))
+            merges.append(_Merge(message, [*waiting, message]))
             waiting = []
             continue
-        first_role = slots[0].message["role"] if slots and slots[0].message["role"] in _ROLES else None
+        first_role = merges[0].message["role"] if merges and merges[0].message["role"] in _ROLES else None
         # Tools that a message declares would be lost with it.
         if message.get("tools") or await is_taken(Placement(message["role"], after, first_role)):
-            slots.append(_Slot(message, [message]))
+            merges.append(_Merge(message, [message]))
         elif after == "nothing" or await is_taken(Placement("system", after, first_role)):
-            slots.append(_Slot({**message, "role": "system"}, [message]))
+            merges.append(_Merge({**message, "role": "system"}, [message]))
         elif after == "assistant":
             waiting.append(message)
         else:
-            slots[-1].sources.append(message)
+            merges[-1].sources.append(message)
         after = "instructions" if after == "nothing" else after
     if waiting:
-        slots.append(_Slot({"role": "user"}, waiting))
-    return [_joined(slot.message, slot.sources) for slot in slots]
+        merges.append(_Merge({"role": "user"}, waiting))
+    return [_joined(merge.message, merge.sources) for merge in merges]
 
 
 def _joined(base: Json, sources: list[Json]) -> Json:
@@ -79,6 +85,7 @@ def _joined(base: Json, sources: list[Json]) -> Json:
 
 
 def _parts(message: Json) -> list[Json]:
+    """Returns a message's content as a list of parts, whichever shape it has."""
     content = message.get("content") or []
-    listed = content if isinstance(content, list) else [content]
-    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in listed]
+    parts = content if isinstance(content, list) else [content]
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]

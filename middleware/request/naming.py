@@ -1,7 +1,7 @@
-"""Names an assistant's turn, so that it is recognised when an agent sends it back changed.
+"""Computes the keys ("names") under which the thinking of an assistant's turn is stored and found again.
 
-No single name survives everything that agents do, so a turn has several. They are listed from the most exact to
-the loosest, and the first that the store knows decides.
+Agents change a turn before they send it back, and no single name survives everything that they do. So a turn has
+several. They are listed from the most exact to the loosest, and the first that the store knows decides.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ import orjson
 from middleware.request.model import text_of
 from middleware.types import Json
 
-# The tags in which agents wrap notes of their own, such as <system-reminder> and <environment_details>.
+# This matches the tags in which agents wrap notes of their own, such as <system-reminder> and <environment_details>.
 _NOTE_TAG = re.compile(
     r"<(/?)([a-z_-]{0,24}reminder|environment_(?:details|context)|ide_[a-z_]{1,24}|system[_-]notification|info-msg)>"
 )
@@ -28,7 +28,11 @@ _MAX_DEPTH = 64
 
 @dataclass(frozen=True, slots=True)
 class Name:
-    """A key in the store. If it has `lines`, the key says nothing of the question, and its record has them."""
+    """One key under which a turn's thinking is stored.
+
+    If it has `lines`, the key does not depend on the question. The record then holds the digests of the question's
+    lines, and a look-up compares them with its own.
+    """
 
     key: str
     lines: frozenset[str] = frozenset()
@@ -50,13 +54,13 @@ class Question:
     """The user's messages that a turn responds to. Each digest is computed only if it is needed."""
 
     def __init__(self, asked: list[Json], own: Json, first: "Question | None" = None) -> None:
-        self.first = first  # of the conversation, unless this is the first itself
+        self.first = first  # the conversation's first question, or None if this is the first
         self.asked = asked  # the latest user messages that have no turn of the assistant's between them
         self.own = own  # the last user message so far that has more in it than an agent's notes
 
     @cached_property
     def exact(self) -> str:
-        """The digest of the last message."""
+        """The digest of the last user message, with nothing left out but the whitespace around it."""
         last = self.asked[-1] if self.asked else {}
         return _digest([text_of(last).strip(), _media(last)])
 
@@ -67,7 +71,7 @@ class Question:
 
     @cached_property
     def lines(self) -> frozenset[str]:
-        """A short digest of each line and each image. There are none if the question has too many to store."""
+        """The short digests of the question's lines and images. The set is empty if there are too many to store."""
         lines = {
             line.strip()
             for message in self.asked
@@ -78,7 +82,7 @@ class Question:
 
 
 class Turn:
-    """An assistant's message, with what it responds to."""
+    """An assistant's message and the question that it responds to, from which its names are computed."""
 
     def __init__(self, model: str, question: Question, message: Json) -> None:
         self._model = model
@@ -86,47 +90,57 @@ class Turn:
         self._text = text_of(message).strip()
         calls = message.get("tool_calls") or ()
         self._ids = [call.get("id") for call in calls]
-        self._calls = [_described(call) for call in calls]
+        self._calls = [_name_and_arguments(call) for call in calls]
         self._random_ids = [_random_end(each) for each in self._ids]
-        self._has_own_ids = bool(calls) and all(self._random_ids)
+        self._has_random_ids = bool(calls) and all(self._random_ids)
 
     def best_name(self) -> Name:
-        """Returns the name that finds a turn which the agent has left alone."""
-        return self._by_ids() if self._has_own_ids else self._exact()
+        """Returns the name to look up first, which finds a turn that the agent has not changed."""
+        return self._name_by_ids() if self._has_random_ids else self._exact_name()
 
     def other_names(self, *, trusted: bool) -> list[Name]:
-        """Returns the names to try next. Earlier releases stored every turn under its exact name.
+        """Returns the names to look up if the best name finds nothing.
 
-        A `trusted` caller has a scope of its own, so a loose match can show it only its own thinking.
+        The exact name is among them even for a turn with random ids, since earlier releases stored every turn under it.
+        A `trusted` caller gets looser names. It has a scope of its own, so a loose match can show it only its own
+        thinking.
         """
-        return [*([self._exact()] if self._has_own_ids else []), *self._loose_names(trusted=trusted)]
+        return [*([self._exact_name()] if self._has_random_ids else []), *self._loose_names(trusted=trusted)]
 
     def names_to_store(self, *, trusted: bool) -> set[Name]:
         return {self.best_name(), *self._loose_names(trusted=trusted)}
 
     def _loose_names(self, *, trusted: bool) -> list[Name]:
+        """Returns the names that still match after an agent has added notes or rewritten parts of the turn."""
         question = self._question
         if not self._calls:  # for an answer with no notes, the first of these equals the exact name
-            said: list[Any] = [_without_notes(self._text), []]
-            by_question = [question.without_notes, *said]
+            reply: list[Any] = [_without_notes(self._text), []]
+            by_question = [question.without_notes, *reply]
         else:
             # Agents drop or replace the text beside a call, and change the punctuation of its id.
-            said = [[_PUNCTUATION.sub("", str(each)).lower() for each in self._ids], self._calls]
+            reply = [[_PUNCTUATION.sub("", str(each)).lower() for each in self._ids], self._calls]
             # Some replace the id too. Many conversations have the same call after "continue", so the first question
             # must then match as well. Callers who share a scope must always know the id.
             first = (question.first or question).without_notes
-            by_question = [question.without_notes, *([first, self._calls] if trusted else said)]
+            by_question = [question.without_notes, *([first, self._calls] if trusted else reply)]
         names = [Name(_digest([self._model, *by_question]))]
-        if trusted and not self._has_own_ids and question.lines:
-            names.append(Name(_digest([self._model, "lines", *said]), question.lines))
+        if trusted and not self._has_random_ids and question.lines:
+            names.append(Name(_digest([self._model, "lines", *reply]), question.lines))
         return names
 
-    def _by_ids(self) -> Name:
-        """Random ids identify a turn whatever has happened to the text around them."""
+    def _name_by_ids(self) -> Name:
+        """Returns the name made from the tool calls and their random ids.
+
+        Such ids identify a turn whatever has happened to the text around them.
+        """
         return Name(_digest([self._model, "ids", self._random_ids, self._calls]))
 
-    def _exact(self) -> Name:
-        """Stored turns depend on this staying as it is. Agents change system prompts and results, so it has neither."""
+    def _exact_name(self) -> Name:
+        """Returns the name made from the last user message and the turn's text and tool calls.
+
+        It leaves out system prompts and tool results, because agents change them. Stored turns are found by this name,
+        so the way in which it is computed must not change.
+        """
         calls = [[call_id, *call] for call_id, call in zip(self._ids, self._calls, strict=True)]
         return Name(_digest([self._model, self._question.exact, self._text, calls]))
 
@@ -150,12 +164,13 @@ def questions_of(messages: list[Json]) -> list[Question]:
 
 
 def _is_only_notes(message: Json) -> bool:
+    """Whether a user message holds nothing but an agent's notes."""
     text = text_of(message).lstrip()
     return text.startswith("<") and not (_without_notes(text) or _media(message))
 
 
 def _without_notes(text: str) -> str:
-    """Removes closed notes, in one pass however many tags are left open."""
+    """Returns the text without the notes whose tags are closed. It takes one pass, however many tags are left open."""
     kept, start, opening = [], 0, None
     for tag in _NOTE_TAG.finditer(text):
         if not tag[1]:
@@ -167,6 +182,7 @@ def _without_notes(text: str) -> str:
 
 
 def _media(message: Json) -> list[Json]:
+    """Returns the parts of a message's content that are not text, such as images."""
     content = message.get("content")
     parts = content if isinstance(content, list) else []
     return [part for part in parts if isinstance(part, dict) and "text" not in part]
@@ -178,25 +194,27 @@ def _random_end(call_id: object) -> str | None:
     return end if _RANDOM_END.fullmatch(end) else None
 
 
-def _described(call: Json) -> list[Any]:
-    """Returns a call's name and its parsed arguments, since clients lay JSON out anew."""
+def _name_and_arguments(call: Json) -> list[Any]:
+    """Returns a tool call's name and arguments. The arguments are parsed, since clients reformat their JSON."""
     function = given if isinstance(given := call.get("function"), dict) else {}
     arguments = function.get("arguments") or {}
     try:
-        arguments = _plain(orjson.loads(arguments) if isinstance(arguments, str) else arguments, _MAX_DEPTH)
+        arguments = _with_whole_numbers(
+            orjson.loads(arguments) if isinstance(arguments, str) else arguments, _MAX_DEPTH
+        )
     except (orjson.JSONDecodeError, RecursionError):
         arguments = str(arguments).strip()
     return [function.get("name"), arguments]
 
 
-def _plain(value: Any, depth: int) -> Any:
-    """Turns whole floats into integers, since JavaScript writes 1.0 back as 1."""
+def _with_whole_numbers(value: Any, depth: int) -> Any:
+    """Returns a JSON value with its whole floats turned into integers, since JavaScript writes 1.0 back as 1."""
     if depth == 0:
         raise RecursionError
     if isinstance(value, dict):
-        return {name: _plain(each, depth - 1) for name, each in value.items()}
+        return {name: _with_whole_numbers(each, depth - 1) for name, each in value.items()}
     if isinstance(value, list):
-        return [_plain(each, depth - 1) for each in value]
+        return [_with_whole_numbers(each, depth - 1) for each in value]
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
 
 

@@ -1,4 +1,4 @@
-"""Gathers the thinking that a client sends back, from whichever shapes it has, into the usual two fields."""
+"""Gathers the thinking that a client sends back, in any of its shapes, into `reasoning_content` and `reasoning`."""
 
 import re
 
@@ -8,9 +8,9 @@ OPENER, CLOSER = "<think>", "</think>"  # the tags of inline thinking, whatever 
 
 _OTHER_FIELDS = ("thinking", "reasoning_details", "thinking_blocks")  # Ollama's, OpenRouter's and LiteLLM's
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
-_MAX_BLOCKS = 16  # each costs a pass over the text
+_MAX_BLOCKS = 16  # inline blocks are limited, since each costs a pass over the text
 _OPENING = re.compile(rf"\s*{OPENER}")
-# The closer as the proxy writes it. The thinking itself may quote a closer in the middle of a line.
+# This matches the closer as the proxy writes it, on a line of its own. The thinking may quote one within a line.
 _OWN_CLOSER = re.compile(rf"\n{CLOSER}(?:\n\n|\s*\Z)")
 
 
@@ -40,7 +40,10 @@ def gathered(message: Json, *, parts: bool, tags: bool) -> Json:
 
 
 def most_complete(copies: list[str]) -> str:
-    """Returns the first copy, unless it is only a part of another. Some clients keep just one fragment."""
+    """Returns the first copy of the thinking, or a longer one that contains it.
+
+    Some clients keep just one fragment of the thinking in one of their fields.
+    """
     best = ""
     for copy in copies:
         if len(copy.strip()) > len(best.strip()) and best.strip() in copy:
@@ -88,6 +91,7 @@ def _split(text: str) -> tuple[str, str] | None:
 
 
 def _first_block(text: str) -> tuple[str, str] | None:
+    """Returns the thinking in the text's leading block and the text after it, or None if it has no closed one."""
     if not (opening := _OPENING.match(text)):
         return None
     start = opening.end()

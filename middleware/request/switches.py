@@ -1,4 +1,4 @@
-"""The ways in which chat templates turn thinking on and off, and set its effort."""
+"""Describes the ways in which chat templates turn thinking on and off, and set its effort."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,15 +12,19 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 @dataclass(frozen=True, slots=True)
 class Switch:
-    """A template variable or, with no name, a word in the last user message."""
+    """One way to turn a model's thinking on or off.
+
+    With a `name`, it is a template variable, and `on` and `off` are its values. Without one, they are words that are
+    added to a message, such as `/no_think`.
+    """
 
     name: str | None
     on: Any
     off: Any  # None if thinking cannot be turned off
-    aliases: tuple[str, ...] = ()  # other variables that do the same; an engine's parser may read only one of them
+    aliases: tuple[str, ...] = ()  # other names of the variable; an engine's parser may read only one of them
     top_level: bool = False  # `name` is a field of the request, which the engine hands to the template
     implied: bool | None = None  # the server's default, if requests must state it for /tokenize to see it too
-    in_system: bool = False  # the words go in the system message
+    in_system: bool = False  # the words go in the system message, not in the user's
 
     @property
     def read_by_engine(self) -> bool:
@@ -34,6 +38,7 @@ class Switch:
         return next((value != self.off for value in values if value is not None), None)
 
     def set(self, body: Json, on: bool) -> Json:
+        """Returns a copy of the request with the switch turned on or off."""
         value = self.on if on else self.off
         if self.name and self.top_level:
             return {**body, self.name: value}
@@ -57,9 +62,9 @@ class Switch:
 class Efforts:
     """The effort levels that a model takes, and where a request gives each of them."""
 
-    as_field: tuple[str, ...] = ()  # in the request's `reasoning_effort`
-    as_variable: tuple[str, ...] = ()  # in `chat_template_kwargs`
-    distinct: bool = False  # they give different prompts
+    as_field: tuple[str, ...] = ()  # the levels that go in the request's `reasoning_effort`
+    as_variable: tuple[str, ...] = ()  # the levels that go in `chat_template_kwargs`
+    distinct: bool = False  # the template renders different prompts for different levels
 
     @property
     def levels(self) -> list[str]:
@@ -72,6 +77,7 @@ class Efforts:
         return {**body, EFFORT: level} if level in self.as_field else body
 
 
+# This passes every level on in the request's field. It applies until a probe has learned better.
 ANY_EFFORT = Efforts(as_field=EFFORTS[1:])
 
 
@@ -82,14 +88,16 @@ def nearest(levels: Iterable[str], effort: str) -> str | None:
 
 
 def variables_of(body: Json) -> Json:
+    """Returns the template variables that a request sets."""
     return body.get("chat_template_kwargs") or {}
 
 
 def with_variables(body: Json, variables: Json) -> Json:
+    """Returns a copy of the request with these template variables added or replaced."""
     return {**body, "chat_template_kwargs": {**variables_of(body), **variables}}
 
 
-# In the order in which they are tried.
+# The probe tries these switches in this order.
 KNOWN = (
     Switch("enable_thinking", True, False),
     Switch("thinking", True, False),
@@ -106,5 +114,5 @@ KNOWN = (
     Switch(None, "/think", "/no_think"),
     Switch(None, "/think", "/nothink"),
 )
-# No template shows this one, so only a reply can.
+# No template reacts to this switch, so only a reply can show that a model obeys it.
 IN_SYSTEM_PROMPT = Switch(None, "detailed thinking on", "detailed thinking off", in_system=True)

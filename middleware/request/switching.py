@@ -1,4 +1,4 @@
-"""Puts a caller's wishes into the terms of one model's own switch."""
+"""Translates a request's controls into the switch and the effort levels of one model."""
 
 from middleware.request.controls import Controls
 from middleware.request.switches import EFFORT, Efforts, Switch, variables_of
