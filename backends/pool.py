@@ -91,10 +91,18 @@ class Pool:
         return any(await asyncio.gather(*(backend.check() for backend in self.backends)))
 
     async def watch(self, interval: float) -> None:
-        """Checks the backends' health every `interval` seconds, until it is cancelled."""
+        """Checks the backends' health every `interval` seconds, until it is cancelled.
+
+        An unexpected error is logged and the checks go on. Without them, a backend that is down might never be seen to
+        recover.
+        """
         while True:
             await asyncio.sleep(interval)
-            await self.check()
+            try:
+                await self.check()
+            except Exception as error:
+                # The message is left out, since it may hold a user's text.
+                log.error("internal_error", error_type=type(error).__name__)
 
     def close(self) -> None:
         for backend in self.backends:
