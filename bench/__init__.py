@@ -1,1 +1,1 @@
-"""The benchmark and the soak. See `./scripts/bench --help`."""
+"""Measures the proxy's cost, and looks for leaks. See `./scripts/bench --help` and `python -m bench.soak --help`."""

@@ -1,4 +1,4 @@
-"""The measurements. Each loads one gateway, checks every reply, and gives figures by name."""
+"""Takes the measurements. Each one loads a gateway, checks every reply, and returns its figures by name."""
 
 import asyncio
 import contextlib
@@ -6,21 +6,27 @@ import secrets
 import time
 from dataclasses import replace
 
-from bench import text
-from bench.client import Recording, chat, connect, control
-from bench.gateways import Target
-from bench.plan import Json, Plan
+from bench.gateways.start import Target
+from bench.load import text
+from bench.load.client import Recording, chat, connect, control
+from bench.load.plan import Json, Plan
 from bench.process import Failed
 
 Figures = dict[str, float]
-_TEXTS = 8  # different replies and prompts among a run's streams
-_FEW = 20  # streams: about as many as LiteLLM can carry on one core
+_TEXTS = 8  # The streams of a measurement share this many different prompts and replies.
+_FEW = 20  # LiteLLM can carry about this many streams on one core.
 
 
-async def paced(target: Target, streams: int, seconds: float, burst: int = 1, sessions: bool = False) -> Figures:
-    """CPU per chunk while all streams are open, and again with their starts and ends counted in."""
-    streams = min(streams, _FEW) if target.name == "litellm" else streams
-    ramp = 0.64  # whole periods, at either burst, so that the streams' phases end up evenly spread
+async def paced(
+    target: Target, streams: int, seconds: float, ramp: float, burst: int = 1, sessions: bool = False
+) -> Figures:
+    """Measures CPU per chunk and the delay of each token, on streams of 50 tokens a second.
+
+    CPU is given for a time in which all streams are open, and again with their starts and ends counted in. The streams
+    start over `ramp` seconds. That should be a whole number of intervals between writes, so that their writes are
+    evenly spread.
+    """
+    streams = min(streams, _FEW) if target.kind == "litellm" else streams
     plan = Plan(round((seconds + ramp + 0.4) * 50) + burst, rate=50, burst=burst)
     before = _cpu(target)
     run = asyncio.ensure_future(_staggered(target, plan, streams, ramp, sessions))
@@ -35,7 +41,7 @@ async def paced(target: Target, streams: int, seconds: float, burst: int = 1, se
     arrivals = {recording.plan.tag: target.verify(recording).arrivals for recording in recordings}
     figures = _percentiles("token", _delays(arrivals, notes, burst, start, end))
     if target.process:
-        # Those delivered, not those sent: a gateway that falls behind would look cheaper than it is.
+        # This counts the chunks delivered. By those sent, a gateway that falls behind would look cheaper than it is.
         chunks = sum(_delivered(stream, end) - _delivered(stream, start) for stream in arrivals.values())
         if not chunks:
             raise Failed("delivered nothing while it was timed")
@@ -45,7 +51,10 @@ async def paced(target: Target, streams: int, seconds: float, burst: int = 1, se
 
 
 async def long_stream(target: Target, tokens: int, rounds: int) -> Figures:
-    """Every reply has the same pace. The cost of a 32-token one is taken off each, to leave what length adds."""
+    """Compares the CPU per token of one long stream with that of 1,000-token streams, all at the same pace.
+
+    The cost of a 32-token reply is subtracted from each, which leaves only what length adds.
+    """
 
     async def cost(length: int, times: int) -> float:
         before = _cpu(target)
@@ -63,13 +72,16 @@ async def long_stream(target: Target, tokens: int, rounds: int) -> Figures:
 
 
 async def first_token(target: Target, requests: int) -> Figures:
+    """Measures the wait for the first token, one request at a time. The first ten requests are not counted."""
     # The first write reaches the first word, so that dropping the markers costs a splitter no time.
     recordings = await _in_turn(target, Plan(16, rate=4000, burst=8), requests + 10)
     return _percentiles("first", [_first_token(target, recording) for recording in recordings][10:])
 
 
 async def short_replies(target: Target, seconds: float) -> Figures:
-    plan, recordings = Plan(16, burst=16), []
+    """Measures how many 16-token replies the gateway serves a second, and the CPU that each takes."""
+    plan = Plan(16, burst=16)
+    recordings: list[Recording] = []
     request = chat(plan.body())
 
     async def work() -> None:
@@ -86,21 +98,22 @@ async def short_replies(target: Target, seconds: float) -> Figures:
 
 
 async def open_streams(target: Target, streams: int) -> Figures:
-    """The engine holds each stream in the middle of its thinking until all are open."""
+    """Measures the memory of an open stream. The engine holds each one in its thinking until all are open."""
     plan, engine = Plan(32, rate=400, burst=8, hold=16), target.engine.port
-    request, before, replies = chat(plan.body()), target.process.rss(), []
+    request, before = chat(plan.body()), _rss(target)
+    replies: list[asyncio.Future[Recording]] = []
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(control, engine, "release")
         while len(replies) < streams:
             for _ in range(min(100, streams - len(replies))):
                 replies.append((await stack.enter_async_context(connect(target.port))).send(request, plan))
-            # Arriving all at once would measure a queue of requests, not open streams.
+            # Streams open in batches. If all came at once, this would measure a queue of requests instead.
             while await control(engine, "held") < len(replies) - 100 * (len(replies) < streams):
                 for reply in filter(asyncio.Future.done, replies):
-                    target.verify(reply.result())  # it has ended early: this says why
+                    target.verify(reply.result())  # This reply ended early, and the check says why.
                 await asyncio.sleep(0.01)
         await asyncio.sleep(0.5)
-        rss = target.process.rss()
+        rss = _rss(target)
         await control(engine, "release")
         recordings = await asyncio.gather(*replies)
     for recording in recordings:
@@ -109,9 +122,16 @@ async def open_streams(target: Target, streams: int) -> Figures:
 
 
 async def agent_turn(target: Target, turns: int, requests: int) -> Figures:
-    """The gateway serves each earlier turn itself, and gets it back without its thinking."""
+    """Measures the wait for the first token at the end of a long conversation with tools.
+
+    The gateway serves each earlier turn itself, and gets it back without its thinking. The figures also say in how many
+    of those turns the thinking reached the engine again.
+    """
     plan = Plan(256, burst=64, call=True)
-    messages = [{"role": "system", "content": "Read every page."}, {"role": "user", "content": plan.content()}]
+    messages: list[Json] = [
+        {"role": "system", "content": "Read every page."},
+        {"role": "user", "content": plan.content()},
+    ]
     thoughts = []
     for turn in range(1, turns + 1):
         reply = target.verify(await target.ask(plan, chat(plan.body(messages))))
@@ -131,12 +151,12 @@ async def agent_turn(target: Target, turns: int, requests: int) -> Figures:
 
 
 async def huge_prompt(target: Target, tokens: int) -> Figures:
-    """The longest that another stream's token is held up while the huge request is served."""
+    """Measures the longest delay of another stream's token while a request with a huge prompt is served."""
     plan = Plan(16, burst=16, prompt=tokens)
     request = chat(plan.body())
-    rehearsal = await target.ask(plan, request)  # the engine renders its reply now, not while it is timed
-    target.verify(rehearsal)
-    others = Plan(round(50 * (1.5 + min(rehearsal.times[-1] - rehearsal.began, 3))), rate=50)
+    untimed = await target.ask(plan, request)  # This makes the engine render the reply before it is timed.
+    target.verify(untimed)
+    others = Plan(round(50 * (1.5 + min(untimed.times[-1] - untimed.began, 3))), rate=50)
     run = asyncio.ensure_future(_staggered(target, others, _FEW, ramp=0.02))
     await asyncio.sleep(0.7)
     huge = await target.ask(plan, request)
@@ -147,7 +167,7 @@ async def huge_prompt(target: Target, tokens: int) -> Figures:
 
 
 async def tenfold(target: Target, what: str, size: int) -> Figures:
-    """CPU per request at a size, and at ten times that."""
+    """Measures CPU per request at a size and at ten times that size. `what` names the thing that grows."""
 
     async def cost(size: int, times: int) -> float:
         plan = Plan(size, burst=256) if what == "reply tokens" else Plan(16, burst=16)
@@ -166,6 +186,8 @@ async def tenfold(target: Target, what: str, size: int) -> Figures:
 
 
 async def _staggered(target: Target, plan: Plan, streams: int, ramp: float, sessions: bool = False) -> list[Recording]:
+    """Runs many streams at once, with their starts spread evenly over `ramp` seconds."""
+
     async def one(n: int, plan: Plan) -> Recording:
         await asyncio.sleep(ramp * n / streams)
         return await target.ask(plan, chat(plan.body(), session=secrets.token_hex(16) if sessions else ""))
@@ -174,6 +196,7 @@ async def _staggered(target: Target, plan: Plan, streams: int, ramp: float, sess
 
 
 async def _in_turn(target: Target, plan: Plan, times: int, messages: list[Json] | None = None) -> list[Recording]:
+    """Sends the same request several times on one connection, each after the last reply has ended."""
     request = chat(plan.body(messages))
     async with connect(target.port) as connection:
         return [await connection.send(request, plan) for _ in range(times)]
@@ -183,16 +206,25 @@ def _cpu(target: Target) -> float:
     return target.process.cpu() if target.process else 0
 
 
+def _rss(target: Target) -> int:
+    return target.process.rss() if target.process else 0
+
+
 def _first_token(target: Target, recording: Recording) -> float:
+    """Returns the seconds from sending a request to receiving the first word of its reply."""
     return min(target.verify(recording).arrivals.values()) - recording.began
 
 
 def _delivered(arrivals: dict[int, float], by: float) -> int:
+    """Returns how many of a stream's tokens had come by that time."""
     return max((token + 1 for token, came in arrivals.items() if came < by), default=0)
 
 
 def _delays(arrivals: dict[str, dict[int, float]], notes: Json, burst: int, start: float, end: float) -> list[float]:
-    """From the engine's write to the client's read, for the tokens written in that time. Both use one clock."""
+    """Returns the seconds from the engine's write to the client's read, for each token written in that period.
+
+    The two processes read the same monotonic clock, so their times can be compared.
+    """
     return [
         came - sent
         for tag, stream in arrivals.items()
@@ -202,6 +234,6 @@ def _delays(arrivals: dict[str, dict[int, float]], notes: Json, burst: int, star
 
 
 def _percentiles(name: str, seconds: list[float]) -> Figures:
-    """In milliseconds."""
+    """Returns the 50th and 99th percentiles, in milliseconds."""
     ranked = sorted(seconds)
     return {f"{name}_p{rank}": ranked[len(ranked) * rank // 100] * 1e3 for rank in (50, 99)}

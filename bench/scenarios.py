@@ -1,46 +1,51 @@
-"""What is measured, at what size, and on which gateways."""
+"""Lists what is measured, at what size, and on which gateways."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
 from bench import measures
-from bench.gateways import COMMANDS, DIRECT, Target
+from bench.gateways.commands import COMMANDS, DIRECT
+from bench.gateways.start import Target
 from bench.process import most_streams
 
 _DIALECTS = ("vllm", "sglang")
 _ALL = (DIRECT, *COMMANDS)
-_FAST = tuple(name for name in COMMANDS if name != "litellm")  # twenty streams already fill its core
+_FAST = tuple(name for name in COMMANDS if name != "litellm")  # Twenty streams already fill LiteLLM's core.
 
 
 @dataclass(frozen=True)
 class Case:
-    """One table of the report: a measurement, by gateway and dialect."""
+    """One measurement, to be taken for each gateway and dialect. It makes one table of the report."""
 
     scenario: str
     title: str
     measure: Callable[[Target], Awaitable[measures.Figures]]
-    gateways: tuple[str, ...] = _ALL
+    kinds: tuple[str, ...] = _ALL  # It is measured on these kinds of gateway.
     dialects: tuple[str, ...] = _DIALECTS
     format: str = "think"
     redis: bool = False
-    fresh: bool = False  # needs a process that has carried no other load
+    fresh: bool = False  # It needs a process that has carried no other load.
 
 
 def cases(quick: bool) -> list[Case]:
+    """Returns every case, in the report's order. With `quick`, they are too small to give useful figures."""
     streams, seconds = (20, 0.64) if quick else (200, 3.2)
     long, rounds = (5000, 3) if quick else (100_000, 12)
     crowds = (200,) if quick else (min(2000, most_streams()), min(10_000, most_streams()))
     turns = 9 if quick else 99
     huge = 50_000 if quick else 1_000_000
     sizes = {"prompt tokens": huge // 10, "messages": 2 * turns + 2, "reply tokens": long // 10}
-    paced = partial(measures.paced, streams=streams, seconds=seconds)
-    bursts = partial(paced, burst=32, seconds=seconds * (1 if quick else 4))  # or a stream would have only five writes
+    paced = partial(measures.paced, streams=streams, seconds=seconds, ramp=0.1 if quick else 0.64)
+    # Bursts are timed for four times as long, since a stream would otherwise have only five writes in that time.
+    bursts = partial(paced, burst=32, seconds=seconds * (1 if quick else 4), ramp=0.64)
+    # A quick run gives each of the slowest scenarios only one dialect.
+    first, second = (("vllm",), ("sglang",)) if quick else (_DIALECTS, _DIALECTS)
     return [
         Case("paced", "Streams of 50 tokens/s", paced),
-        Case("burst", "The same, 32 events at a time", bursts, tuple(COMMANDS)),
-        Case("redis", "Without Redis", paced, ("thinkproxy",), fresh=True),
-        Case("redis", "With Redis and a session id", partial(paced, sessions=True), ("thinkproxy",), redis=True),
+        Case("burst", "The same, 32 events at a time", bursts, tuple(COMMANDS), second),
+        Case("redis", "Without Redis", paced, ("thinkproxy",), first, fresh=True),
+        Case("redis", "With Redis and a session id", partial(paced, sessions=True), ("thinkproxy",), first, redis=True),
         *(
             Case(
                 "long",
@@ -83,6 +88,7 @@ def cases(quick: bool) -> list[Case]:
             f"Other streams while a prompt of {huge:,} tokens arrives",
             partial(measures.huge_prompt, tokens=huge),
             (DIRECT, *_FAST),
+            first,
         ),
         *(
             Case(

@@ -1,4 +1,4 @@
-"""A bounded soak of one proxy process: `python -m bench.soak`."""
+"""Looks for leaks by keeping one proxy process under a mixed load for a set time: `python -m bench.soak`."""
 
 import asyncio
 import random
@@ -13,25 +13,29 @@ import click
 import uvloop
 
 from bench import process
-from bench.client import chat, connect, control, get
-from bench.gateways import Target, gateway, paced_engine
-from bench.plan import Plan
+from bench.gateways.commands import THINKPROXY, Gateway
+from bench.gateways.start import Target, paced_engine, started
+from bench.load.client import chat, connect, control, get
+from bench.load.plan import Plan
 from bench.process import Failed
 
 _CLIENTS = 32
-_SLACK = {"RSS, MiB": 8, "sockets": 0, "tasks": 0}  # the allocator keeps some of what a peak needed
+# Memory may grow a little, because the allocator keeps some of what a peak needed.
+_ALLOWED_GROWTH = {"RSS, MiB": 8, "sockets": 0, "tasks": 0}
 
 
 async def streamed(target: Target, plan: Plan) -> None:
+    """Reads a streamed reply to its end."""
     target.verify(await target.ask(plan))
 
 
 async def whole(target: Target, plan: Plan) -> None:
+    """Reads a reply that is not streamed."""
     target.verify(await target.ask(plan, chat(plan.body(stream=False))))
 
 
 async def leaving(target: Target, plan: Plan) -> None:
-    """In the middle of its upload, or of a reply that the engine would never end."""
+    """Disconnects in the middle of the upload, or during a reply that the engine would never end."""
     request = chat(replace(plan, hold=32).body(stream=random.random() < 0.7))
     async with connect(target.port) as connection:
         connection.send(request[: len(request) // 2] if random.random() < 0.2 else request)
@@ -51,6 +55,7 @@ async def slow(target: Target, plan: Plan) -> None:
 
 
 async def cut(target: Target, plan: Plan) -> None:
+    """Has the engine drop its connection during a reply, and checks that the client gets an error."""
     plan = replace(plan, cut=32)
     recording = await target.ask(plan, chat(plan.body(stream=random.random() < 0.7)))
     if not (recording.complete and b'"error"' in recording.response.body()):
@@ -58,12 +63,13 @@ async def cut(target: Target, plan: Plan) -> None:
 
 
 async def _load(target: Target, seconds: float, counts: Counter[str]) -> None:
+    """Runs the clients for that long, and counts their requests by kind. One client is always a slow reader."""
     end = time.monotonic() + seconds
 
     async def work(*kinds: Callable[[Target, Plan], Awaitable[None]]) -> None:
         while time.monotonic() < end:
             kind = random.choice(kinds)
-            # Few different requests, so that what the proxy remembers on purpose does not grow.
+            # There are few different requests, so that what the proxy remembers on purpose does not grow.
             await asyncio.wait_for(kind(target, Plan(128, rate=1000, burst=4, seed=random.randrange(8))), 60)
             counts[kind.__name__] += 1
 
@@ -71,7 +77,11 @@ async def _load(target: Target, seconds: float, counts: Counter[str]) -> None:
 
 
 async def _at_rest(target: Target) -> dict[str, float]:
-    """The least of a few readings, since a health check may be under way. Pooled connections are closed first."""
+    """Returns the idle proxy's memory, sockets and tasks, after closing its pooled connections to the engine.
+
+    Each is the least of a few readings, since a health check may be under way.
+    """
+    assert target.process
     readings = []
     for _ in range(5):
         await control(target.engine.port, "close-idle")
@@ -84,7 +94,7 @@ async def _at_rest(target: Target) -> dict[str, float]:
 
 
 async def soak(target: Target, seconds: float) -> list[str]:
-    """Gives what went wrong. The first third of the time only warms the process."""
+    """Runs the soak, prints its readings, and returns its faults. The first third of the time is a warm-up."""
     counts: Counter[str] = Counter()
     await _load(target, seconds / 3, counts)
     before = await _at_rest(target)
@@ -95,7 +105,7 @@ async def soak(target: Target, seconds: float) -> list[str]:
     print("\n| At rest | Warm | At the end |\n|---|--:|--:|")
     for name in before:
         print(f"| {name} | {before[name]} | {after[name]} |")
-    grown = [f"{name} grew" for name in before if after[name] > before[name] + _SLACK[name]]
+    grown = [f"{name} grew" for name in before if after[name] > before[name] + _ALLOWED_GROWTH[name]]
     return grown if "tasks" in before else [*grown, "/metrics has no thinkproxy_tasks"]
 
 
@@ -106,7 +116,7 @@ def main(seconds: int, dialect: str) -> None:
     """Fails if a reply is wrong, or if the proxy's memory, sockets or tasks grow."""
     process.prepare()
     try:
-        with paced_engine(dialect, "think") as engine, gateway("thinkproxy", engine) as target:
+        with paced_engine(dialect, "think") as engine, started(Gateway(THINKPROXY, THINKPROXY), engine) as target:
             faults = uvloop.run(soak(target, seconds))
     except (Failed, OSError) as error:
         faults = [str(error) or type(error).__name__]

@@ -1,4 +1,7 @@
-"""The load client. While the clock runs, it only keeps the bytes and when they came."""
+"""Sends requests and records their replies.
+
+During a measurement it only keeps the bytes and the times at which they came. `verify` parses them afterwards.
+"""
 
 import asyncio
 import contextlib
@@ -6,45 +9,51 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import orjson
 
-from bench import wire
-from bench.plan import Json, Plan
+from bench.load import http1
+from bench.load.plan import Json, Plan
 
-KEY = f"sk-{secrets.token_hex(24)}"  # LiteLLM needs one. Every gateway is sent it, so that all get the same bytes
+# LiteLLM needs a key. Every gateway is sent it, so that all get the same bytes.
+KEY = f"sk-{secrets.token_hex(24)}"
 _CHAT = (
     b"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
     b"authorization: Bearer %s\r\n%scontent-length: %d\r\n\r\n%s"
 )
+_NO_PLAN = Plan(0)  # This stands in for the plan of a request whose reply is not verified.
 
 
 def chat(body: Json, session: str = "") -> bytes:
+    """Returns the bytes of an HTTP request to the chat route, with a session id if one is given."""
     data = orjson.dumps(body)
     return _CHAT % (KEY.encode(), f"x-session-id: {session}\r\n".encode() if session else b"", len(data), data)
 
 
 @dataclass(slots=True)
 class Recording:
-    plan: Plan | None
+    """The bytes of one reply, and the times at which they came."""
+
+    plan: Plan
     began: float
     done: asyncio.Future["Recording"]
-    response: wire.Message = field(default_factory=wire.Message)
-    times: list[float] = field(default_factory=list)  # of each read
-    sizes: list[int] = field(default_factory=list)  # of all the data, after each read
+    response: http1.Message = field(default_factory=http1.Message)
+    times: list[float] = field(default_factory=list)  # This holds the time of each read.
+    sizes: list[int] = field(default_factory=list)  # This holds the bytes received so far, after each read.
     complete: bool = False
 
 
 class Client(asyncio.Protocol):
-    """One connection, kept alive."""
+    """One connection, which is kept alive and carries one request at a time."""
 
     _recording: Recording | None = None
 
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        self.transport = transport
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
 
-    def send(self, request: bytes, plan: Plan | None = None) -> asyncio.Future[Recording]:
+    def send(self, request: bytes, plan: Plan = _NO_PLAN) -> asyncio.Future[Recording]:
+        """Sends a request. The future gets its recording when the reply ends or the connection is lost."""
         if self.transport.is_closing():
             raise ConnectionError("the server closed the connection")
         self._recording = Recording(plan, time.monotonic(), asyncio.get_running_loop().create_future())
@@ -78,9 +87,11 @@ async def connect(port: int) -> AsyncIterator[Client]:
 
 
 async def get(port: int, path: str) -> bytes:
+    """Returns the body of the reply to a GET request."""
     async with connect(port) as client:
         return (await client.send(f"GET {path} HTTP/1.1\r\nhost: 127.0.0.1\r\n\r\n".encode())).response.body()
 
 
 async def control(engine: int, command: str) -> Any:
+    """Sends a command to the paced engine at that port, and returns its result. See `Engine.control`."""
     return orjson.loads(await get(engine, f"/bench/{command}"))

@@ -1,4 +1,4 @@
-"""Reads recordings after a run: whether each reply was right, and when each of its tokens came."""
+"""Reads recordings after a measurement, to check each reply and to find when each of its tokens came."""
 
 import bisect
 from collections.abc import Iterator
@@ -6,24 +6,30 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from bench.client import Recording
-from bench.plan import Json
+from bench.load.client import Recording
+from bench.load.plan import Json
 from bench.process import Failed
 
 
 @dataclass(slots=True)
 class Reply:
+    """What a client received in one reply."""
+
     thinking: str = ""
     content: str = ""
     call_id: str = ""
     arguments: str = ""
     finish: str | None = None
     usage: Json = field(default_factory=dict)
-    arrivals: dict[int, float] = field(default_factory=dict)  # by token, for the words of thinking and answer
+    # This maps a token's position to the time at which it came. Markers are left out.
+    arrivals: dict[int, float] = field(default_factory=dict)
 
 
 def verify(recording: Recording, format: str, splits: bool) -> Reply:
-    """A gateway that splits must give the exact split and count. Any other must give the text."""
+    """Returns the recorded reply, or raises `Failed` if it is not the one that its plan asked for.
+
+    A gateway that splits must give the exact thinking, answer and count. Any other must give the whole text.
+    """
     plan, reply = recording.plan, Reply()
     script = plan.script(format)
     thinking, content, times, lengths = [], [], [], [0]
@@ -55,11 +61,12 @@ def verify(recording: Recording, format: str, splits: bool) -> Reply:
     if not plan.call:
         _expect("completion_tokens", reply.usage.get("completion_tokens"), plan.tokens)
 
+    # A token has arrived once the text received is as long as the script up to that token.
     token = length = 0
     for pieces, words in (
         (script.opening, False),
         (script.thinking, True),
-        (script.turn, False),
+        (script.between, False),
         (script.answer, True),
     ):
         for piece in pieces:
@@ -72,7 +79,10 @@ def verify(recording: Recording, format: str, splits: bool) -> Reply:
 
 
 def _length(text: str) -> int:
-    """Without newlines: a splitter must hold those until it has seen whether a marker follows."""
+    """Counts the characters other than newlines.
+
+    A splitter must hold newlines back until it has seen whether a marker follows, so they cannot be timed.
+    """
     return len(text) - text.count("\n")
 
 
@@ -82,7 +92,7 @@ def _expect(what: str, got: object, wanted: object) -> None:
 
 
 def _chunks(recording: Recording) -> Iterator[tuple[float, Json]]:
-    """Each event, with the time of the read that completed it."""
+    """Yields each chunk, with the time of the read that completed it. A whole reply counts as one chunk."""
     response = recording.response
     if not recording.complete:
         raise Failed(f"closed the connection after {len(response.data)} bytes")

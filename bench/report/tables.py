@@ -1,20 +1,9 @@
-"""The results as Markdown, and as JSON with what they were measured on."""
+"""Writes the results as Markdown tables."""
 
 import itertools
-import os
-import platform
-import re
-import subprocess
-import time
-from dataclasses import asdict
-from importlib.metadata import version
-from pathlib import Path
 
-from bench import install
-from bench.gateways import DIRECT
+from bench.gateways.commands import DIRECT
 from bench.measures import Figures
-from bench.plan import Json
-from bench.process import GATEWAY_CORE, LOAD_CORE, ROOT
 from bench.run import Result
 
 _COLUMNS = {
@@ -44,7 +33,7 @@ _COLUMNS = {
 
 
 def figures(result: Result, results: list[Result]) -> Figures:
-    """With each percentile of latency also less that of the direct run."""
+    """Returns a result's figures, with an `added_` figure for each percentile: its own less the direct run's."""
     own, key = result.figures, (result.title, result.dialect, DIRECT)
     direct = next((each.figures for each in results if (each.title, each.dialect, each.gateway) == key), {})
     if result.gateway == DIRECT:
@@ -53,9 +42,11 @@ def figures(result: Result, results: list[Result]) -> Figures:
 
 
 def markdown(results: list[Result]) -> str:
-    lines = []
+    """Returns one table for each case, followed by the reasons for any failures."""
+    lines: list[str] = []
     for title, group in itertools.groupby(results, lambda result: result.title):
-        # The direct run is already taken off the latencies. A worst pause cannot be subtracted, so there it has a row.
+        # The direct run is already subtracted from the latencies, so it has no row of its own. The exceptions are
+        # a failure, and the worst pause, which cannot be subtracted.
         rows = [(r, figures(r, results)) for r in group if r.gateway != DIRECT or r.failure or "pause_ms" in r.figures]
         names = [name for name in _COLUMNS if any(name in found for _, found in rows)]
         table = [["Gateway", "Engine", *(_COLUMNS[name] for name in names)], ["---", "---", *["--:"] * len(names)]]
@@ -69,40 +60,5 @@ def markdown(results: list[Result]) -> str:
 
 
 def _number(value: float) -> str:
+    """Formats a figure with two decimals below 10, one below 100, and none from there on or if it is whole."""
     return f"{value:,.{0 if abs(value) >= 100 or value % 1 == 0 else 1 if abs(value) >= 10 else 2}f}"
-
-
-def record(results: list[Result], options: Json) -> Json:
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return {
-        "date": time.strftime("%Y-%m-%d"),
-        "options": options,
-        "hardware": {
-            "cpu": cpu[1] if cpu else platform.machine(),
-            "cores": os.cpu_count(),
-            "cores_used": sorted({LOAD_CORE, GATEWAY_CORE}),
-            "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, 1),
-            "system": platform.platform(),
-        },
-        "versions": _versions(results),
-        "results": [asdict(result) | {"figures": figures(result, results)} for result in results],
-    }
-
-
-def _versions(results: list[Result]) -> dict[str, str]:
-    ran = {result.gateway for result in results if result.rounds}
-    found = {"python": platform.python_version(), "commit": _output("git", "describe", "--always", "--dirty")}
-    found |= {name: version(name) for name in ("thinkproxy", "aiohttp", "uvloop", "orjson")}
-    found |= {name: pin.partition("==")[2] for name, pin in install.FROM_PYPI.items() if name in ran}
-    if "nginx" in ran:
-        found["nginx"] = _output(install.program("nginx"), "-v").rpartition("/")[2]
-    if any(result.scenario == "redis" for result in results):
-        found["redis"] = _output(install.redis_server(), "--version").partition(" sha=")[0]
-    return found
-
-
-def _output(*command: str | Path) -> str:
-    try:
-        return subprocess.check_output(command, cwd=ROOT, stderr=subprocess.STDOUT, text=True).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown"

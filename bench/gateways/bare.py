@@ -1,6 +1,6 @@
-"""The proxy's transport and nothing else: `python -m bench.bare ENGINE_URL PORT`.
+"""Runs the proxy's transport and nothing else: `python -m bench.gateways.bare ENGINE_URL PORT`.
 
-It relays bytes unread, so it shows how much of the proxy's cost no tuning of the parser can remove.
+It relays bytes without reading them, so it shows the part of the proxy's cost that a faster parser cannot remove.
 """
 
 import asyncio
@@ -17,11 +17,12 @@ from proxy.transport.engine import EngineStream
 
 async def serve(engine: str, port: str) -> None:
     async def relay(request: web.Request) -> web.StreamResponse:
-        spout = ClientStream(request)
-        with EngineStream(await client.generate(request.path, await request.read(), {}), spout.send) as tap:
-            while await tap.run(client.silence):
-                await spout.drain()
-        return spout.response
+        outgoing = ClientStream(request)
+        reply = await client.generate(request.path, await request.read(), {})
+        with EngineStream(reply, outgoing.send) as incoming:
+            while await incoming.run(client.silence):
+                await outgoing.drain()
+        return outgoing.response
 
     app = web.Application(client_max_size=64 << 20)
     app.router.add_post("/v1/chat/completions", relay)

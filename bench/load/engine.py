@@ -1,6 +1,7 @@
-"""The paced engine: `python -m bench.engine DIALECT FORMAT PORT`.
+"""Runs the paced engine: `python -m bench.load.engine DIALECT FORMAT PORT`.
 
-It plays back rendered replies. Whatever has no plan, such as a probe or a health check, goes to the scripted engine.
+It plays back rendered replies at the pace that each request's plan asks for. A request with no plan, such as a probe or
+a health check, is passed on to the tests' scripted engine.
 """
 
 import asyncio
@@ -9,13 +10,14 @@ import itertools
 import sys
 import time
 from dataclasses import dataclass, field
+from typing import cast
 
 import aiohttp
 import orjson
 import uvloop
 
-from bench import render, wire
-from bench.plan import Json, Plan
+from bench.load import http1, render
+from bench.load.plan import Json, Plan
 
 _STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\ntransfer-encoding: chunked\r\n\r\n"
 _WHOLE = b"HTTP/1.1 %d -\r\ncontent-type: %s\r\ncontent-length: %d\r\n\r\n%s"
@@ -24,6 +26,8 @@ _serial = itertools.count()
 
 @dataclass
 class Engine:
+    """The state that all of the engine's connections share."""
+
     dialect: str
     format: str
     scripted: aiohttp.ClientSession
@@ -32,6 +36,12 @@ class Engine:
     idle: set[asyncio.Transport] = field(default_factory=set)
 
     def control(self, command: str) -> object:
+        """Carries out a command that the client sent to /bench/COMMAND, and returns its result.
+
+        `notes` returns the notes on tagged requests and forgets them. `held` counts the streams that wait at their
+        plan's `hold`, and `release` lets them go on, 5,000 a second. `close-idle` closes the connections that are
+        between requests.
+        """
         match command:
             case "notes":
                 notes, self.notes = self.notes, {}
@@ -49,12 +59,14 @@ class Engine:
 
 
 class Connection(asyncio.Protocol):
+    """One connection to the engine. It reads each request and chooses what answers it."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine, self.congested = engine, False
-        self._request = wire.Message()
+        self._request = http1.Message()
 
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        self.transport = transport
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, error: Exception | None) -> None:
         self.engine.idle.discard(self.transport)
@@ -70,7 +82,7 @@ class Connection(asyncio.Protocol):
         if not self._request.feed(data):
             return
         (method, path, _), raw = self._request.first_line(), self._request.body()
-        self._request = wire.Message()
+        self._request = http1.Message()
         if path.startswith("/bench/"):
             self._reply(200, "application/json", orjson.dumps(self.engine.control(path.removeprefix("/bench/"))))
         elif path == "/v1/chat/completions" and (plan := Plan.of(body := orjson.loads(raw))):
@@ -79,6 +91,7 @@ class Connection(asyncio.Protocol):
             self._task = asyncio.create_task(self._delegate(method, path, raw))
 
     async def _delegate(self, method: str, path: str, body: bytes) -> None:
+        """Passes a request on to the scripted engine, and sends its reply in one piece."""
         async with self.engine.scripted.request(method, path, data=body) as response:
             self._reply(response.status, response.content_type, await response.read())
 
@@ -89,6 +102,11 @@ class Connection(asyncio.Protocol):
 
 
 class Playback:
+    """Writes one rendered reply to a connection, at its plan's pace.
+
+    For a tagged plan it notes the time of each write, and the thinking that the request's earlier turns held.
+    """
+
     def __init__(self, connection: Connection, plan: Plan, body: Json) -> None:
         engine = connection.engine
         self._connection, self._plan = connection, plan
@@ -101,9 +119,10 @@ class Playback:
             turns = (message for message in body["messages"] if message["role"] == "assistant")
             thoughts = [turn.get("reasoning_content") or turn.get("reasoning") for turn in turns]
             engine.notes[plan.tag] = {"sent": self._sent, "thoughts": thoughts}
-        connection.transport.write(_STREAM + self._reply.greeting.replace(self._reply.id, self._id, 1))
+        connection.transport.write(_STREAM + self._reply.first_chunk.replace(self._reply.id, self._id, 1))
 
     def start(self, delay: float = 0) -> None:
+        """Schedules the next write after a delay, and paces the later ones from that time."""
         self._due = time.monotonic() + delay
         self._wait()
 
@@ -111,6 +130,7 @@ class Playback:
         self._loop.call_later(max(self._due - time.monotonic(), 0), self._write)
 
     def _write(self) -> None:
+        """Writes the next burst of tokens, and then ends, cuts, holds or goes on, as the plan says."""
         connection, plan, steps = self._connection, self._plan, self._reply.steps
         if connection.transport.is_closing():
             return
@@ -135,7 +155,7 @@ class Playback:
 async def serve(dialect: str, format: str, port: str) -> None:
     async with render.scripted(dialect, format) as scripted, aiohttp.ClientSession(scripted.url) as session:
         engine = Engine(dialect, format, session)
-        gc.freeze()  # keeps collections too short to show as latency
+        gc.freeze()  # This keeps garbage collections too short to show as latency.
         await asyncio.get_running_loop().create_server(lambda: Connection(engine), "127.0.0.1", int(port), backlog=4096)
         await asyncio.Event().wait()
 

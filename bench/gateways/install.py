@@ -1,4 +1,4 @@
-"""Installs the other programs into a cache, each once, at a pinned version."""
+"""Installs the other gateways and Redis into a cache, each once and at a pinned version."""
 
 import shutil
 import subprocess
@@ -13,7 +13,10 @@ FROM_CONDA = {"nginx": "nginx==1.31.1", "redis-server": "redis-server==8.8.0"}
 
 
 def program(name: str) -> Path:
-    """The pinned build. Without micromamba, a native program is the system's own."""
+    """Returns the path of a program's pinned build, and installs that build if it is missing.
+
+    Without micromamba, the system's own nginx or Redis is used instead.
+    """
     pin = (FROM_PYPI | FROM_CONDA)[name]
     folder = CACHE / name
     stamp = folder / ".pin"
@@ -36,12 +39,13 @@ def program(name: str) -> Path:
 
 
 def redis_server() -> Path:
-    found = shutil.which("redis-server") or shutil.which("redis-server", path=CACHE.parent / "tools/bin")
+    """Returns the Redis that is on the path or that scripts/setup installed. Failing both, it installs one."""
+    found = shutil.which("redis-server") or shutil.which("redis-server", path=CACHE.parent / "redis/bin")
     return Path(found) if found else program("redis-server")
 
 
 def _run(*command: str | Path) -> None:
-    # Away from the project, whose own uv settings must not apply.
+    """Runs an installer. It runs in the cache, so that the project's own uv settings do not apply."""
     done = subprocess.run(command, cwd=CACHE, capture_output=True, text=True)
     if done.returncode:
         raise Failed(f"could not be installed: {done.stderr.strip()[-300:]}")

@@ -1,19 +1,24 @@
-"""Renders each reply once, with the tests' scripted engine, which is checked against recordings of the real ones."""
+"""Renders each reply once, as the bytes that an engine would send.
+
+It uses the tests' scripted engine, which is checked against recordings of the real engines.
+"""
 
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import orjson
 
-from bench import text, wire
-from bench.plan import MODEL, TOOL, Json, Plan
+from bench.load import http1, text
+from bench.load.plan import MODEL, TOOL, Json, Plan
 from tests.support.scripted import Engine, Model, Tokenizer, harmony
 from tests.support.scripted.sglang import Sglang
 from tests.support.scripted.vllm import Vllm
 
-_FIRST_ID = 100_000  # past the scripted tokenizer's own
+_FIRST_ID = 100_000  # The benchmark's words get ids above the scripted tokenizer's own.
 _IDS = {piece: _FIRST_ID + n for n, piece in enumerate(text.VOCABULARY)}
+# These fields of a request change the layout of its reply.
 _OPTIONS = (
     "stream_options", "skip_special_tokens", "separate_reasoning",
     "return_token_ids", "return_input_ids_in_sglext", "return_output_ids_in_sglext",
@@ -21,13 +26,17 @@ _OPTIONS = (
 
 
 class _Tokenizer(Tokenizer):
+    """The scripted tokenizer, which can also decode the ids of the benchmark's words."""
+
     def piece(self, token: int, skip_special: bool = False) -> bytes:
         if 0 <= token - _FIRST_ID < len(text.VOCABULARY):
             return text.VOCABULARY[token - _FIRST_ID].encode()
-        return super().piece(token, skip_special)
+        piece: bytes = super().piece(token, skip_special)
+        return piece
 
 
 def scripted(dialect: str, format: str, tools: bool = False) -> Engine:
+    """Returns a scripted engine, not yet started, whose model thinks in that format."""
     if format == "harmony":
         tokenizer = _Tokenizer(added=(), special=harmony.MARKERS)
         model = Model(harmony.TEMPLATE, tokenizer, eos="<|return|>", reply=harmony.harmony_model().reply)
@@ -38,14 +47,15 @@ def scripted(dialect: str, format: str, tools: bool = False) -> Engine:
 
 @dataclass(frozen=True, slots=True)
 class Rendered:
-    """As HTTP chunks, one for each event."""
+    """A streamed reply, in which each SSE event is framed as one HTTP chunk."""
 
-    greeting: bytes
-    steps: list[bytes]  # one for each token; the last has the closing events too
-    id: bytes  # the end of the reply's id, for each stream to replace with its own
+    first_chunk: bytes  # This chunk gives the role, and comes before any token.
+    steps: list[bytes]  # There is one for each token. The last one also holds the end of the stream.
+    id: bytes  # Each stream replaces this ending of the reply's id with its own.
 
 
 def render(dialect: str, format: str, plan: Plan, body: Json) -> Rendered:
+    """Returns the reply to a request. Requests that differ only in their pace or their tag share one rendering."""
     options = orjson.dumps({name: body[name] for name in _OPTIONS if body.get(name) is not None})
     return _render(dialect, format, Plan(plan.tokens, prompt=plan.prompt, seed=plan.seed, call=plan.call), options)
 
@@ -54,30 +64,32 @@ def render(dialect: str, format: str, plan: Plan, body: Json) -> Rendered:
 def _render(dialect: str, format: str, plan: Plan, options: bytes) -> Rendered:
     engine = scripted(dialect, format, tools=plan.call)
     body = {"model": MODEL, "stream": True, **orjson.loads(options), "tools": [TOOL] if plan.call else None}
-    exchange = {"vllm": Vllm, "sglang": Sglang}[dialect](engine, body)
+    exchange: Any = {"vllm": Vllm, "sglang": Sglang}[dialect](engine, body)
     exchange.read_prompt = lambda: _prompt_ids(engine.model, plan.prompt)
-    engine.model.generate = lambda *_: _output_ids(engine.model, plan.script(format))
+    engine.model.generate = lambda *_: _output_ids(engine.model, plan.script(format))  # type: ignore[method-assign]
     exchange.begin({})
 
     (generation,), steps = exchange.generations, []
     while not generation.finish:
         generation.advance()
-        steps.append([_event(chunk) for chunk in exchange.chunks(generation, generation.step())])
-    greeting = steps[0].pop(0)
-    steps[-1] += *map(_event, exchange.closing()), wire.chunk(b"data: [DONE]\n\n"), wire.LAST_CHUNK
-    return Rendered(greeting, [b"".join(step) for step in steps], exchange.id[-16:].encode())
+        steps.append([_sse_event(chunk) for chunk in exchange.chunks(generation, generation.step())])
+    first_chunk = steps[0].pop(0)
+    steps[-1] += *map(_sse_event, exchange.closing()), http1.chunk(b"data: [DONE]\n\n"), http1.LAST_CHUNK
+    return Rendered(first_chunk, [b"".join(step) for step in steps], exchange.id[-16:].encode())
 
 
-def _event(chunk: Json) -> bytes:
-    return wire.chunk(b"data: %s\n\n" % orjson.dumps(chunk))
+def _sse_event(chunk: Json) -> bytes:
+    return http1.chunk(b"data: %s\n\n" % orjson.dumps(chunk))
 
 
 def _prompt_ids(model: Model, tokens: int) -> list[int]:
+    """Returns the ids of a prompt of that many tokens: the model's template around one message of prose."""
     before, after = map(model.tokenizer.script, model.render([{"role": "user", "content": "@"}]).split("@"))
-    return before + [_IDS[word] for word in text.words(tokens - len(before) - len(after), 0)] + after
+    return [*before, *(_IDS[word] for word in text.words(tokens - len(before) - len(after), 0)), *after]
 
 
 def _output_ids(model: Model, script: text.Script) -> Iterator[int]:
+    """Yields the ids that the model generates for a script, including the one that ends its turn."""
     for piece in script.pieces:
         yield from [_IDS[piece]] if piece in _IDS else model.tokenizer.script(piece)
     if script.arguments:

@@ -1,11 +1,14 @@
-"""How a request tells the engine what to do: in its last message, which every gateway passes on."""
+"""Lets a request tell the engine what to reply, and how fast.
+
+The plan travels in the request's last message, because every gateway passes that on.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Self
 
 import orjson
 
-from bench import text
+from bench.load import text
 
 Json = dict[str, Any]
 MODEL = "bench"
@@ -15,23 +18,28 @@ _MARK = "#plan "
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    tokens: int
-    rate: float = 1e9  # tokens a second
-    burst: int = 1  # tokens a write
-    prompt: int = 1000  # tokens
-    seed: int = 0
-    call: bool = False  # ends in a tool call
-    hold: int = 0  # waits after this many tokens, until it is released
-    cut: int = 0  # drops the connection after this many tokens
-    tag: str = ""  # the engine keeps notes on a request under this name
+    """What the engine is to do with one request."""
+
+    tokens: int  # The reply has this many tokens.
+    rate: float = 1e9  # The engine writes this many tokens a second.
+    burst: int = 1  # Each write holds this many tokens.
+    prompt: int = 1000  # The prompt has this many tokens.
+    seed: int = 0  # This chooses the words of the prompt and of the reply.
+    call: bool = False  # The reply ends in a tool call.
+    hold: int = 0  # After this many tokens, the engine waits until it is told to release the stream.
+    cut: int = 0  # After this many tokens, the engine drops the connection.
+    tag: str = ""  # The engine keeps notes on the request under this name.
 
     def script(self, format: str) -> text.Script:
+        """Returns what the model says in this plan's reply."""
         return text.script(format, self.tokens, self.seed, self.call)
 
     def content(self, tokens: int | None = None) -> str:
+        """Returns the text of a message: the plan on its first line, and then `tokens` or `prompt` tokens of prose."""
         return f"{_MARK}{orjson.dumps(self).decode()}\n{text.prose(tokens or self.prompt, self.seed)}"
 
     def body(self, messages: list[Json] | None = None, stream: bool = True) -> Json:
+        """Returns a chat request. By default its one message holds this plan."""
         body: Json = {"model": MODEL, "messages": messages or [{"role": "user", "content": self.content()}]}
         if stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -39,6 +47,7 @@ class Plan:
 
     @classmethod
     def of(cls, body: Json) -> Self | None:
+        """Returns the plan in a request's last message, or None if there is none."""
         content = body["messages"][-1].get("content")
         if not (isinstance(content, str) and content.startswith(_MARK)):
             return None

@@ -1,8 +1,8 @@
-"""CPU per chunk as an SVG bar chart, with a panel for each pace."""
+"""Draws CPU per chunk as an SVG bar chart."""
 
 import statistics
 
-from bench.gateways import DIRECT
+from bench.gateways.commands import DIRECT
 from bench.run import Result
 
 _WIDTH, _LEFT, _SPAN, _ROW = 720, 170, 440, 20
@@ -10,6 +10,7 @@ _ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 def svg(results: list[Result]) -> str:
+    """Returns the chart, with one panel for single chunks and one for bursts."""
     shapes, y = (
         [_text(16, 28, "CPU per chunk, in microseconds (less is better)", 'font-size="16" font-weight="600"')],
         36,
@@ -18,7 +19,7 @@ def svg(results: list[Result]) -> str:
         rows = [result for result in results if result.scenario == scenario and result.gateway != DIRECT]
         if not (costs := [result.figures["cpu_us"] for result in rows if result.figures]):
             continue
-        # One far slower gateway would flatten the rest, so its bar is drawn broken.
+        # One far slower gateway would flatten the rest, so its bar is cut short and drawn with a gap.
         full = max(cost for cost in costs if cost <= 8 * statistics.median_low(costs))
         shapes.append(_text(16, y := y + 26, rows[0].title, 'font-weight="600"'))
         for name in dict.fromkeys(result.gateway for result in rows):
@@ -33,6 +34,7 @@ def svg(results: list[Result]) -> str:
 
 
 def _bar(result: Result, y: int, full: float) -> list[str]:
+    """Returns the shapes of one bar and its labels. A cost of `full` fills the chart's width."""
     label = _text(_LEFT - 8, y, _ENGINES[result.dialect], 'text-anchor="end" font-size="11" fill="#616e7c"')
     if not result.figures:
         return [label, _text(_LEFT, y, "failed")]

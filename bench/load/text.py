@@ -1,4 +1,4 @@
-"""What the model says. The engine and the client each make it from the same seed."""
+"""Makes the text of prompts and replies. The engine and the client each make it from the same seed."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ _COMMON = (
 )
 _SYLLABLES = ("re", "con", "ta", "li", "ver", "mo", "sin", "da", "pel", "or", "ti", "gra", "nu", "es", "ble")
 _WORDS = [f" {word}" for word in (*_COMMON.split(), *map("".join, itertools.product(_SYLLABLES, repeat=3)))]
-# Each kind of token, with its share of the text. Within a kind, frequency falls with rank.
+# These are the kinds of token, each with its share of the text. Within a kind, later tokens are rarer.
 _KINDS = (
     (0.79, _WORDS),
     (0.13, [",", ".", " ", "1", "2", "0", " =", " (", ")", ":", " -", "'s", " <", " >", " {", "}"]),
@@ -23,12 +23,14 @@ VOCABULARY = [piece for _, pieces in _KINDS for piece in pieces]
 
 
 def _weights(share: float, count: int) -> list[float]:
+    """Divides a share among that many tokens by Zipf's law: a token's weight is inverse to its rank."""
     total = sum(1 / rank for rank in range(1, count + 1))
     return [share / rank / total for rank in range(1, count + 1)]
 
 
 _CUMULATIVE = list(itertools.accumulate(w for share, pieces in _KINDS for w in _weights(share, len(pieces))))
-# The tokens before the thinking and between it and the answer, and how many of them count as thinking.
+# For each format, this gives the tokens before the thinking, the tokens between the thinking and the answer,
+# and how many of all those count as reasoning tokens.
 _FRAMES = {
     "think": (["<think>", "\n"], ["\n", "</think>", "\n\n"], 2),
     "harmony": (
@@ -40,35 +42,42 @@ _FRAMES = {
 
 
 def words(count: int, seed: int) -> list[str]:
-    """They begin and end with a plain word, so that none of their newlines touches a marker."""
+    """Returns that many random tokens. The first and the last are plain words, so no newline touches a marker."""
     middle = random.Random(seed).choices(VOCABULARY, cum_weights=_CUMULATIVE, k=max(count - 2, 0))
     return [" so", *middle, " again"][:count]
 
 
 @functools.cache
 def prose(tokens: int, seed: int = 0) -> str:
+    """Returns that many tokens of text for a prompt."""
     return "".join(words(tokens, -1 - seed))
 
 
 @dataclass(frozen=True)
 class Script:
+    """What the model says in one reply, token by token."""
+
     opening: list[str]
     thinking: list[str]
-    turn: list[str]
+    between: list[str]  # These tokens end the thinking and begin the answer.
     answer: list[str]
     reasoning_tokens: int
-    arguments: str  # of the tool call that takes the answer's place, if one does
+    arguments: str  # If a tool call takes the answer's place, these are its arguments.
 
     @property
     def pieces(self) -> list[str]:
-        return self.opening + self.thinking + self.turn + self.answer
+        return self.opening + self.thinking + self.between + self.answer
 
 
 @functools.cache
 def script(format: str, tokens: int, seed: int, call: bool) -> Script:
-    """A reply of that many tokens, markers and the end of the turn included. Four fifths of the rest is thinking."""
-    opening, turn, padding = _FRAMES[format]
-    free = tokens - len(opening) - len(turn) - 1
+    """Returns a reply of that many tokens, counting its markers and the token that ends the turn.
+
+    Four fifths of the other tokens are thinking. A reply with a tool call has that call in place of the last fifth.
+    """
+    opening, between, padding = _FRAMES[format]
+    free = tokens - len(opening) - len(between) - 1
     thinking = words(free * 4 // 5, 2 * seed)
     answer = [] if call else words(free - len(thinking), 2 * seed + 1)
-    return Script(opening, thinking, turn, answer, len(thinking) + padding, f'{{"page": {seed}}}' if call else "")
+    arguments = f'{{"page": {seed}}}' if call else ""
+    return Script(opening, thinking, between, answer, len(thinking) + padding, arguments)

@@ -1,0 +1,1 @@
+"""Installs and starts the gateways that are measured."""

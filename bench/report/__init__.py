@@ -1,0 +1,1 @@
+"""Writes the results as Markdown tables, as JSON and as a chart."""
