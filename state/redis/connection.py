@@ -90,12 +90,19 @@ class Connection:
 
     async def _mend(self, broken: Client) -> None:
         await _discard(broken)
+        logged = False
         while self._client is None:
             await asyncio.sleep(_RETRY_SECONDS)
             if self._closed:
                 return
-            with contextlib.suppress(*_FAILURES):
+            try:
                 self._client = await self._connect()
+            except _FAILURES:
+                pass
+            except Exception as error:  # if this task ended, the outage would never end
+                if not logged:
+                    log.error("internal_error", error_type=type(error).__name__)
+                logged = True
         log.info("redis_recovered")
 
     async def _connect(self) -> Client:
@@ -155,6 +162,6 @@ def _once_more() -> Retry:
 
 async def _discard(client: Client) -> None:
     if client is not None:
-        with contextlib.suppress(*_FAILURES):
+        with contextlib.suppress(Exception):
             async with asyncio.timeout(1):
                 await client.aclose()
