@@ -26,16 +26,20 @@ class LocalStreams:
 
     async def append(self, scope: str, name: str, owner: str, batch: Batch) -> Receipt:
         key = scope, "stream", name
-        stream = self._shelf.get(key) or (_Stream() if batch.request else None)
+        known = self._shelf.get(key)
+        stream = known or (_Stream() if batch.request else None)
         if stream is None or stream.status is Status.CANCELLED:
             return Receipt(Verdict.CANCELLED if stream else Verdict.GONE)
-        if batch.events:
+        if batch.number > len(stream.events):  # some earlier batch is missing
+            stream.status = Status.BROKEN
+            return Receipt(Verdict.GONE)
+        if batch.events and batch.number == len(stream.events):  # a batch that is sent again is stored once
             stream.events.append(batch.events)
             stream.last_event = batch.last_event
             stream.size += len(batch.events)
         stream.status = batch.status
         self._shelf.put(key, stream, stream.size, self._ttl)
-        if batch.request and batch.session:
+        if batch.session and not known:
             self._add_to_session(batch.session, key)
         return Receipt(Verdict.STORED if self._shelf.get(key) else Verdict.GONE, time.monotonic() - stream.read_at)
 
@@ -53,5 +57,7 @@ class LocalStreams:
         stream = self._shelf.get((scope, "stream", name))
         if stream is None or stream.status is Status.CANCELLED:
             return False
+        # Dropping it unties it from its session, so that the owner still learns of the cancellation after an erasure.
+        self._shelf.drop((scope, "stream", name))
         self._shelf.put((scope, "stream", name), _Stream(status=Status.CANCELLED), ENTRY_BYTES, self._ttl)
         return True
