@@ -31,7 +31,7 @@ class Miss(Enum):
 @dataclass(frozen=True, slots=True)
 class Limits:
     ttl: float = 86_400
-    scope_bytes: int = 256 << 20  # for each kind of record
+    scope_bytes: int = 64 << 20  # what one scope may store of each kind of record
     stream_ttl: float = 600
 
 

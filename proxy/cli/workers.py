@@ -36,7 +36,8 @@ def run(settings: Settings, load: Callable[[], Settings]) -> None:
     if not settings.redis:
         off = "remembered thinking, sessions and resumable streams"
         log.warning("state_disabled", reason=f"several workers need --redis for {off}")
-    with listener, _metrics_directory() as os.environ[metrics.DIRECTORY]:
+    with listener, _metrics_directory() as directory:
+        os.environ[metrics.DIRECTORY] = directory  # the workers inherit it
         _Supervisor(settings, load, listener).run()
 
 

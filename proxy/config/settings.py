@@ -82,7 +82,7 @@ def _header(name: str) -> str:
 Url = Annotated[str, AfterValidator(_url)]
 Key = Annotated[str, AfterValidator(_key)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Mebibytes = Seconds
+Mebibytes = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Tokens = Annotated[int, Field(ge=0)]
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 

@@ -60,9 +60,8 @@ async def _give_way(raw: bytes) -> None:
 async def _receive(http: web.Request, service: Service) -> bytes:
     settings, parts, size = service.settings, [], 0
     limit = settings.max_body_mb << 20
-    too_large = ApiError(413, "body_too_large", f"The request body is over {settings.max_body_mb} MiB (`max_body_mb`).")
     if (http.content_length or 0) > limit:
-        raise too_large
+        raise _too_large(settings)
     try:
         async with asyncio.timeout(settings.upload_timeout):
             while part := await http.content.readany():
@@ -70,7 +69,7 @@ async def _receive(http: web.Request, service: Service) -> bytes:
                 size += len(part)
                 service.arriving += len(part)
                 if size > limit:
-                    raise too_large
+                    raise _too_large(settings)
                 # Small requests still get through while large ones fill the allowance.
                 if service.arriving > UPLOADS * limit and size > limit >> 8:
                     message = f"Bodies of more than {UPLOADS} times `max_body_mb` are arriving at once. Try again."
@@ -83,6 +82,10 @@ async def _receive(http: web.Request, service: Service) -> bytes:
     finally:
         service.arriving -= size
     return b"".join(parts)
+
+
+def _too_large(settings: Settings) -> ApiError:
+    return ApiError(413, "body_too_large", f"The request body is over {settings.max_body_mb} MiB (`max_body_mb`).")
 
 
 def _too_deep(body: Json) -> bool:

@@ -52,7 +52,7 @@ class Connection:
         except _FAILURES as error:
             self._lost(error)
 
-    async def call(self, operation: Callable[[Client], Awaitable[T]]) -> T:
+    async def run(self, operation: Callable[[Client], Awaitable[T]]) -> T:
         if (client := self._client) is None:
             raise Unavailable
         try:

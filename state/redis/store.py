@@ -79,7 +79,7 @@ class RedisStore:
 
     async def run(self, scope: str, operation: str, arguments: dict[str, Any], *blobs: bytes) -> Any:
         prefix, encoded = f"thinkproxy:v{FORMAT}:{{{scope}}}:", orjson.dumps({**self._common, **arguments})
-        return await self._connection.call(lambda client: evaluate(client, prefix, operation, encoded, *blobs))
+        return await self._connection.run(lambda client: evaluate(client, prefix, operation, encoded, *blobs))
 
 
 def _record(**fields: object) -> str:

@@ -72,7 +72,7 @@ async def _detokenize(request: web.Request) -> web.Response:
 async def _chat(request: web.Request) -> web.StreamResponse:
     body = await request.json()
     if body.get("n") not in (None, 1) or body.get("kv_transfer_params"):
-        message = "The demo's engine replays one recorded reply from its start. This request needs a real engine."
+        message = "The demo's engine sends one recorded reply from its start. This request needs a real engine."
         return web.json_response({"error": {"message": message, "code": 400}}, status=400)
     prompt, tokens = _prompt(body), _REPLY[: body.get("max_completion_tokens") or body.get("max_tokens")]
     head = {
