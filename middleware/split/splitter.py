@@ -165,6 +165,8 @@ class Splitter:
                     at += room
                     parts.append((at, Channel.MARKUP))
                     self._route("", out)
+                    # The limit is in characters, so only a recount puts it at the same token in every batching.
+                    self.exact &= not self.thinking
                     continue
             elif end > at:
                 self._text(text[at:end].translate(self.shown), out)
@@ -176,7 +178,9 @@ class Splitter:
             move = state.moves[found.group()]
             self._move(found.group(), move, out)
             at = found.end()
-            parts.append((at, self.state.channel if move.keep else Channel.MARKUP))
+            # A marker that is a whole header has led into its message already, but it is not that message's text.
+            is_text = move.keep and move.target is not StateName.HEADER
+            parts.append((at, self.state.channel if is_text else Channel.MARKUP))
         self.held = text[at:]
         self._count_pieces(parts, at, out)
 
