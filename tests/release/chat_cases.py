@@ -46,7 +46,7 @@ def without_newlines():
 
 
 def engines():
-    """Returns an engine of each kind in each dialect. Each serves the model "KIND-DIALECT", so one proxy takes all."""
+    """Returns engines of each kind in each dialect. Each serves the model "KIND-DIALECT", so one proxy takes all."""
     made = [Engine("vllm", harmony_caller(), "harmony_parser-vllm", reasoning_parser="harmony", tool_parser=True)]
     for dialect in DIALECTS:
         made += [
@@ -55,6 +55,7 @@ def engines():
             Engine(dialect, name=f"parsers-{dialect}", reasoning_parser=True, tool_parser=True),
             Engine(dialect, without_newlines(), f"no_newlines-{dialect}"),
             Engine(dialect, harmony_caller(), f"harmony-{dialect}"),
+            *(Engine(dialect, name=f"pair-{dialect}") for _ in range(2)),
         ]
     return made
 
@@ -81,7 +82,8 @@ def cut(question=SUM, fields=(), *, after=18, engine=(), kind="no_newlines", **o
     """Returns a case in which the proxy ends an engine request early.
 
     The engine waits after that many tokens. If it ran on to its end, the proxy might read the last chunk before it
-    wrote its own, and would then copy fields such as `system_fingerprint` sooner.
+    wrote its own, and would then copy fields such as `system_fingerprint` sooner. So `after` must be below the length
+    of the first leg and its `max_tokens`, and above the length of any later leg.
     """
     waiting = {"fail_after": (after, "hang"), **dict(engine)}
     return Case(question, dict(fields), kind=kind, engine=waiting, cuts=True, **options)
@@ -160,7 +162,7 @@ CASES = {
     "budget, newlines": cut(FOREVER, {"thinking_budget": 3}, kind="plain", corrected=True),
     "budget, newlines, parsers": cut(FOREVER, {"thinking_budget": 3}, kind="parsers", corrected=True),
     "reserve": cut(fields={"max_tokens": 20, "answer_reserve": 10}),
-    "reserve, newlines": cut(FOREVER, {"max_tokens": 14, "answer_reserve": 8}, kind="plain", corrected=True),
+    "reserve, newlines": cut(FOREVER, {"max_tokens": 14, "answer_reserve": 8}, after=12, kind="plain", corrected=True),
     "schema": Case(JSON_SUM, {"response_format": SCHEMA}),
     "schema, no newlines": Case(JSON_SUM, {"response_format": SCHEMA}, kind="no_newlines"),
     "schema, parsers": Case(JSON_SUM, {"response_format": SCHEMA}, kind="parsers"),
@@ -191,6 +193,7 @@ CASES = {
     "unknown model": Case(fields={"model": "absent"}, dialects=VLLM, status=404),
     "engine's 400": Case(fields={"temperature": -1}, status=400, shows="temperature"),
     "engine's 400, schema": Case(fields={"structured_outputs": {"json": {"type": "no-such-type"}}}, status=400),
+    "failover": Case(kind="pair", engine={"fail_after": (20, "error")}, shows='"finish_reason":"stop"'),
     "engine fails": Case(engine={"fail_after": (5, "error")}, modes=STREAM, shows="has failed"),
     "engine fails, whole": Case(engine={"fail_after": (5, "error")}, modes=("whole",), status=500),
 }

@@ -38,22 +38,24 @@ class Proxies:
     async def ask(self, name, dialect, mode):
         """Returns the release's reply to a case, and today's."""
         case = CASES[name]
-        engine = self._engines[f"{case.kind}-{dialect}"]
+        model = f"{case.kind}-{dialect}"
         streaming = {"stream": True, "stream_options": {"include_usage": True}} if mode == "stream" else {}
-        body = chat_body(case.question, **{"model": engine.name, **streaming, **case.fields})
+        body = chat_body(case.question, **{"model": model, **streaming, **case.fields})
         replies = []
         for client in await self._pair(case.flags):
-            if engine.name not in client.probed:  # the probe must not meet a case's steps or failures
-                assert (await client.chat(model=engine.name, max_tokens=1)).status == 200
-                client.probed.add(engine.name)
-            with mock.patch.dict(vars(engine), case.engine):
+            if model not in client.probed:  # the probe must not meet a case's steps or failures
+                assert (await client.chat(model=model, max_tokens=1)).status == 200
+                client.probed.add(model)
+            with contextlib.ExitStack() as patches:
+                for engine in (each for each in self._engines if each.name == model):
+                    patches.enter_context(mock.patch.dict(vars(engine), case.engine))
                 replies.append(await _send(client, body, case))
         return replies
 
     async def _pair(self, other_flags):
         if other_flags not in self._pairs:
             flags = ["--health-interval", "3600", "--heartbeat", "3600", *(OTHER_FLAGS if other_flags else [])]
-            flags += [f"--backend={engine.url}" for engine in self._engines.values()]
+            flags += [f"--backend={engine.url}" for engine in self._engines]
             self._pairs[other_flags] = await side_by_side(self._stack, self._release, *flags)
             for client in self._pairs[other_flags]:
                 client.probed = set()
@@ -86,7 +88,7 @@ def masked(text):
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def proxies(release):
     async with contextlib.AsyncExitStack() as stack:
-        running = {engine.name: await stack.enter_async_context(engine) for engine in engines()}
+        running = [await stack.enter_async_context(engine) for engine in engines()]
         yield Proxies(stack, release, running)
 
 

@@ -24,6 +24,8 @@ ROOT = Path(__file__).parents[2]
 # Today's code is importable too, under the same names, so the script checks where its modules came from.
 _LAUNCHER = """
 import sys
+
+sys.dont_write_bytecode = False  # the folder is temporary, and several processes start from it
 from {module} import {function}
 
 for name, module in list(sys.modules.items()):
