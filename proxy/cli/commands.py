@@ -107,5 +107,5 @@ def formats(path: str | None, as_json: bool) -> None:
 @main.command()
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The proxy's port.  [default: a free one]")
 def demo(port: int) -> None:
-    """See the proxy at work before a stand-in engine. Needs no GPU, model or Redis."""
+    """See the proxy at work before a mock engine. Needs no GPU, model or Redis."""
     server.run(show(port))

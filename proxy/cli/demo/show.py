@@ -21,7 +21,7 @@ async def show(port: int) -> None:
     async with server.listening(create_engine(), "127.0.0.1", 0) as engine:
         app = create_app(sources.load({"backend": engine}, {}))
         async with server.listening(app, "127.0.0.1", port) as proxy:
-            click.echo(f"A stand-in engine answers every question with one recorded reply, to: {QUESTION}\n")
+            click.echo(f"A mock engine answers every question with one recorded reply, to: {QUESTION}\n")
             _compare(await _stream(engine), await _stream(proxy))
             click.echo(f"\nThe proxy is running at {proxy}/v1 (Ctrl-C stops it). Try:\n")
             click.echo(
