@@ -1,8 +1,8 @@
-"""The routes that need no key, and those that are relayed."""
+"""Lists the routes that need no key, and those that are relayed to an engine."""
 
 OPEN = ("/health", "/ready", "/metrics")
 
-# By the name under which an operator can turn each off.
+# Each key is the name by which an operator can turn those routes off, and each route is a method and a path.
 RELAYED: dict[str, tuple[tuple[str, str], ...]] = {
     "models": (("GET", "/v1/models"),),
     "completions": (("POST", "/v1/completions"),),

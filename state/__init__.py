@@ -1,1 +1,1 @@
-"""State that outlives a request."""
+"""Stores what outlives a request: remembered thinking, sessions and resumable streams."""

@@ -1,4 +1,4 @@
-"""The store of a worker that has no Redis: state kept in one worker would be missing from the next request's."""
+"""Provides the store for several workers that have no Redis."""
 
 from typing import NoReturn, Self
 
@@ -6,6 +6,11 @@ from state.store import Unavailable
 
 
 class AbsentStore:
+    """Refuses every operation as unavailable.
+
+    A client's next request may reach another worker, which would lack whatever this one had kept in its process.
+    """
+
     available = False
 
     @property

@@ -1,52 +1,67 @@
-"""The part of the store that keeps resumable streams."""
+"""Defines the part of the store that keeps resumable streams.
+
+A stream's owner is the proxy that generates it. Each batch renews the owner's lease, and once the lease has run out
+another proxy may claim the stream.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
 LEASE_SECONDS = 5
-PAGE = 256  # batches in one read
+PAGE = 256  # the most batches in one read
 
 
 class Verdict(StrEnum):
+    """Says what the store did with a batch."""
+
     STORED = "stored"
     FENCED = "fenced"  # another proxy owns the stream now
     CANCELLED = "cancelled"
-    GONE = "gone"  # erased, evicted or too large
+    GONE = "gone"  # the stream was erased or evicted, is too large, or lacks an earlier batch
 
 
 class Status(StrEnum):
+    """Says whether a stream may still grow and, if not, why."""
+
     OPEN = "open"
     DONE = "done"
     CANCELLED = "cancelled"
-    BROKEN = "broken"  # its owner sent events that it could not store
+    BROKEN = "broken"  # its owner sent the client SSE events that are not in the store
 
 
 @dataclass(slots=True)
 class Batch:
-    """Events, with the journal entries that made them. An empty one only renews its owner's lease."""
+    """Holds SSE events to store, with the journal entries that made them.
+
+    A batch with no SSE events only sets the stream's status and renews its owner's lease.
+    """
 
     number: int  # the count of batches before it, so that one that is sent again is stored once
     events: bytes = b""
-    last_event: int = 0
+    last_event: int = 0  # the id of the last SSE event in it
     journal: bytes = b""
     checkpoint: bytes = b""
-    request: bytes = b""  # with the first
+    request: bytes = b""  # only the first batch carries it
     session: str | None = None
     status: Status = Status.OPEN
-    lease: float = LEASE_SECONDS
+    lease: float = LEASE_SECONDS  # seconds from now; 0 gives the lease up
 
 
 @dataclass(slots=True)
 class Receipt:
+    """Answers a batch, and tells its owner how recently the stream had a reader."""
+
     verdict: Verdict
-    unread_seconds: float = float("inf")  # since anyone last read the stream from the store
+    unread_seconds: float = float("inf")  # the time since anyone last read the stream from the store
 
 
 @dataclass(slots=True)
 class Page:
+    """Holds some consecutive batches of a stream, with the state of the whole stream."""
+
     events: list[bytes]  # one item for each batch
-    batches: int
+    batches: int  # how many the whole stream has
     last_event: int
     status: Status
     orphaned: bool  # its owner's lease has run out
@@ -54,6 +69,8 @@ class Page:
 
 @dataclass(slots=True)
 class Inheritance:
+    """Holds all that a new owner needs to go on with a stream."""
+
     request: bytes
     checkpoint: bytes
     journals: list[bytes]
@@ -61,14 +78,19 @@ class Inheritance:
 
 
 class Streams(Protocol):
-    """Any method may raise `Unavailable`."""
+    """Keeps resumable streams for each scope. Any method may raise `Unavailable`."""
 
-    async def append(self, scope: str, name: str, owner: str, batch: Batch) -> Receipt: ...
+    async def append(self, scope: str, name: str, owner: str, batch: Batch) -> Receipt:
+        """Adds a batch to a stream. A batch that carries the request creates the stream if there is none."""
 
-    async def read(self, scope: str, name: str, first_batch: int) -> Page | None: ...
+    async def read(self, scope: str, name: str, first_batch: int) -> Page | None:
+        """Returns up to `PAGE` batches from `first_batch` on, or None if there is no such stream."""
 
     async def claim(self, scope: str, name: str, owner: str) -> Inheritance | None:
-        """Makes `owner` the stream's, if it is open and orphaned."""
+        """Makes `owner` the stream's owner if it is open and its lease has run out. Otherwise it returns None."""
 
     async def cancel(self, scope: str, name: str) -> bool:
-        """Erases all but the fact of the cancellation, which its owner has yet to learn."""
+        """Cancels a stream, and returns whether there was one to cancel.
+
+        All of it is erased but the fact of the cancellation, which its owner has yet to learn.
+        """

@@ -1,4 +1,4 @@
-"""`thinkproxy check`: what the proxy finds on each model, and what a few requests through it show."""
+"""Implements `thinkproxy check`, which reports what the proxy finds on each model and how a few requests go."""
 
 import aiohttp
 
@@ -14,7 +14,7 @@ from proxy.http import server
 from proxy.http.app import create_app
 from proxy.service import SERVICE
 
-_SHOWN = 300
+_SHOWN = 300  # the most characters of a sample's text that are printed
 _STATES = {
     StateName.OPENED: "thinking",
     StateName.THINKING: "thinking",
@@ -24,12 +24,14 @@ _STATES = {
 
 
 async def examine(settings: Settings) -> Json:
+    """Returns the report on every backend, as `--json` prints it."""
     backends = [await _backend(settings, address) for address in settings.backends]
     parts = [*backends, *(model for backend in backends for model in backend["models"])]
     return {"ok": not any(part["problems"] for part in parts), "backends": backends}
 
 
 async def _backend(settings: Settings, address: BackendAddress) -> Json:
+    """Returns the report on one backend, from a temporary proxy on loopback that has only that backend."""
     plain = {"backends": (address,), "api_key": (), "redis": None, "workers": 1, "reasoning_field": "reasoning_content"}
     app = create_app(settings.model_copy(update=plain))
     async with server.listening(app, "127.0.0.1", 0) as url:
@@ -46,6 +48,7 @@ async def _backend(settings: Settings, address: BackendAddress) -> Json:
 
 
 async def _model(backend: Backend, name: str, proxy: str) -> Json:
+    """Returns the report on one model: its profile, and sample requests through the proxy at the URL `proxy`."""
     try:
         profile = await backend.profile(name, {})
     except ApiError as error:
@@ -80,14 +83,17 @@ async def _model(backend: Backend, name: str, proxy: str) -> Json:
 
 
 async def _version(backend: Backend, profile: Profile) -> str | None:
+    """Returns the engine's version, or None if it does not give one."""
     try:
         info = await backend.client.ask(profile.capabilities.dialect.version_path, None, backend.credential)
     except ApiError:
         return None
-    return str(info["version"]) if "version" in info else None  # nothing else: old SGLang lists its keys here
+    # Nothing else is taken from the reply, because old releases of SGLang list their keys in it.
+    return str(info["version"]) if "version" in info else None
 
 
 def describe(report: Json) -> str:
+    """Returns a report as text for a terminal."""
     lines = []
     for backend in report["backends"]:
         lines += [backend["url"], *_findings("PROBLEM", backend["problems"])]
@@ -99,6 +105,7 @@ def describe(report: Json) -> str:
 
 
 def _rows(model: Json) -> list[tuple[str, str]]:
+    """Returns the labels and values that are shown for a model. There are none if it has no usable profile."""
     if "engine" not in model:
         return []
     switch = model["switch"]
@@ -130,4 +137,5 @@ def _rows(model: Json) -> list[tuple[str, str]]:
 
 
 def _findings(label: str, found: list[Json]) -> list[str]:
+    """Returns two lines for each finding: what was found, and how to fix it."""
     return [line for each in found for line in (f"    {label:16}{each['what']}", f"    {'':16}{each['fix']}")]

@@ -1,4 +1,4 @@
-"""The `thinkproxy` command."""
+"""Defines the `thinkproxy` command and its subcommands, whose docstrings are their `--help` texts."""
 
 import functools
 import json
@@ -22,10 +22,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _BadSetting(click.ClickException):
+    """Makes click print a wrong setting's message, and exit as it does for a wrong flag."""
+
     exit_code = 2
 
 
 class _Commands(click.Group):
+    """Runs a subcommand, and shows a `SettingsError` as a message with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -34,7 +38,10 @@ class _Commands(click.Group):
 
 
 def _options(*names: str) -> Callable[[F], F]:
-    """Flags for settings. They have no defaults of their own, or they would beat the variables."""
+    """Returns a decorator that gives a command `--config` and a flag for each of the named settings.
+
+    The flags have no defaults of their own, since a flag's value overrides the variables and the file.
+    """
 
     def decorate(command: F) -> F:
         for name in reversed(names):
@@ -55,6 +62,7 @@ def _options(*names: str) -> Callable[[F], F]:
 
 
 def _settings(flags: dict[str, Any], path: str | None) -> Settings:
+    """Loads the settings for a command that needs at least one backend."""
     settings = sources.load(flags, os.environ, path)
     if not settings.backends:
         raise SettingsError("--backend: give an engine's URL, such as --backend http://127.0.0.1:8000")
@@ -72,7 +80,7 @@ def main() -> None:
 def serve(path: str | None, **flags: Any) -> None:
     """Run the proxy. Each flag is also a THINKPROXY_* variable and a key in the file."""
     settings = _settings(flags, path)
-    Catalogue(settings)  # a wrong format stops start-up here, not each worker
+    Catalogue(settings)  # a wrong format then stops start-up here, and not in each worker
     workers.run(settings, functools.partial(_settings, flags, path))
 
 

@@ -1,4 +1,4 @@
-"""The requests that `thinkproxy check` sends through the proxy, and what their replies say of the set-up."""
+"""Sends the sample requests of `thinkproxy check` through the proxy, and judges the set-up by their replies."""
 
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ from proxy.config.catalogue import built_in
 
 BUDGET = 8
 _TOKENS = 256
-_TOOL_TOKENS = 1024  # the call comes only after all the thinking
+_TOOL_TOKENS = 1024  # this is larger, because a tool call comes only after all the thinking
 _WEATHER = {"role": "user", "content": "What is the weather in Paris?"}
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _FUNCTION = {"name": "get_weather", "description": "Tells the weather in a city.", "parameters": _CITY}
@@ -25,18 +25,20 @@ class Sampler:
     """Tries one model as a client would, and collects the samples and findings for its report."""
 
     session: aiohttp.ClientSession
-    proxy: str
+    proxy: str  # the proxy's URL
     profile: Profile
     samples: Json = field(default_factory=dict)
     problems: list[Json] = field(default_factory=list)
     limits: list[Json] = field(default_factory=list)
 
     async def run(self) -> None:
+        """Tries a plain request and then, if it succeeds and replies are split, a budget and tools."""
         if await self._plain() and not self.profile.unsplit:
             takes_budget = self.profile.format is not None and await self._budget()
             await self._tools(takes_budget)
 
     async def _plain(self) -> bool:
+        """Tries a request with no budget or tools, and returns whether it succeeded."""
         sample = await self._ask(QUESTION, {"max_tokens": _TOKENS})
         if "error" in sample:
             self._note_failure("The sample", sample)
@@ -47,7 +49,7 @@ class Sampler:
         return True
 
     async def _budget(self) -> bool:
-        """Returns whether budgets can be used."""
+        """Tries a request with a small thinking budget, and returns whether it succeeded."""
         sample = await self._ask(QUESTION, {"max_tokens": _TOKENS, "thinking_budget": BUDGET})
         if "error" in sample:
             self._note_failure("A request with a budget", sample)
@@ -59,6 +61,7 @@ class Sampler:
         return True
 
     async def _tools(self, takes_budget: bool) -> None:
+        """Tries to get a tool call, and then tries the same with a budget if the model takes one."""
         fields: Json = {"max_tokens": _TOOL_TOKENS, "tools": [{"type": "function", "function": _FUNCTION}]}
         sample = await self._ask(_WEATHER, fields)
         if sample.get("status") == 400:
@@ -87,6 +90,7 @@ class Sampler:
                 self._judge("The sample with tools and a budget", cut)
 
     def _note_failure(self, subject: str, sample: Json) -> None:
+        """Notes a failed request, as a limit if the model does not support a control, and otherwise as a problem."""
         error = sample["error"]
         if error.get("code") == "unsupported_control":
             self.limits.append(finding(f"{subject} is refused: {error['message']}", "Other requests are served."))
@@ -94,6 +98,7 @@ class Sampler:
             self.problems.append(finding(f"{subject} failed: {error['message']}", _SEE_LOG))
 
     def _judge(self, subject: str, sample: Json) -> None:
+        """Notes the signs of a wrong format in a sample: a missing answer, or a marker left in the answer."""
         if sample["finish_reason"] == "stop" and not (sample["content"].strip() or sample["tool_calls"]):
             what = f"{subject} ended with no answer: its closer may not have been recognised."
             self.problems.append(finding(what, f"{PIN}."))
@@ -102,7 +107,7 @@ class Sampler:
             self.problems.append(finding(f"{subject} has an answer that holds the marker {marker}.", f"{PIN}."))
 
     async def _ask(self, question: Json, fields: Json) -> Json:
-        """Returns a sample, or the `error` and `status` of a request that failed."""
+        """Sends one request, and returns a sample of its reply, or its `error` and `status` if it failed."""
         body: Json = {"model": self.profile.model, "messages": [question], "temperature": 0, **fields}
         if self.profile.switch:
             body["enable_thinking"] = True

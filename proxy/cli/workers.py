@@ -22,8 +22,12 @@ _RESTART_SECONDS = 1
 
 
 def run(settings: Settings, load: Callable[[], Settings]) -> None:
-    """`load` reads the settings again, and must be picklable."""
-    with contextlib.suppress(ImportError, ValueError, OSError):  # each stream takes two descriptors
+    """Serves until a signal stops the proxy.
+
+    `load` reads the settings again for a reload. It must be picklable, because each worker is sent a copy.
+    """
+    # Each stream takes two file descriptors, so the limit on them is raised as far as it may go.
+    with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -42,6 +46,7 @@ def run(settings: Settings, load: Callable[[], Settings]) -> None:
 
 
 def _metrics_directory() -> tempfile.TemporaryDirectory[str]:
+    """Returns a temporary directory for the files in which the workers keep their metrics."""
     try:
         return tempfile.TemporaryDirectory(prefix="thinkproxy-")
     except OSError:
@@ -49,11 +54,14 @@ def _metrics_directory() -> tempfile.TemporaryDirectory[str]:
 
 
 def _work(settings: Settings, load: Callable[[], Settings], listener: socket.socket) -> None:
+    """Runs one worker in this process."""
     logs.configure(settings.log_level, settings.log_format)
     server.run(server.serve(settings, load, listener))
 
 
 class _Supervisor:
+    """Keeps the configured number of workers running, and passes signals on to them."""
+
     def __init__(self, settings: Settings, load: Callable[[], Settings], listener: socket.socket) -> None:
         self._settings = settings
         self._load = load
@@ -62,6 +70,7 @@ class _Supervisor:
         self._stopping = False
 
     def run(self) -> None:
+        """Starts workers and replaces any that die, until it is told to stop and the last one has ended."""
         signal.signal(signal.SIGINT, self._stop)
         signal.signal(signal.SIGTERM, self._stop)
         signal.signal(signal.SIGHUP, self._reload)
@@ -77,9 +86,9 @@ class _Supervisor:
                     time.sleep(_RESTART_SECONDS)
 
     def _start(self) -> None:
-        # The worker inherits the mask, so a reload that comes as it starts waits until it can be acted on.
+        # The worker inherits the blocked signal, so a reload that comes as it starts waits until it can be acted on.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
-        # Spawned, not forked: prometheus_client decides how it counts when it is imported.
+        # The worker is spawned and not forked, because prometheus_client decides how it counts when it is imported.
         arguments = self._settings, self._load, self._listener
         worker = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
         worker.start()
@@ -93,13 +102,15 @@ class _Supervisor:
         self._tell(signal.SIGTERM)
 
     def _reload(self, *_: object) -> None:
-        with contextlib.suppress(SettingsError):  # each worker logs it
+        """Tells the workers to reload, and keeps the new backends and keys for any worker that starts later."""
+        with contextlib.suppress(SettingsError):  # each worker will meet the same error, and log it
             new = self._load()
             keys = new.api_key or self._settings.api_key
             self._settings = self._settings.model_copy(update={"backends": new.backends, "api_key": keys})
         self._tell(signal.SIGHUP)
 
     def _tell(self, number: int) -> None:
+        """Sends a signal to every running worker."""
         for worker in self._workers:
             if worker.pid and worker.exitcode is None:
                 with contextlib.suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""The formats that a proxy knows: its own, those of installed packages, and those of the config file."""
+"""Gathers the formats that a proxy knows: the built-in ones, those of installed packages, and those of the file."""
 
 import difflib
 import functools
@@ -15,12 +15,17 @@ from proxy.config.settings import ModelRule, Settings, SettingsError
 from proxy.config.sources import explain
 
 ENTRY_POINT = "thinkproxy.formats"
-NONE = "none"
+NONE = "none"  # a rule names this to pin no format at all
 
 
 class Catalogue:
+    """Holds every known format, and the formats that the settings pin to models.
+
+    Making one checks them all, and raises `SettingsError` if any is wrong.
+    """
+
     def __init__(self, settings: Settings) -> None:
-        # A later format replaces an earlier one of its name. New ones come last, and so win no tie.
+        # A later format replaces an earlier one of its name. New ones come last, so they win no tie in detection.
         by_name = {each.name: each for each in (*built_in(), *_installed(), *_parse(settings.formats, "config"))}
         self.formats = list(by_name.values())
         self._by_name = {alias: by_name[each.name] for each in (*built_in(), *self.formats) for alias in each.aliases}
@@ -29,9 +34,11 @@ class Catalogue:
         self._pins = {id(rule): self._pin(rule, f"models[{n}]") for n, rule in enumerate(settings.models, 1)}
 
     def pin_for(self, model: str) -> Pin | None:
+        """Returns the format that the settings pin to a model, or None if its format is to be detected."""
         return self._pins.get(id(self._settings.rule_for(model)))
 
     def _pin(self, rule: ModelRule, where: str) -> Pin | None:
+        """Returns the pin that a rule makes, by markers or by a format's name. `where` names the rule in errors."""
         if rule.start:
             table = {"start": rule.start, "end": rule.end, "tool_start": self._by_name["think"].tool_start}
             return Pin(_parse({"custom": table}, where)[0])
@@ -46,11 +53,13 @@ class Catalogue:
 
 @functools.cache
 def built_in() -> list[Format]:
+    """Returns the formats that come with the proxy."""
     text = resources.files("middleware.formats").joinpath("builtin.toml").read_text("utf-8")
     return _parse(tomllib.loads(text)["formats"], "builtin.toml")
 
 
 def _installed() -> list[Format]:
+    """Returns the formats that installed packages offer through the entry point."""
     found = []
     for entry in sorted(metadata.entry_points(group=ENTRY_POINT), key=lambda entry: entry.name):
         source = f"entry point {entry.name} ({entry.value})"
@@ -63,6 +72,7 @@ def _installed() -> list[Format]:
 
 
 def _parse(tables: Any, source: str) -> list[Format]:
+    """Returns the formats in a mapping from names to tables. `source` names the mapping in errors."""
     if not isinstance(tables, Mapping) or not all(isinstance(table, Mapping) for table in tables.values()):
         raise SettingsError(f"{source}: formats must be a mapping from names to tables")
     formats = []

@@ -1,4 +1,4 @@
-"""Every setting, with its default and its help. Flags and variables are made from this one list."""
+"""Defines every setting, with its default and its help text. Flags and variables are made from this one list."""
 
 import re
 from fnmatch import fnmatchcase
@@ -15,6 +15,7 @@ from middleware.request.model import ReasoningField
 from proxy.routes import RELAYED
 from state.redis.connection import SCHEMES, client_for
 
+# These headers are reserved: they carry a key or the request's id, or change how a message is sent or read.
 _OWN_HEADERS = re.compile(
     r"authorization|x-api-key|x-request-id|host|connection|content-.*|transfer-encoding|te|upgrade|expect"
     r"|accept-encoding|x-body-compressed|x-sglext-.*",
@@ -27,6 +28,7 @@ class SettingsError(Exception):
 
 
 def _url(url: str) -> str:
+    """Checks an engine's URL, and returns its base."""
     parts = urlsplit(url.strip())
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", parts.netloc):
         raise ValueError("must be a URL such as http://127.0.0.1:8000")
@@ -36,17 +38,18 @@ def _url(url: str) -> str:
 
 
 def _redis(url: str) -> str:
+    """Checks a Redis URL by building a client for it, without connecting."""
     if url.partition("://")[0] not in SCHEMES:
         raise ValueError(f"must be a URL such as redis://127.0.0.1:6379, with one of the schemes {', '.join(SCHEMES)}")
     try:
         client_for(url).connection_pool.make_connection()
-    except (ValueError, TypeError, RedisError):  # whose messages may quote the password
+    except (ValueError, TypeError, RedisError):  # their messages may quote the password, so none is passed on
         raise ValueError("has a host, port, database or option that redis-py does not accept") from None
     return url
 
 
 def _origin(origin: str) -> str:
-    """As a browser sends it, since the two are compared exactly."""
+    """Returns an origin in the form in which a browser sends it, since the two are compared exactly."""
     origin = origin.lower().removesuffix("/")
     if origin != "*" and not re.fullmatch(r"[a-z][\w+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
         raise ValueError("must be * alone, or one origin in ASCII, such as https://chat.example.com")
@@ -54,13 +57,14 @@ def _origin(origin: str) -> str:
 
 
 def _key(key: str) -> str:
+    """Checks that a key can be sent in a header."""
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError("must be printable ASCII, not empty and without spaces")
     return key
 
 
 def _route(name: str) -> str:
-    """An operator may give the path in place of the name."""
+    """Returns the name of a relayed route, which an operator may give by its name or its path."""
     for known, routes in RELAYED.items():
         if name in (known, routes[0][1]):
             return known
@@ -68,12 +72,14 @@ def _route(name: str) -> str:
 
 
 def _guarded(name: str) -> str:
+    """Checks that a body field is one that the proxy refuses by default."""
     if not is_guarded(name):
         raise ValueError(f"`{name}` is not a guarded field")
     return name
 
 
 def _header(name: str) -> str:
+    """Checks that a header's name is well formed, and is not one of the reserved ones."""
     if not re.fullmatch(r"[\w-]+", name, re.ASCII) or _OWN_HEADERS.fullmatch(name):
         raise ValueError(f"`{name}` is not a header that can be used for this")
     return name
@@ -88,16 +94,20 @@ _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) els
 
 
 class Table(BaseModel):
+    """Makes a table of settings read-only, and makes an unknown key in it an error."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class BackendAddress(Table):
+    """Holds an engine's URL, and the key that the proxy has for it."""
+
     url: Url
     key: Key | None = Field(None, repr=False)
 
 
 class ModelRule(Table):
-    """Settings for the models whose name matches a glob."""
+    """Holds the settings for the models whose name matches a glob."""
 
     match: str = Field(min_length=1)
     format: str | None = None
@@ -118,6 +128,8 @@ class ModelRule(Table):
 
 
 class Settings(Table):
+    """Holds all the settings. A field that has a description is also a flag and a variable."""
+
     backend: Annotated[tuple[Url, ...], _OneOrMore] = Field((), description="An engine's URL.")
     backend_key: Key | None = Field(None, repr=False, description="The key of each backend that has none of its own.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
@@ -183,16 +195,18 @@ class Settings(Table):
         "auto", description="`auto` is `console` on a terminal and `json` elsewhere."
     )
 
-    # Only in the file.
+    # These can be set only in the file.
     backends: tuple[BackendAddress, ...] = ()
     models: tuple[ModelRule, ...] = ()
     formats: dict[str, dict[str, Any]] = {}
 
     @property
     def stateless(self) -> bool:
+        """Whether nothing can be stored, because there are several workers and no Redis for them to share."""
         return self.workers > 1 and not self.redis
 
     def rule_for(self, model: str) -> ModelRule:
+        """Returns the first rule that matches a model's name, or a rule that sets nothing."""
         return next((rule for rule in self.models if fnmatchcase(model, rule.match)), _NO_RULE)
 
 

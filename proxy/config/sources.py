@@ -1,4 +1,4 @@
-"""Gathers the settings: flags beat THINKPROXY_* variables, which beat the TOML file."""
+"""Reads the settings from their sources. Flags override THINKPROXY_* variables, which override the TOML file."""
 
 import codecs
 import difflib
@@ -13,19 +13,22 @@ from pydantic import ValidationError
 from proxy.config.settings import BackendAddress, Settings, SettingsError
 
 PREFIX = "THINKPROXY_"
-# Each has a flag and a variable; the rest are tables in the file.
+# These settings each have a flag and a variable. The others are tables in the file.
 OPTIONS = {name: field for name, field in Settings.model_fields.items() if field.description}
 
 
 def repeats(name: str) -> bool:
+    """Whether a setting takes several values."""
     return get_origin(OPTIONS[name].annotation) is tuple
 
 
 def flag(name: str) -> str:
+    """Returns the command-line flag of a setting."""
     return "--" + name.replace("_", "-")
 
 
 def load(flags: Mapping[str, Any], environ: Mapping[str, str], path: str | None = None) -> Settings:
+    """Returns the checked settings from all sources. A `SettingsError` says where a wrong value came from."""
     path = path or environ.get(PREFIX + "CONFIG")
     values = _read_file(path) if path else {}
     origins = {name: f"{path}: {name}" for name in values}
@@ -53,7 +56,10 @@ def _validate(values: dict[str, Any], origins: dict[str, str]) -> Settings:
 
 
 def explain(error: ValidationError, origins: Mapping[str, str]) -> str:
-    """Values are left out, since some are keys."""
+    """Returns a line for each problem, headed by the flag, variable or key that `origins` gives for its field.
+
+    The values themselves are left out, since some of them are API keys.
+    """
     lines = []
     for problem in error.errors():
         name, *inner = problem["loc"] or ("",)
@@ -70,17 +76,23 @@ def explain(error: ValidationError, origins: Mapping[str, str]) -> str:
 
 
 def _suggestion(name: str, cutoff: float) -> str:
+    """Returns a hint that names the setting closest to `name`, or an empty string if none is close enough."""
     close = difflib.get_close_matches(name, [n for n in Settings.model_fields if n != name], 1, cutoff)
     return f"; did you mean {close[0]}?" if close else ""
 
 
 def _backends(settings: Settings) -> tuple[BackendAddress, ...]:
+    """Returns the backends to use, each with its key.
+
+    URLs given in `backend` replace the file's `backends`, but each keeps the key that the file has for it.
+    """
     keys = {backend.url: backend.key for backend in settings.backends}
     urls = dict.fromkeys(settings.backend or keys)
     return tuple(BackendAddress(url=url, key=keys.get(url) or settings.backend_key) for url in urls)
 
 
 def _read_variables(environ: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the settings in the environment. An unknown variable is an error only if it looks like a typo."""
     values: dict[str, Any] = {}
     for variable, value in environ.items():
         name, value = variable.removeprefix(PREFIX).lower(), value.strip()
@@ -102,15 +114,16 @@ def _read_file(path: str) -> dict[str, Any]:
 
 
 def _read_keys(path: str) -> list[str]:
+    """Returns the keys in a file, without its blank lines and comments."""
     lines = (line.strip() for line in _read_text(path, "--api-key-file").splitlines())
     keys = [line for line in lines if line and not line.startswith("#")]
-    if not keys:  # or an emptied file would open the proxy to everyone
+    if not keys:  # an emptied file would otherwise open the proxy to everyone
         raise SettingsError(f"--api-key-file: {path} holds no key")
     return keys
 
 
 def _read_text(path: str, setting: str) -> str:
-    """As editors save it: with a byte order mark, in UTF-16, with any line ends."""
+    """Reads a text file as editors may save it: with a byte order mark, in UTF-16, or with any line ends."""
     try:
         data = Path(path).read_bytes()
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")

@@ -1,4 +1,4 @@
-"""Who is calling, whether they may, and which of their headers an engine sees."""
+"""Works out who is calling, whether they may, and which of their headers an engine sees."""
 
 import asyncio
 import hashlib
@@ -20,13 +20,14 @@ _MAX_NAME = 256
 
 
 def check_caller(request: web.Request, settings: Settings) -> None:
+    """Raises a 401 error if the proxy has keys of its own and the request has none of them."""
     given = _key_of(request).encode(errors="surrogateescape")
     if settings.api_key and not sum(hmac.compare_digest(given, key.encode()) for key in settings.api_key):
         raise ApiError(401, "invalid_api_key", "The API key is missing or wrong.", kind="authentication_error")
 
 
 def caller_of(request: web.Request, settings: Settings) -> Caller:
-    """For a request that has passed `check_caller`."""
+    """Returns the caller of a request. The request must have passed `check_caller`."""
     credential = _ascii_headers(request, _CREDENTIALS)
     forwarded = _ascii_headers(request, (*_FORWARDED, *settings.forward_header))
     forwarded["X-Request-Id"] = request[RECORD].request_id
@@ -37,12 +38,15 @@ def caller_of(request: web.Request, settings: Settings) -> Caller:
 
 
 async def confirm_key(request: web.Request, service: Service) -> None:
-    """Stored state is read only with a key that would get a generation too."""
+    """Raises an error unless the caller's key would get a generation, which it must to read stored state.
+
+    The proxy's own check is enough if it has a key for a backend. Otherwise a backend must accept the caller's key.
+    """
     caller, backends = caller_of(request, service.settings), service.pool.backends
     if caller.checked and any(backend.credential for backend in backends):
         return
     failure = ApiError(503, "not_ready", "No backend answers, so the key cannot be checked.")
-    # All at once, since one that hangs would outlast a takeover.
+    # All backends are asked at once, since waiting for one that hangs would hold up a stream's takeover.
     asked = [asyncio.create_task(_refusal(backend, caller)) for backend in backends]
     try:
         for reply in asyncio.as_completed(asked):
@@ -56,6 +60,7 @@ async def confirm_key(request: web.Request, service: Service) -> None:
 
 
 async def _refusal(backend: Backend, caller: Caller) -> ApiError | None:
+    """Returns the error that a backend gives to a request with the caller's key, or None if it accepts the key."""
     try:
         await backend.client.ask("/v1/models", None, caller.credential)
     except ApiError as error:
@@ -64,12 +69,13 @@ async def _refusal(backend: Backend, caller: Caller) -> ApiError | None:
 
 
 def _key_of(request: web.Request) -> str:
-    """`Authorization` comes first, as it does on the engines."""
+    """Returns the request's key, or an empty string. A bearer token wins over `X-Api-Key`, as on the engines."""
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else request.headers.get("X-Api-Key", "")
 
 
 def _ascii_headers(request: web.Request, names: tuple[str, ...]) -> dict[str, str]:
+    """Returns those of the named headers that the request has, and refuses any that is not printable ASCII."""
     headers = {name: request.headers[name] for name in names if name in request.headers}
     for name, value in headers.items():
         if not (value.isascii() and value.isprintable()):
@@ -78,6 +84,7 @@ def _ascii_headers(request: web.Request, names: tuple[str, ...]) -> dict[str, st
 
 
 def _name(request: web.Request, header: str) -> str | None:
+    """Returns the session's or tenant's name in a header, or None if it is missing or empty."""
     value = request.headers.get(header, "")
     if len(value) > _MAX_NAME or not value.isprintable():
         raise invalid(header, f"must be at most {_MAX_NAME} printable characters of UTF-8")

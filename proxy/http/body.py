@@ -1,4 +1,4 @@
-"""Reads and vets a client's request body, within the limits."""
+"""Reads a client's request body within the limits, and checks it."""
 
 import asyncio
 import codecs
@@ -14,14 +14,17 @@ from proxy.config.settings import Settings
 from proxy.service import SERVICE, Service
 
 MAX_DEPTH = 128
-MAX_VALUES = 2_000_000  # parsed, a value takes up to thirty times its two bytes of JSON
-UPLOADS = 4  # bodies of the largest size that may be arriving at once
+MAX_VALUES = 2_000_000  # a value can be two bytes of JSON, and take thirty times as much once it is parsed
+UPLOADS = 4  # how many bodies of the largest size may be arriving at once
 _LARGE = 1 << 20
-_ORJSON_DEPTH = 254
+_ORJSON_DEPTH = 254  # the deepest nesting that orjson encodes
 
 
 async def json_body(http: web.Request, settings: Settings) -> tuple[bytes, Json]:
-    """Returns the body as bytes that can be relayed, and as parsed. Nothing that we cannot vet reaches an engine."""
+    """Returns the request's body twice: as bytes that can be relayed, and parsed.
+
+    A body that cannot be checked for guarded fields is refused, so nothing unchecked reaches an engine.
+    """
     raw = (await _receive(http, http.app[SERVICE])).removeprefix(codecs.BOM_UTF8)
     containers = raw.count(b"[") + raw.count(b"{")
     if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
@@ -39,7 +42,7 @@ async def json_body(http: web.Request, settings: Settings) -> tuple[bytes, Json]
     await _give_way(raw)
     guarded = [name for name in body if is_guarded(name) and name not in settings.allow_field]
     for name in guarded:
-        # The field is removed even so: SGLang can rank a priority of 0 above a request that has none.
+        # A field that asks for nothing is still removed: SGLang can rank a priority of 0 above a request that has none.
         if not _asks_for_nothing(name, body.pop(name)):
             message = f"`{name}` is refused here. The proxy's operator can allow it with `--allow-field`."
             raise ApiError(400, "field_not_allowed", message, param=name)
@@ -52,12 +55,14 @@ def _asks_for_nothing(name: str, value: object) -> bool:
 
 
 async def _give_way(raw: bytes) -> None:
-    """Each pass over a large body takes milliseconds, so other streams get their turn between passes."""
+    """Lets other streams run if the body is large, since each pass over such a body takes milliseconds."""
     if len(raw) > _LARGE:
-        await asyncio.sleep(0.001)  # a timer, since the loop may run a task that is ready again before it polls
+        # This needs a real timer. After `sleep(0)` the loop may run this task again before it polls the sockets.
+        await asyncio.sleep(0.001)
 
 
 async def _receive(http: web.Request, service: Service) -> bytes:
+    """Returns the body's bytes, within the limits on its size, its time, and all the bodies arriving at once."""
     settings, parts, size = service.settings, [], 0
     limit = settings.max_body_mb << 20
     if (http.content_length or 0) > limit:
@@ -89,7 +94,11 @@ def _too_large(settings: Settings) -> ApiError:
 
 
 def _too_deep(body: Json) -> bool:
-    """orjson's encoder has a depth limit of its own, and finds it far faster than a walk in Python would."""
+    """Whether the body is nested more than `MAX_DEPTH` levels deep.
+
+    orjson's encoder has a depth limit of its own, and meets it far faster than a walk in Python would. So the body is
+    wrapped in enough lists to make that limit equal to ours.
+    """
     wrapped: object = body
     for _ in range(_ORJSON_DEPTH - MAX_DEPTH):
         wrapped = [wrapped]

@@ -24,6 +24,7 @@ _BACKLOG = 4096
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine to its end, on uvloop if that is installed."""
     try:
         import uvloop
     except ImportError:
@@ -32,6 +33,7 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 
 
 def bind(host: str, port: int) -> socket.socket:
+    """Returns a listening socket. On `::` it accepts IPv4 too, where the system allows that."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         both = host == "::" and socket.has_dualstack_ipv6()
@@ -41,7 +43,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def limit_stalls(listener: socket.socket, seconds: float) -> None:
-    """Has the kernel drop a client that takes no more bytes, which would otherwise keep its place for ever."""
+    """Tells the kernel to drop a client that takes no bytes for `seconds`, or it would keep its place for ever."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(round(seconds * 1000), 2**31 - 1))
 
@@ -53,7 +55,10 @@ def url_of(listener: socket.socket) -> str:
 
 @contextlib.asynccontextmanager
 async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[web.AppRunner]:
-    """A handler is cancelled when its client leaves, which aborts its engine request."""
+    """Serves an application on a socket for the length of a `with` block, and then closes the socket.
+
+    A handler is cancelled when its client leaves, which aborts its engine request.
+    """
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=620)
     with listener:
         await runner.setup()
@@ -66,12 +71,13 @@ async def serving(app: web.Application, listener: socket.socket) -> AsyncIterato
 
 @contextlib.asynccontextmanager
 async def listening(app: web.Application, host: str, port: int) -> AsyncIterator[str]:
-    """Yields the server's URL."""
+    """Serves an application on a host and port for the length of a `with` block, and yields its URL."""
     async with serving(app, listener := bind(host, port)):
         yield url_of(listener)
 
 
 async def serve(settings: Settings, load: Callable[[], Settings], listener: socket.socket) -> None:
+    """Runs one worker's proxy until it is told to stop, and then lets its open requests finish."""
     app, loop, stop = create_app(settings), asyncio.get_running_loop(), stop_signal()
     app.on_response_prepare.append(_close_if_draining)
     async with serving(app, listener) as runner:
@@ -82,7 +88,7 @@ async def serve(settings: Settings, load: Callable[[], Settings], listener: sock
         if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
             loop.add_reader(parent.sentinel, stop.set)
         sweeper = asyncio.create_task(service.connections.close_mute(runner, settings.upload_timeout))
-        # A full collection stalls every stream, so spare it what start-up made, and run it less often.
+        # A full garbage collection stalls every stream, so it skips what start-up made, and runs less often.
         gc.freeze()
         gc.set_threshold(10_000)
         log.info(
@@ -97,14 +103,16 @@ async def serve(settings: Settings, load: Callable[[], Settings], listener: sock
 
 
 def stop_signal() -> asyncio.Event:
+    """Returns an `asyncio.Event` that SIGINT or SIGTERM sets."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
-        with contextlib.suppress(NotImplementedError):  # Windows
+        with contextlib.suppress(NotImplementedError):  # the event loop has no signal handlers on Windows
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     return stop
 
 
 def _reload(service: Service, load: Callable[[], Settings]) -> None:
+    """Reads the settings again and applies their backends and keys. If they are wrong, it keeps the old ones."""
     try:
         new = load()
         if service.settings.api_key and not new.api_key:
@@ -117,7 +125,7 @@ def _reload(service: Service, load: Callable[[], Settings]) -> None:
 
 
 async def _close_if_draining(request: web.Request, response: web.StreamResponse) -> None:
-    """A retry on the same connection would come back to us, and not reach another replica."""
+    """Closes a connection after its reply during shutdown, so that the client's retry can reach another replica."""
     if request.app[SERVICE].draining:
         response.force_close()
         response.headers["Connection"] = "close"

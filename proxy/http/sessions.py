@@ -1,4 +1,4 @@
-"""GET and DELETE /v1/sessions/{id}."""
+"""Handles GET and DELETE on `/v1/sessions/{id}`."""
 
 from aiohttp import web
 
@@ -10,6 +10,7 @@ from proxy.service import SERVICE
 
 
 async def get_session(request: web.Request) -> web.Response:
+    """Replies with a session's totals and running requests, after this worker has stored its latest reports."""
     service, name = request.app[SERVICE], request.match_info["id"]
     caller = await _reader(request)
     await service.reporter.flush(live=True)
@@ -20,6 +21,7 @@ async def get_session(request: web.Request) -> web.Response:
 
 
 async def delete_session(request: web.Request) -> web.Response:
+    """Erases a session and all that it stored, after this worker has stored its latest reports."""
     service, name = request.app[SERVICE], request.match_info["id"]
     caller = await _reader(request)
     await service.reporter.flush(live=True)
@@ -29,6 +31,7 @@ async def delete_session(request: web.Request) -> web.Response:
 
 
 async def _reader(request: web.Request) -> Caller:
+    """Returns the caller, or raises an error if they may not use the session routes."""
     service = request.app[SERVICE]
     caller = auth.caller_of(request, service.settings)
     if caller.anonymous and not service.settings.anonymous_sessions:

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Labels come from the config and the engines' listings, never from a client."""
+"""Defines the Prometheus metrics. Labels come from the config and the engines' listings, never from a client."""
 
 import asyncio
 import os
@@ -9,7 +9,8 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from proxy.telemetry.record import Facts
 
-DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"  # set for workers, which then count in files that any of them can add up
+# The supervisor sets this variable for its workers, which then count in files that any of them can add up.
+DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
 REGISTRY = CollectorRegistry()
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
@@ -43,6 +44,7 @@ BACKEND_UP = Gauge(
 
 
 def observe(record: Facts) -> None:
+    """Adds a request that has ended to the counters and histograms."""
     model = record.served_model or ""
     REQUESTS.labels(record.route or "", model, record.status, record.error or "").inc()
     if not model:
@@ -62,6 +64,8 @@ def observe(record: Facts) -> None:
 
 
 class Gauges:
+    """Sets the gauges, and remembers every backend that it has seen so that a removed one shows as -1."""
+
     def __init__(self) -> None:
         self._backends: set[str] = set()
 
@@ -75,6 +79,7 @@ class Gauges:
 
 
 def response() -> web.Response:
+    """Returns the reply to a scrape, with the sum of all workers' metrics if there are several."""
     registry = REGISTRY
     if os.environ.get(DIRECTORY):
         MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Writes an event stream straight to a client's socket."""
+"""Writes a stream of SSE events straight to a client's socket."""
 
 import asyncio
 
@@ -7,7 +7,10 @@ from aiohttp import web
 
 
 class ClientStream:
-    """A client's event stream. Its headers wait for the first bytes, so that an early error has a status."""
+    """Sends a streamed reply to a client, with no `await` for each write.
+
+    The headers wait for the first bytes, so that an error before then can still have its own HTTP status.
+    """
 
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
@@ -17,11 +20,14 @@ class ClientStream:
         self._protocol = request.protocol
         self._chunked = request.version >= aiohttp.HttpVersion11
         self._transport: asyncio.Transport | None = None
-        self._early: list[bytes] = []
+        self._early: list[bytes] = []  # what is held until the headers are sent
         self._lock = asyncio.Lock()
 
     def send(self, data: bytes) -> bool:
-        """Returns true if the sender should await `drain` before it produces more."""
+        """Writes bytes, or holds them if the headers have not been sent.
+
+        Returns whether the sender should await `drain` before it produces more.
+        """
         self.writes += 1
         if self._transport is None:
             self._early.append(data)
@@ -32,9 +38,11 @@ class ClientStream:
 
     @property
     def congested(self) -> bool:
+        """Whether so much is waiting for the client that the sender should pause."""
         return self._protocol.writing_paused
 
     async def open(self) -> None:
+        """Sends the headers and then any bytes that were held, unless that has been done already."""
         async with self._lock:
             if self._transport is None:
                 await self.response.prepare(self._request)
@@ -45,10 +53,12 @@ class ClientStream:
                     self.send(early)
 
     async def drain(self) -> None:
+        """Sends any bytes that were held, and waits until the client can take more."""
         if self._early:
             await self.open()
         await self._request.writer.drain()
 
     def abort(self) -> None:
+        """Closes the connection at once, and discards what has not been sent."""
         if self._transport:
             self._transport.abort()

@@ -8,20 +8,24 @@ _SWEEP_SECONDS = 1
 
 
 class Connections:
-    """The server's connections, apart from their requests."""
+    """Tracks which connections have made a request, in order to close those that never do."""
 
     def __init__(self) -> None:
-        self.spoken: set[web.RequestHandler] = set()  # those that have made a request
+        self.spoken: set[web.RequestHandler] = set()  # the connections that have made a request
 
     def note(self, request: web.Request) -> None:
+        """Records that a request's connection has made a request."""
         self.spoken.add(request.protocol)
 
     async def close_mute(self, runner: web.AppRunner, limit: float) -> None:
-        """aiohttp would wait for ever for the headers of a connection's first request."""
-        mute: dict[web.RequestHandler, float] = {}  # since when
+        """Keeps closing the connections that have made no request within `limit` seconds of opening.
+
+        aiohttp would wait for ever for the headers of a connection's first request.
+        """
+        mute: dict[web.RequestHandler, float] = {}  # when each connection with no request was first seen
         while runner.server:
             connections, now = set(runner.server.connections), asyncio.get_running_loop().time()
-            self.spoken &= connections  # often, since until then it keeps closed ones in memory
+            self.spoken &= connections  # the set keeps closed connections in memory until this, so sweeps are frequent
             mute = {connection: mute.get(connection, now) for connection in connections - self.spoken}
             for connection, since in mute.items():
                 if now - since >= limit:
@@ -30,6 +34,6 @@ class Connections:
 
 
 def is_sending(runner: web.AppRunner) -> bool:
-    """A reply's handler ends long before a slow client has all of it."""
+    """Whether any connection has bytes left to send. A reply's handler may end long before a slow client has it all."""
     connections = runner.server.connections if runner.server else []
     return any(each.transport and each.transport.get_write_buffer_size() for each in connections)

@@ -1,7 +1,4 @@
-"""Moves bytes from an engine's socket to a client's without waking a task, and applies back-pressure.
-
-This is the only file that reaches below aiohttp's request and response objects.
-"""
+"""Reads an engine's reply from its socket without waking a task, and pauses the engine for a slow client."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,14 +9,17 @@ import aiohttp
 from backends import errors
 from proxy.cycles import drop_frames
 
-_CHECKS = 8  # looks at an engine in each period of silence, which spares each token a look at the clock
+# The number of checks for silence in each timeout. Checking at intervals spares each token a look at the clock.
+_CHECKS = 8
 
 
 class EngineStream(asyncio.Protocol):
-    """Stands before aiohttp's protocol, and hands the body to `feed` in the call that received it.
+    """Hands an engine's response body to `feed`, from the same callback that received the bytes.
 
-    When `feed` returns true, nothing more is read until `run` is awaited again. The bytes then pile up in
-    aiohttp's small buffer, which pauses the socket: that is how a slow client slows its engine.
+    Inside its `with` block it replaces aiohttp's protocol on the socket, and passes on what it does not handle itself.
+
+    When `feed` returns true, it is given nothing more until `run` is awaited again. The bytes then pile up in aiohttp's
+    small buffer, which pauses the socket. That is how a slow client slows its engine.
     """
 
     def __init__(self, response: aiohttp.ClientResponse, feed: Callable[[bytes], bool]) -> None:
@@ -27,17 +27,17 @@ class EngineStream(asyncio.Protocol):
         self._body = response.content
         self._feed = feed
         self._transport: asyncio.Transport | None = None
-        self._inner = asyncio.Protocol()
-        self._waiter: asyncio.Future[bool] | None = None
-        self._heard = False
-        self._between_chunks = False
+        self._inner = asyncio.Protocol()  # aiohttp's protocol, once it has been replaced
+        self._waiter: asyncio.Future[bool] | None = None  # what `run` waits for, while it runs
+        self._heard = False  # bytes have arrived since the last check for silence
+        self._between_chunks = False  # aiohttp's parser is known to be at a chunk boundary
 
     def __enter__(self) -> Self:
         connection = self._response.connection
         if connection and connection.transport and connection.protocol is not None and not self._body.is_eof():
             self._transport, self._inner = connection.transport, connection.protocol
             self._transport.set_protocol(self)
-            self._body.on_eof(self._step_aside)  # the connection goes back to the pool in that very call
+            self._body.on_eof(self._step_aside)  # aiohttp returns the connection to its pool at that very moment
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -46,7 +46,10 @@ class EngineStream(asyncio.Protocol):
         drop_frames(self._body.exception())
 
     async def run(self, silence: float) -> bool:
-        """True if `feed` asked for a pause, false at the end of the body."""
+        """Feeds the body until `feed` asks for a pause, which returns true, or until it ends, which returns false.
+
+        Raises `Silent` if the engine sends nothing for `silence` seconds, and raises any error of `feed` too.
+        """
         waiter: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._waiter, quiet = waiter, 0
         try:
@@ -61,12 +64,13 @@ class EngineStream(asyncio.Protocol):
         finally:
             self._waiter = None
             if waiter.done():
-                waiter.exception()  # seen, even if we were cancelled in the same instant
+                waiter.exception()  # this marks an error as seen, even if we were cancelled in the same instant
 
     def data_received(self, data: bytes) -> None:
-        """Whole HTTP chunks leave aiohttp's parser as they found it, so they can skip it.
+        """Feeds the bytes of one read, and bypasses aiohttp's parser if they are whole HTTP chunks.
 
-        It is known to be between chunks once it has made of one read just what we made of it.
+        Whole chunks would leave the parser as they found it, provided that it is at a chunk boundary. So it is bypassed
+        only after it has returned the same payload as ours for one read, which proves that it is.
         """
         self._heard = True
         payload, waiter = _whole_chunks(data), self._waiter
@@ -74,7 +78,7 @@ class EngineStream(asyncio.Protocol):
             try:
                 if self._feed(payload):
                     waiter.set_result(True)
-            except Exception as error:  # it belongs to the request's task, not to the event loop
+            except Exception as error:  # the error must reach the request's task, and not the event loop
                 waiter.set_exception(error)
         else:
             self._inner.data_received(data)
@@ -95,7 +99,10 @@ class EngineStream(asyncio.Protocol):
         self._inner.resume_writing()
 
     def _pull(self) -> list[bytes]:
-        """Feeds what aiohttp has parsed. Returns that, if it was all that aiohttp held."""
+        """Feeds what aiohttp has parsed, and ends `run` on a pause, an error or the end of the body.
+
+        Returns the pieces that it fed, or none if a pause may have left some with aiohttp.
+        """
         waiter, pulled = self._waiter, []
         if waiter is None or waiter.done():
             return []
@@ -117,15 +124,16 @@ class EngineStream(asyncio.Protocol):
         return pulled
 
     def _step_aside(self) -> None:
+        """Gives the socket back to aiohttp's protocol."""
         if self._transport and not self._transport.is_closing():
             self._transport.set_protocol(self._inner)
         self._transport = None
 
 
 def _whole_chunks(data: bytes) -> bytes | None:
-    """What `data` carries, if it is nothing but whole HTTP chunks, none of them the last."""
+    """Returns the payload of `data` if it is nothing but whole HTTP chunks, none of them the body's last."""
     parts = data.split(b"\r\n")
-    if len(parts) == 3:  # the usual case, spelled out because it runs for every token
+    if len(parts) == 3:  # one chunk is the usual case, and has its own code because it runs for every token
         size, payload, rest = parts
         return payload if size == b"%x" % len(payload) and not rest else None
     payloads = parts[1::2]

@@ -1,4 +1,4 @@
-"""Bounded, expiring records in this process."""
+"""Keeps records in this process, until they expire or their room is needed."""
 
 import time
 from collections import Counter, OrderedDict
@@ -12,41 +12,54 @@ Key = tuple[str, str, str]  # scope, kind, name
 
 @dataclass(slots=True)
 class _Entry:
+    """Holds one record, with what is needed to expire, evict and erase it."""
+
     value: Any
     size: int
     expires: float
-    owners: tuple[str, ...]  # sessions
+    owners: tuple[str, ...]  # the sessions that stored it
 
     @property
     def charge(self) -> int:
+        """Returns the bytes that the record counts towards the limits."""
         return self.size + OWNED_BYTES * len(self.owners)
 
 
 class Shelf:
-    """Past a scope's limit, or the whole shelf's, the records that were used longest ago go."""
+    """Holds the local store's records of every kind, within two limits.
+
+    One limit is on each kind of record in each scope, and the other is on all records together. Past either, the
+    records that were put or renewed longest ago are evicted.
+    """
 
     def __init__(self, limits: Limits, total_bytes: int) -> None:
         self._limits = limits
         self._total_bytes = total_bytes
-        self._entries: OrderedDict[Key, _Entry] = OrderedDict()
-        self._groups: dict[tuple[str, str], OrderedDict[Key, None]] = {}
+        self._entries: OrderedDict[Key, _Entry] = OrderedDict()  # the least recently used comes first
+        self._groups: dict[tuple[str, str], OrderedDict[Key, None]] = {}  # the same order, by scope and kind
         self._sizes: Counter[tuple[str, str]] = Counter()
         self._size = 0
         self._owned: dict[tuple[str, str], set[Key]] = {}  # by scope and session
 
     def get(self, key: Key) -> Any:
+        """Returns a record's value, or None if it is missing or has expired. This does not renew it."""
         entry = self._entries.get(key)
         return entry.value if entry and entry.expires > time.monotonic() else None
 
     def renew(self, key: Key, ttl: float | None = None, owner: str | None = None) -> None:
+        """Restarts a record's life, if it exists, and adds `owner` to its owners."""
         if (value := self.get(key)) is not None:
             self.put(key, value, self._entries[key].size, ttl, owner)
 
     def owned(self, scope: str, session: str) -> list[Key]:
+        """Returns the keys of the records that a session owns."""
         return list(self._owned.get((scope, session), ()))
 
     def put(self, key: Key, value: Any, size: int, ttl: float | None = None, owner: str | None = None) -> None:
-        """A record keeps its owners for as long as it lives."""
+        """Stores a record, and evicts others to make room. A record that is itself over the limit is dropped.
+
+        A record keeps its owners for as long as it lives, even when its value is replaced.
+        """
         owners = self._entries[key].owners if self.get(key) is not None else ()
         if owner and owner not in owners and len(owners) < MAX_OWNERS:
             owners += (owner,)

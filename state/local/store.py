@@ -1,4 +1,4 @@
-"""The store of a proxy that has no Redis."""
+"""Implements the store of a proxy that has no Redis."""
 
 import time
 from collections import Counter
@@ -13,12 +13,16 @@ from state.store import COUNTS, ENTRY_BYTES, ERASED_SECONDS, OWNED_BYTES, SESSIO
 
 @dataclass(slots=True)
 class _Session:
+    """Holds a session's totals, and the time and status of each running request's last report."""
+
     totals: Counter[str] = field(default_factory=Counter)
     live: dict[str, tuple[float, dict[str, Any]]] = field(default_factory=dict)
-    numbers: Counter[str] = field(default_factory=Counter)  # of each writer's latest ending
+    numbers: Counter[str] = field(default_factory=Counter)  # the number of each writer's latest final report
 
 
 class LocalStore:
+    """Keeps state in this process, by the same rules as `state/redis/scripts.lua`."""
+
     available = True
 
     def __init__(self, limits: Limits, total_bytes: int) -> None:
@@ -67,6 +71,10 @@ class LocalStore:
         pass
 
     def _voided(self, scope: str, name: str, report: Report) -> bool:
+        """Whether the report's session was erased after its request began.
+
+        If so, the erasure is remembered for longer, and the request's stream is dropped.
+        """
         erased = self._shelf.get((scope, "erased", name))
         if erased is None or erased <= report.began:
             return False
@@ -75,13 +83,16 @@ class LocalStore:
         return True
 
     def _add_to_session(self, name: str, key: Key) -> None:
+        """Makes a session the owner of a new stream, and creates the session if there is none."""
         self._shelf.renew(key, self._stream_ttl, name)
         self._keep(key[0], name, self._shelf.get((key[0], "session", name)) or _Session())
 
     def _keep(self, scope: str, name: str, session: _Session) -> None:
+        """Stores a session, which renews it and charges for its present size."""
         self._shelf.put((scope, "session", name), session, SESSION_BYTES + OWNED_BYTES * len(session.live))
 
     def _report(self, scope: str, name: str, writer: str, report: Report) -> None:
+        """Applies a report to its session, unless it is a repeat or a later final report has overtaken it."""
         session = self._shelf.get((scope, "session", name)) or _Session()
         if report.ended and report.number > session.numbers[writer]:
             session.numbers[writer] = report.number

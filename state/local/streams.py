@@ -1,4 +1,4 @@
-"""Resumable streams in this process. They survive a lost client, but of course not a lost proxy."""
+"""Keeps resumable streams in this process, where they survive a lost client but not a lost proxy."""
 
 import time
 from collections.abc import Callable
@@ -11,6 +11,8 @@ from state.streams import PAGE, Batch, Inheritance, Page, Receipt, Status, Verdi
 
 @dataclass(slots=True)
 class _Stream:
+    """Holds a stream's SSE events, with one item of `events` for each batch."""
+
     events: list[bytes] = field(default_factory=list)
     last_event: int = 0
     status: Status = Status.OPEN
@@ -19,6 +21,11 @@ class _Stream:
 
 
 class LocalStreams:
+    """Implements `Streams` for the local store.
+
+    No other proxy can take these streams over, so they have no lease, and their requests and journals are not kept.
+    """
+
     def __init__(self, shelf: Shelf, ttl: float, add_to_session: Callable[[str, Key], None]) -> None:
         self._shelf = shelf
         self._ttl = ttl

@@ -1,4 +1,4 @@
-"""A connection to Redis that never makes a request wait for long, and mends itself."""
+"""Connects to Redis in a way that never makes a request wait for long, and reconnects after a failure."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,10 @@ _CHECK = f"thinkproxy:v{FORMAT}:check", "check", f'{{"format":{FORMAT}}}'
 
 
 class Connection:
-    """After one failure, every call fails at once until a check in the background succeeds."""
+    """Runs operations on Redis within a timeout.
+
+    After one failure, every operation fails at once, until a task in the background has connected again.
+    """
 
     def __init__(self, url: str, timeout: float, on_error: Callable[[], None]) -> None:
         self._url = url
@@ -47,12 +50,14 @@ class Connection:
         return self._client is not None
 
     async def start(self) -> None:
+        """Connects, or starts to retry in the background, so that the proxy can start before Redis does."""
         try:
             self._client = await self._connect()
         except _FAILURES as error:
             self._lost(error)
 
     async def run(self, operation: Callable[[Client], Awaitable[T]]) -> T:
+        """Returns an operation's result. If Redis fails or is slow, it begins an outage and raises `Unavailable`."""
         if (client := self._client) is None:
             raise Unavailable
         try:
@@ -64,15 +69,16 @@ class Connection:
             raise Unavailable from None
 
     async def close(self) -> None:
-        self._closed = True  # the client can swallow a cancellation
+        self._closed = True  # redis-py can swallow a cancellation, so `_mend` checks this too
         if self._mender:
             self._mender.cancel()
         await _discard(self._client)
 
     async def _in_time(self, work: Awaitable[T]) -> T:
+        """Returns the result of `work`, or cancels it and raises `TimeoutError`."""
         task = asyncio.ensure_future(work)
         try:
-            # Twice half the time: if it was this process that stalled, the answer is waiting to be read.
+            # The wait has two halves. If this process stalled during the first, the second lets it read the answer.
             for _ in range(2):
                 await asyncio.wait([task], timeout=self._timeout / 2)
                 if task.done():
@@ -83,12 +89,14 @@ class Connection:
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     def _lost(self, error: BaseException) -> None:
-        # Not the message: it may quote the command, and so the thinking.
+        """Begins an outage: logs it, gives the client up, and starts to reconnect."""
+        # The error's message is left out, since it may quote the command and so the thinking.
         log.error("redis_unavailable", error_type=type(error).__name__)
         broken, self._client = self._client, None
         self._mender = asyncio.create_task(self._mend(broken))
 
     async def _mend(self, broken: Client) -> None:
+        """Tries to connect until it succeeds or the connection is closed."""
         await _discard(broken)
         logged = False
         while self._client is None:
@@ -106,14 +114,16 @@ class Connection:
         log.info("redis_recovered")
 
     async def _connect(self) -> Client:
+        """Returns a new client, for one server or a cluster, once it has shown that the script can write in time."""
         client = client_for(self._url)
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 if (await client.info("cluster")).get("cluster_enabled"):
                     await client.aclose()
                     client = RedisCluster.from_url(self._url, retry=_once_more())
-                await evaluate(client, *_CHECK)  # connects to the node, and loads the script
-            await self._in_time(evaluate(client, *_CHECK))  # no easier than real work, or an outage would flap
+                await evaluate(client, *_CHECK)  # this connects to the node, and loads the script
+            # This check gets no more time than real work does, or a slow server would go up and down all the time.
+            await self._in_time(evaluate(client, *_CHECK))
         except BaseException:
             await _discard(client)
             raise
@@ -121,6 +131,7 @@ class Connection:
 
 
 async def evaluate(client: Client, key: str, *arguments: str | bytes) -> Any:
+    """Runs an operation of `scripts.lua`, and sends the script itself only if the server does not have it."""
     try:
         try:
             return await client.evalsha(_SHA, 1, key, *arguments)
@@ -133,7 +144,7 @@ async def evaluate(client: Client, key: str, *arguments: str | bytes) -> Any:
 
 
 def client_for(url: str) -> Client:
-    """Connects to nothing yet. Raises ValueError if the URL is wrong."""
+    """Returns a client for a URL, without connecting. Raises `ValueError` if the URL is wrong."""
     parts = urlsplit(url)
     if "decode_responses" in dict(parse_qsl(parts.query)):
         raise ValueError("records are read as bytes, so `decode_responses` cannot be set")
@@ -156,11 +167,15 @@ def client_for(url: str) -> Client:
 
 
 def _once_more() -> Retry:
-    """For a pooled connection that the server has closed. Every operation is safe to repeat."""
+    """Returns a policy of one immediate retry, for a pooled connection that the server has closed.
+
+    This is safe because every operation can be repeated.
+    """
     return Retry(NoBackoff(), 1)
 
 
 async def _discard(client: Client) -> None:
+    """Closes a client, ignoring its errors and waiting a second at most."""
     if client is not None:
         with contextlib.suppress(Exception):
             async with asyncio.timeout(1):

@@ -1,4 +1,4 @@
-"""The store that any number of proxies share. docs/sessions.md describes its records."""
+"""Implements the store that any number of proxies share. docs/sessions.md describes its records."""
 
 import contextlib
 import time
@@ -23,11 +23,13 @@ from state.store import (
     Session,
 )
 
-_SLICE = 256  # records erased in one call, so that none holds Redis up
+_SLICE = 256  # the most records that one run of the script erases, so that it does not hold Redis up
 _AMBIGUOUS = f'{{"v":{FORMAT},"ambiguous":true}}'
 
 
 class RedisStore:
+    """Keeps state in Redis. The rules are in `scripts.lua`; this class encodes arguments and decodes results."""
+
     def __init__(self, connection: Connection, limits: Limits) -> None:
         self.streams = RedisStreams(self.run, limits.stream_ttl)
         self._connection = connection
@@ -78,15 +80,18 @@ class RedisStore:
         await self._connection.close()
 
     async def run(self, scope: str, operation: str, arguments: dict[str, Any], *blobs: bytes) -> Any:
+        """Runs an operation of the script on one scope. `blobs` are passed as raw bytes, outside the JSON."""
         prefix, encoded = f"thinkproxy:v{FORMAT}:{{{scope}}}:", orjson.dumps({**self._common, **arguments})
         return await self._connection.run(lambda client: evaluate(client, prefix, operation, encoded, *blobs))
 
 
 def _record(**fields: object) -> str:
+    """Returns a stored record's JSON, which always has the layout's version."""
     return orjson.dumps({"v": FORMAT, **fields}).decode()
 
 
 def _thought(record: bytes | None) -> str | Miss:
+    """Returns the thinking in a turn's record. A damaged record counts as absent."""
     try:
         fields = orjson.loads(record or b"{}")
         return Miss.AMBIGUOUS if fields.get("ambiguous") else str(fields["thinking"])
@@ -95,7 +100,7 @@ def _thought(record: bytes | None) -> str | Miss:
 
 
 def _report(report: Report) -> dict[str, Any]:
-    """Absent, not null: Lua's JSON null is not its nil."""
+    """Returns a report as the script takes it. Fields that are None are left out, since Lua's JSON null is not nil."""
     fields: dict[str, Any] = {
         "id": report.id,
         "session": report.session,

@@ -1,4 +1,4 @@
-"""Resumable streams in Redis."""
+"""Keeps resumable streams in Redis, where any replica can read them or take them over."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -7,6 +7,8 @@ from state.streams import LEASE_SECONDS, PAGE, Batch, Inheritance, Page, Receipt
 
 
 class RedisStreams:
+    """Implements `Streams` with the operations of `scripts.lua`, which `run` carries out."""
+
     def __init__(self, run: Callable[..., Awaitable[Any]], ttl: float) -> None:
         self._run = run
         self._ttl = int(ttl * 1000) or 1
@@ -34,7 +36,10 @@ class RedisStreams:
         return Page(events, batches, last_event, Status(status.decode()), bool(orphaned))
 
     async def claim(self, scope: str, name: str, owner: str) -> Inheritance | None:
-        """In pages, since a long journal in one reply would outlast the time-out and look like an outage."""
+        """Takes the stream over if it can, and fetches its journal page by page.
+
+        A long journal in one reply would outlast the timeout, and look like an outage.
+        """
         arguments = {"name": name, "owner": owner, "lease": LEASE_SECONDS * 1000, "most": PAGE}
         request, journals = b"", list[bytes]()
         while found := await self._run(scope, "claim", {**arguments, "first": len(journals)}):

@@ -1,1 +1,1 @@
-"""`thinkproxy demo`: the real proxy before an engine that replays one recorded reply."""
+"""Implements `thinkproxy demo`, which runs the real proxy in front of a mock engine with one recorded reply."""

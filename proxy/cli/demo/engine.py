@@ -1,4 +1,4 @@
-"""Replays, in vLLM's wire format, a reply that vLLM gave with a tiny test model."""
+"""Implements the demo's mock engine, which streams a reply recorded from vLLM with a tiny test model, as vLLM does."""
 
 import asyncio
 import re
@@ -30,11 +30,12 @@ _TEXTS = {
     9531: "istant",
 }
 _TAGS = {text: token for token, text in _TEXTS.items() if token <= 4}
-_FIRST_CHARACTER = 100_000  # other text is one token a character
+_FIRST_CHARACTER = 100_000  # any other character's id is this plus its code point
 _SECONDS_PER_TOKEN = 0.03
 
 
 def create_engine() -> web.Application:
+    """Returns the mock engine, with just the routes that the proxy needs to probe it and use it."""
     app = web.Application()
     app.router.add_get("/v1/models", _models)
     app.router.add_get("/health", _models)
@@ -45,11 +46,13 @@ def create_engine() -> web.Application:
 
 
 def _encode(text: str) -> list[int]:
+    """Returns the ids of a text: one for each special tag, and one for each other character."""
     parts = re.findall("|".join(map(re.escape, _TAGS)) + "|.", text, re.DOTALL)
     return [_TAGS.get(part) or _FIRST_CHARACTER + ord(part) for part in parts]
 
 
 def _prompt(body: Json) -> list[int]:
+    """Returns the ids of a prompt that holds only the request's last message."""
     return [*_PROMPT_START, *_encode(str(body["messages"][-1].get("content"))), *_PROMPT_END]
 
 
@@ -70,6 +73,7 @@ async def _detokenize(request: web.Request) -> web.Response:
 
 
 async def _chat(request: web.Request) -> web.StreamResponse:
+    """Streams the recorded reply, whatever the question is, up to the request's limit on tokens."""
     body = await request.json()
     if body.get("n") not in (None, 1) or body.get("kv_transfer_params"):
         message = "The demo's engine sends one recorded reply from its start. This request needs a real engine."

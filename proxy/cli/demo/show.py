@@ -17,6 +17,7 @@ _WIDTH = 38
 
 
 async def show(port: int) -> None:
+    """Runs the demo, with the proxy on `port`, until a signal stops it."""
     logs.configure("warning", "auto")
     async with server.listening(create_engine(), "127.0.0.1", 0) as engine:
         app = create_app(sources.load({"backend": engine}, {}))
@@ -32,7 +33,7 @@ async def show(port: int) -> None:
 
 
 async def _stream(url: str) -> list[Json]:
-    """Ids are asked for so that the two streams can be lined up."""
+    """Returns the chunks of one streamed reply. It asks for token ids, so that the two streams can be lined up."""
     body = {**_REQUEST, "stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
     async with (
         aiohttp.ClientSession() as session,
@@ -42,9 +43,10 @@ async def _stream(url: str) -> list[Json]:
 
 
 def _compare(raw: list[Json], split: list[Json]) -> None:
+    """Prints a row for each token, with the engine's delta and the proxy's, and then a row for the usage."""
     click.secho(f"{'id':>6}  {'the engine sends':{_WIDTH}}the proxy sends", bold=True)
     ours = [choice for chunk in split for choice in chunk["choices"] if choice.get("token_ids")]
-    # A chunk of ours goes beside the last token that it carries.
+    # Each of the proxy's chunks goes beside the last token that it carries.
     beside = [choice if n == 1 else None for choice in ours for n in range(len(choice["token_ids"]), 0, -1)]
     theirs = (choice for chunk in raw for choice in chunk["choices"] if choice.get("token_ids"))
     for choice, own in zip(theirs, beside, strict=True):
@@ -57,4 +59,5 @@ def _compare(raw: list[Json], split: list[Json]) -> None:
 
 
 def _delta(choice: Json | None) -> str:
+    """Returns a choice's delta as the text of one cell."""
     return ", ".join(f"{name}: {json.dumps(text)}" for name, text in choice["delta"].items()) if choice else ""
