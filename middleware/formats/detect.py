@@ -1,4 +1,4 @@
-"""Picks a model's format from what its template and its output were seen to hold."""
+"""Picks a model's format from the markers that were seen in its chat template and in its replies."""
 
 import re
 from collections.abc import Sequence
@@ -13,27 +13,36 @@ _ANY_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 @dataclass(slots=True)
 class Sightings:
-    """Raw text, special tokens included. None of it comes from the vocabulary alone or the model's name."""
+    """Holds the raw text that the probes have seen, with its special tokens.
 
-    outputs: list[str] = field(default_factory=list)  # beginnings of replies
+    Nothing here comes from the model's name or from its vocabulary alone, since neither shows what the model writes.
+    """
+
+    outputs: list[str] = field(default_factory=list)  # the beginnings of replies
     tails: list[str] = field(default_factory=list)  # what the template writes after the user's question
-    turns: list[str] = field(default_factory=list)  # how it writes an earlier turn of the model's
-    prompts: list[str] = field(default_factory=list)  # whole, with any instructions on how to think
-    thoughts: list[tuple[str, str]] = field(default_factory=list)  # what surrounds earlier thinking
+    turns: list[str] = field(default_factory=list)  # how the template writes an earlier turn of the model's
+    prompts: list[str] = field(default_factory=list)  # whole prompts, with any instructions on how to think
+    thoughts: list[tuple[str, str]] = field(default_factory=list)  # the text before and after earlier thinking
 
 
 @dataclass(frozen=True, slots=True)
 class Recognition:
+    """Says which format was recognised, if any, and why."""
+
     format: Format | None
-    grounds: str
-    alternatives: tuple[str, ...] = ()
+    grounds: str  # the reason, in words for an operator
+    alternatives: tuple[str, ...] = ()  # other formats that have the same markers and fit equally well
     unclosed: bool = False  # an unknown opener was seen, and a longer reply might show its closer
 
 
 def recognise(catalogue: Sequence[Format], seen: Sightings) -> Recognition:
+    """Returns the format that best fits what was seen. A tie goes to the earlier entry of the catalogue.
+
+    If the model uses a pair of thinking tags that no entry has, a format is made up for that pair.
+    """
     scored = [(score, format) for format in catalogue if any(score := _score(format, seen))]
     if not scored or not any(max(score for score, _ in scored)[:2]):
-        # A tag that the model is seen to use beats one that the prompt only mentions.
+        # An unknown tag that the model is seen to use is better proof than a known one that the prompt only mentions.
         start = _unknown_opener(seen)
         if start and (end := _closer_of(start, seen)):
             inferred = Format(name="inferred", start=(start,), end=(end,), tool_start=("<tool_call>",))
@@ -47,10 +56,13 @@ def recognise(catalogue: Sequence[Format], seen: Sightings) -> Recognition:
 
 
 def shows(format: Format, seen: Sightings) -> bool:
+    """Whether anything that was seen is a sign of `format`."""
     return any(_score(format, seen))
 
 
 def ends_in_thinking(format: Format, text: str) -> bool:
+    """Whether the end of `text` is inside the thinking."""
+
     def last(markers: Sequence[str]) -> int:
         return max((text.rfind(marker) for marker in markers), default=-1)
 
@@ -61,7 +73,10 @@ def ends_in_thinking(format: Format, text: str) -> bool:
 
 
 def _score(format: Format, seen: Sightings) -> tuple[int, int, int]:
-    """Whether a reply is in this format, whether the template writes it, and how many kinds of marker occur."""
+    """Rates how well `format` fits what was seen, as three numbers that are compared in order.
+
+    They say whether a reply is in this format, whether the template writes it, and how many kinds of its markers occur.
+    """
     everywhere = [*seen.outputs, *seen.tails, *seen.turns, *seen.prompts]
     if format.routed:
         kinds = [(marker,) for marker in format.message_start] + [format.header_end, format.message_end]
@@ -69,7 +84,7 @@ def _score(format: Format, seen: Sightings) -> tuple[int, int, int]:
             return 0, 0, 0
         return _occurs(format.header_end, seen.outputs), 1, sum(_occurs(kind, everywhere) for kind in kinds)
 
-    # A closer alone is a sign if it is a tag. As a phrase, it might be any model's words.
+    # A closer without an opener is a sign only if it is a tag. Any model might write a closer that is a phrase.
     closers = tuple(marker for marker in format.end if " " not in marker)
     openers = tuple(marker.strip() for marker in format.start)
     delimiters = format.start + closers
@@ -89,7 +104,7 @@ def _same_tags(one: Format, other: Format) -> bool:
 
 
 def _unknown_opener(seen: Sightings) -> str | None:
-    """A tag that speaks of thinking, where an opener would stand."""
+    """Returns a tag whose name speaks of thinking, if one was seen where an opener would stand."""
     openings = [
         *(re.match(rf"\s*({_THINKING_TAG})", output) for output in seen.outputs),
         *(re.search(rf"({_THINKING_TAG})\s*(?:(?:{_THINKING_TAG})\s*)?\Z", tail) for tail in seen.tails),
@@ -99,6 +114,7 @@ def _unknown_opener(seen: Sightings) -> str | None:
 
 
 def _closer_of(start: str, seen: Sightings) -> str | None:
+    """Returns the tag that was seen to close the unknown opener `start`, if there is one."""
     closings = [
         *(re.match(rf"\s*({_ANY_TAG})", after) for before, after in seen.thoughts if before.rstrip().endswith(start)),
         *(re.search(rf"{re.escape(start)}\s*({_ANY_TAG})", text) for text in seen.tails + seen.turns),

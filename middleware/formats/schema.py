@@ -1,4 +1,9 @@
-"""The schema of a reasoning format. A format is data; `formats/table.py` turns it into states."""
+"""Defines the schema of a reasoning format. A format is only data, which `table.py` compiles into states.
+
+A *marker* is a string that gives the output its structure, such as the opener and the closer of the thinking. A *tag*
+is a part of a marker that a vocabulary may hold as one token. The marker `</think>` is one tag, while
+`<|open|>think<|sep|>` has two tags with ordinary text between them.
+"""
 
 import re
 from typing import Annotated, Literal, Self
@@ -8,12 +13,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 Marker = Annotated[str, Field(min_length=1, max_length=128)]
 Markers = Annotated[tuple[Marker, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
-# The parts of a marker that a vocabulary might hold as tokens of their own.
+# Matches the tags in a marker.
 _TAG = re.compile(r"<[^<>\n]+>|\[[^\[\]\s]+\]|◁[^▷]+▷")
 
 
 class Route(BaseModel):
-    """Where a message goes if its header matches."""
+    """Sends a message to the thinking, the answer or a tool call, if its header matches a pattern."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -28,7 +33,11 @@ class Route(BaseModel):
 
 
 class Format(BaseModel):
-    """Either delimited (`start`, `end`) or a series of messages routed by their headers (`header_end`)."""
+    """Describes how one model family marks its thinking. docs/formats.md explains each key.
+
+    A format has one of two shapes. A *delimited* format puts the thinking between `start` and `end`. In a *routed*
+    format, which has `header_end`, the output is a series of messages, and each one's header says what it holds.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -71,18 +80,21 @@ class Format(BaseModel):
 
     @property
     def routed(self) -> bool:
+        """Whether the output is a series of messages with headers."""
         return bool(self.header_end)
 
     @property
     def markers(self) -> tuple[str, ...]:
+        """Returns the markers of every kind."""
         delimiters = self.start + self.end + self.tool_start + self.answer_start + self.answer_end
         return delimiters + self.message_start + self.header_end + self.message_end
 
     @property
     def tags(self) -> tuple[str, ...]:
-        """The strings to look up in a model's vocabulary."""
+        """Returns the strings to look up in a model's vocabulary."""
         return tuple(dict.fromkeys([*(tag for marker in self.markers for tag in tags_of(marker)), *self.tokens]))
 
 
 def tags_of(marker: str) -> list[str]:
+    """Returns the tags in a marker. A marker in which nothing looks like a tag may itself be one token."""
     return _TAG.findall(marker) or [marker]

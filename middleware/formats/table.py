@@ -1,8 +1,13 @@
-"""A format, compiled against one model's vocabulary into the splitter's table of states.
+"""Compiles a format, for one model's vocabulary, into the marker table that the splitter runs on.
 
-A marker's tag that is a token of its own is an *atom*. Before the splitter sees any text, each real atom
-is replaced by a lone surrogate, which decoded text can never hold. Matching markers is then plain text
-matching, and a tag that the model spelled from ordinary tokens cannot match.
+A model can write a tag such as `</think>` in two ways. If it writes the vocabulary's token for it, the tag is *real*.
+If it builds the same text from ordinary tokens, as it may when it quotes the tag, the tag is *spelled*. Where the
+vocabulary has such a token, only the real tag is a marker. Three terms describe how the two are kept apart:
+- An *atom* is a tag of the format that the vocabulary has as a token of its own. All other tokens are *ordinary*.
+- A *symbol* is the one character that stands for an atom. It is a lone surrogate, which decoded text can never hold.
+- *Marked text* is output in which each real atom has been replaced by its symbol, and each spelled tag left as it is.
+
+The table's markers are marked text too. Finding one is therefore plain text matching, and a spelled tag cannot match.
 """
 
 import re
@@ -15,8 +20,8 @@ from middleware.formats.schema import Format
 from middleware.steps import Channel
 
 _FIRST_SYMBOL, _LAST_SYMBOL = chr(0xD800), chr(0xDFFF)
-_NOTHING = "(?!)"
-# Text that might be the name of a token, of this format or not.
+_NOTHING = "(?!)"  # a pattern that never matches
+# Matches text that looks like the name of a token, whether or not the format uses it.
 TAG = re.compile(r"(<[^<>\s]{1,64}>|\[/?[A-Z_]{1,64}\])")
 
 
@@ -43,40 +48,48 @@ class StateName(StrEnum):
 
 
 class Atom(NamedTuple):
+    """A tag that is one token of the vocabulary, with the symbol that stands for it in marked text."""
+
     id: int
     text: str
     symbol: str
 
 
 class Move(NamedTuple):
-    target: StateName | None  # None: wherever the header routes the message
-    keep: bool = False  # the marker stays in the text that follows it
-    pair: int = 0  # of an opener: its place among the format's openers
-    irregular: bool = False  # an engine's own parser may not make this move
+    """Says what the splitter does when it finds one marker in one state."""
+
+    target: StateName | None  # the next state; with None, the header that this marker ends decides it
+    keep: bool = False  # the marker is not dropped, but begins the text or the header that follows
+    pair: int = 0  # for an opener, its index among the format's openers, which selects the closer that matches it
+    irregular: bool = False  # an engine's own parser might not make this move
 
 
 class Reading(NamedTuple):
-    """What, besides the format, decides how one choice's output is read."""
+    """Holds the options that, together with the format, decide how one choice's output is read."""
 
     tools: bool = True  # the request has tools, so a tool opener ends the thinking
-    legacy: bool = False  # the rules of a journal that names none: the thinking begins again only with `reopen`
+    # A journal that records no reading is replayed by the rules that it was written under. Among other differences,
+    # those let the thinking begin again only in a format with `reopen`.
+    legacy: bool = False
     atom_led: bool = False  # markers that begin with ordinary text are ignored, so ids can be read without their text
 
 
 @dataclass(frozen=True, slots=True)
 class State:
+    """One state of the splitter, with the patterns that find its markers in marked text."""
+
     name: StateName
-    channel: Channel
-    moves: Mapping[str, Move]
-    otherwise: StateName | None  # where the first text other than whitespace leads
-    alert: re.Pattern[str]  # a character that could begin a marker
-    markers: re.Pattern[str]
-    markers_or_partial: re.Pattern[str]  # also the beginning of a marker, at the end of the text
+    channel: Channel  # where text goes in this state
+    moves: Mapping[str, Move]  # the markers that count in this state, as marked text
+    otherwise: StateName | None  # if set, the first text that is neither whitespace nor a marker leads to this state
+    alert: re.Pattern[str]  # matches any symbol, and any character that could begin a marker
+    markers: re.Pattern[str]  # matches a whole marker
+    markers_or_partial: re.Pattern[str]  # also matches the beginning of a marker at the end of the text
     scans_text: bool  # some marker begins with ordinary text
 
 
 class _Row(NamedTuple):
-    """A state before it is compiled. Its markers are plain text."""
+    """Describes a state before it is compiled. Its markers are plain text, not yet marked."""
 
     name: StateName
     channel: Channel
@@ -85,16 +98,20 @@ class _Row(NamedTuple):
 
 
 def is_symbol(character: str) -> bool:
+    """Whether a character of marked text stands for an atom."""
     return _FIRST_SYMBOL <= character <= _LAST_SYMBOL
 
 
 def any_of(strings: Iterable[str]) -> str:
-    """A regular expression for the longest of `strings` that matches."""
+    """Returns a regular expression that matches any of `strings`, and prefers the longest."""
     return "|".join(map(re.escape, sorted(set(strings), key=len, reverse=True))) or _NOTHING
 
 
 class MarkerTable:
-    """With no format, everything is the answer. With no token ids, markers are matched as text."""
+    """Holds a format's atoms in one vocabulary, and the states that the splitter moves between.
+
+    Without a format, all output is the answer. Without token ids there are no atoms, so markers are matched as text.
+    """
 
     def __init__(self, format: Format | None, token_ids: Mapping[str, int]) -> None:
         self.format = format
@@ -102,32 +119,34 @@ class MarkerTable:
         atoms = [Atom(token_ids[tag], tag, chr(ord(_FIRST_SYMBOL) + n)) for n, tag in enumerate(tags)]
         self.by_id = {atom.id: atom for atom in atoms}
         self.by_text = {atom.text: atom for atom in atoms}
-        self.names = {ord(atom.symbol): atom.text for atom in atoms}
+        self.names = {ord(atom.symbol): atom.text for atom in atoms}  # lets `str.translate` undo `mark`
         self.atom_texts = re.compile(any_of(tags))
 
         tool_openers = "".join(self.mark(marker) for marker in format.tool_start) if format else ""
+        # These are the ids of the atoms that occur in a tool opener.
         self.tool_ids = frozenset(atom.id for atom in atoms if atom.symbol in tool_openers)
-        # The last atom of each marker after which thinking may begin.
+        # `opening_ids` has the last atom of each marker after which thinking may begin.
         openers = [self.mark(marker) for marker in format.start + format.header_end] if format else []
         last_symbols = {symbols[-1] for opener in openers if (symbols := list(filter(is_symbol, opener)))}
         self.opening_ids = frozenset(atom.id for atom in atoms if atom.symbol in last_symbols)
         self._tables: dict[Reading, dict[StateName, State]] = {}
         self.initial = StateName.PLAIN if format is None else StateName.HEADER if format.routed else StateName.START
 
-        # Ids alone show where the thinking begins and ends.
+        # A table is `atomic` if each opener and closer is one atom, so that ids alone show where the thinking is.
         delimiters = [*self.in_use(format.start), *self.in_use(format.end)] if format else []
         self.atomic = bool(delimiters) and all(marker in self.by_text for marker in delimiters)
-        # Markers can be found from ids: decoding a few at a time would break a character that spans tokens.
+        # It is `recountable` if a recount can find those markers. A recount decodes a few ids at a time, which would
+        # break a character that spans tokens, so whatever is not an atom in a marker must be ASCII.
         self.recountable = format is not None and all(
             self.atom_texts.sub("", marker).isascii() for marker in format.start + format.end + format.header_end
         )
 
     def mark(self, text: str) -> str:
-        """Takes every tag in `text` for the real token."""
+        """Returns `text` as marked text, taking every tag in it for the real token."""
         return self.atom_texts.sub(lambda tag: self.by_text[tag.group()].symbol, text)
 
     def in_use(self, markers: tuple[str, ...]) -> Sequence[str]:
-        """Of a marker's variants, those that the vocabulary has tokens for, if any."""
+        """Returns the variants of a marker that this model uses: those that hold an atom, or all if none does."""
         return self._with_atoms(markers) or markers
 
     def states(self, reading: Reading) -> Mapping[StateName, State]:
@@ -140,6 +159,11 @@ class MarkerTable:
         return self._tables[reading]
 
     def _delimited(self, format: Format, reading: Reading) -> list[_Row]:
+        """Returns the states of a format that puts its thinking between an opener and a closer.
+
+        Each group of moves is built once, and each row lists the groups that apply in its state. Where two groups of a
+        row have the same marker, the later group wins.
+        """
         closed = StateName.ANSWER if reading.legacy and not format.answer_start else StateName.CLOSED
         opens = {marker: Move(StateName.THINKING, pair=n) for n, marker in enumerate(self.in_use(format.start))}
         closes = dict.fromkeys(self.in_use(format.end), Move(closed))
@@ -150,10 +174,10 @@ class MarkerTable:
         calls = dict.fromkeys(openers if reading.tools else (), Move(StateName.ANSWER, keep=True))
         reopens = opens if format.reopen else {}
         rewraps = dict.fromkeys(wraps, Move(StateName.WRAPPED))
-        # Out of place, only a wrapper that is a token counts: a model can muse about "<answer>" in text.
+        # A wrapper that is out of its place counts only if it is a token, since a model may mention "<answer>" in text.
         strays = {marker: move for marker, move in (rewraps | unwraps).items() if self._with_atoms((marker,))}
         leaves = {**strays, **calls, **closes}
-        # A reply may begin with a stray closer, but one that is a phrase could begin any answer.
+        # A closer at the very start of a reply is dropped, unless it is a phrase, with which any answer could begin.
         tags = {marker: move for marker, move in closes.items() if " " not in marker}
         # Until the answer has begun, an opener begins the thinking again, and a further closer is dropped.
         again = {marker: move._replace(irregular=True) for marker, move in (tags | opens).items()}
@@ -184,8 +208,10 @@ class MarkerTable:
         return [marker for marker in markers if self.mark(marker) != marker]
 
     def _routed(self, format: Format) -> list[_Row]:
+        """Returns the states of a format whose output is a series of messages, each with a header."""
         ends = dict.fromkeys(format.message_end, Move(StateName.HEADER))
         starts = dict.fromkeys(format.message_start, Move(StateName.HEADER, keep=True))
+        # A marker that is a whole header is not looked for inside a header, where its end marker routes the message.
         restarts = {marker: move for marker, move in starts.items() if not marker.endswith(format.header_end)}
         routes = dict.fromkeys(format.header_end, Move(None))
         return [

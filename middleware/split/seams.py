@@ -1,4 +1,4 @@
-"""Keeps apart the two pieces of an answer, or of the thinking, that a marker has come between."""
+"""Keeps two pieces of the answer, or of the thinking, from running together where a marker stood between them."""
 
 from middleware.steps import Channel, Span
 
@@ -6,13 +6,16 @@ _MAX_NEWLINES = 2
 
 
 class Seams:
-    """Newlines that touch a marker are dropped. Between two pieces of one text, this puts up to two of them back."""
+    """Puts back up to two of the newlines that were dropped as padding between two pieces of one channel's text."""
 
     def __init__(self) -> None:
         self._dropped: dict[Channel, int] = {}  # for each channel that has had text, the newlines dropped since
 
     def mend(self, span: Span) -> None:
-        """Takes each span that has text, in order, and may put newlines in front of that text."""
+        """Puts newlines in front of the span's text, if padding was dropped since its channel last had text.
+
+        It must be called for every span that has text, in order.
+        """
         dropped = self._dropped.get(span.channel)
         if dropped is None:
             if span.channel is not Channel.TOOL and span.text.strip():

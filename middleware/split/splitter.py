@@ -1,7 +1,13 @@
-"""The one state machine that every format runs on.
+"""Defines the state machine that splits the output of every format.
 
-It takes pieces of marked text (see `formats/table.py`), each with the number of tokens that made it, and appends
-spans. It holds back at most the beginning of a marker, a count of newlines, and a bounded header.
+A reader pushes *pieces* into it. A piece is some marked text (see `formats/table.py`) with the number of tokens that
+made it. The splitter looks for the current state's markers, changes state at each, and appends spans to a list. Text
+and tokens go into separate spans, since a piece's text may be placed before the channel of its tokens is known.
+
+*Padding* is the newlines directly before or after a marker. It goes into spans of its own, which a client gets only
+with `exact_text`.
+
+The splitter holds back very little: the possible beginning of a marker, a count of newlines, and a bounded header.
 """
 
 from collections.abc import Mapping
@@ -10,31 +16,36 @@ from dataclasses import dataclass, field, replace
 from middleware.formats.table import MarkerTable, Move, Reading, State, StateName, is_symbol
 from middleware.steps import Channel, Span
 
-MAX_HEADER = 256
-MAX_UNSEEN_BLANKS = 4  # more tokens without text than this are not whitespace, but a call that the engine holds back
+MAX_HEADER = 256  # a header that grows past this many characters is routed by what it holds so far
+# Up to this many tokens without text may be whitespace. More are taken for a tool call that the engine holds back.
+MAX_UNSEEN_BLANKS = 4
 
 
 @dataclass(slots=True)
 class Splitter:
-    """Every field but the grammar is a small immutable value, so a copy is a checkpoint."""
+    """Assigns the text and the tokens of one choice to channels, and counts the tokens of the thinking.
+
+    No field's value is ever changed in place, so a shallow copy is a cheap checkpoint.
+    """
 
     table: MarkerTable
     state: State
     reading: Reading
-    after_marker: bool = False  # newlines are still padding
-    newlines: int = 0  # trailing newlines, which the next marker would make padding
+    after_marker: bool = False  # only newlines have come since the last marker, so further ones are padding too
+    newlines: int = 0  # trailing newlines that are held back, since they are padding if a marker comes next
     opener: int = 0  # which of the format's pairs of markers is in use
-    header: str = ""
+    header: str = ""  # in a routed format, the marked text of the header that is being read
     held: str = ""  # text that may be the beginning of a marker
-    held_tokens: tuple[tuple[int, int], ...] = ()  # (where in `held` a piece ends, its tokens)
+    held_tokens: tuple[tuple[int, int], ...] = ()  # for each uncounted piece, its end in `held` and its tokens
     textless: int = 0  # tokens that wait for their text, as the first bytes of a character do
     thinking_tokens: int = 0
-    exact: bool = True  # false once a piece of several tokens has crossed the edge of the thinking
-    irregular: bool = False  # true once it has made a move that an engine's own parser may not make
-    shown: dict[int, str] = field(default_factory=dict)  # how to print an atom that is not a marker here
+    exact: bool = True  # false if the count needs a recount, as when a piece of several tokens is only partly thinking
+    irregular: bool = False  # true once it has made a move that an engine's own parser might not make
+    shown: dict[int, str] = field(default_factory=dict)  # the text for each symbol, used where it is not a marker
 
     @classmethod
     def new(cls, table: MarkerTable, state: StateName | None = None, reading: Reading | None = None) -> "Splitter":
+        """Returns a splitter in `state`, or by default in the state in which the format's output begins."""
         reading = reading or Reading()
         return cls(table, table.states(reading)[state or table.initial], reading, shown=table.names)
 
@@ -48,7 +59,7 @@ class Splitter:
 
     @property
     def undecided(self) -> bool:
-        """Neither thinking nor an answer is under way."""
+        """Whether neither the thinking nor an answer is under way."""
         return self.state.name in (StateName.START, StateName.CLOSED, StateName.WRAPPING, StateName.HEADER)
 
     @property
@@ -58,7 +69,7 @@ class Splitter:
 
     @property
     def at_rest(self) -> bool:
-        """In the middle of thinking or an answer, with nothing held back."""
+        """Whether the splitter is in the middle of the thinking or the answer, and holds nothing back."""
         waiting = self.held or self.textless or self.newlines or self.after_marker or self.state.otherwise
         return not waiting and self.state.channel in (Channel.THINKING, Channel.ANSWER)
 
@@ -66,7 +77,7 @@ class Splitter:
         return replace(self)
 
     def on(self, table: MarkerTable) -> "Splitter":
-        """This state, in another compilation of the same format."""
+        """Returns a copy in the same state that runs on `table`, which is another compilation of the same format."""
         if table is self.table:
             return self.copy()
         header = table.mark(self.header.translate(self.table.names))
@@ -78,7 +89,7 @@ class Splitter:
         return replace(self, reading=reading, state=self.table.states(reading)[self.state.name])
 
     def handover(self, *, tools: bool = False) -> str:
-        """The marked text that ends the thinking."""
+        """Returns the marked text that the proxy writes to end the thinking. With `tools`, a call may follow it."""
         format = self.table.format
         assert format is not None
         closers = self.table.in_use(format.end)
@@ -91,10 +102,10 @@ class Splitter:
             self.state = self.states[StateName.CUT]
 
     def for_output(self) -> "Splitter":
-        """Having read the end of a prompt, the splitter for what the model writes next."""
+        """Returns a fresh splitter for what the model writes next, once this one has read the end of the prompt."""
         self._scan([], final=True)
         if self.state.channel is Channel.MARKUP and self._read_header()[1]:
-            self._route("", [])  # the prompt's own words, as of a continued message, are not output
+            self._route("", [])  # these words are the prompt's, as in a continued message, so their spans are dropped
         state = self.state
         if state.name is StateName.THINKING and self.after_marker:
             state = self.states.get(StateName.OPENED, state)
@@ -109,6 +120,11 @@ class Splitter:
         )
 
     def push(self, text: str, tokens: int, out: list[Span]) -> None:
+        """Reads one piece of marked text, and appends to `out` the spans that are now certain.
+
+        Tokens that come without text wait, and are counted with the next text. If that begins with an atom, they cannot
+        be part of it, so they are counted before it. Plain text that cannot begin a marker skips the scan.
+        """
         if not text:
             self.textless += tokens
             return
@@ -128,7 +144,7 @@ class Splitter:
             self._count(state.channel, tokens, out)
 
     def tool_call(self, out: list[Span]) -> None:
-        """The engine's tool parser has begun a call, and kept its opener to itself."""
+        """Moves on to the answer, because the engine's tool parser has begun a call and kept back its opener."""
         self._scan(out, final=True)
         if self.thinking:
             self.exact = False
@@ -137,6 +153,7 @@ class Splitter:
         self._release_newlines(out)
 
     def finish(self, out: list[Span], *, cut: bool = False) -> None:
+        """Releases all that is held back, at the end of the output. `cut` says that a token limit ended it."""
         self._place_textless(out)
         self._scan(out, final=True)
         if self.state.channel is Channel.MARKUP:
@@ -149,8 +166,12 @@ class Splitter:
             self.state = self.states[self.state.otherwise]
 
     def _scan(self, out: list[Span], *, final: bool) -> None:
+        """Places the held text, making the move of each marker in it, and then counts the pieces that are done.
+
+        An ending that may be the beginning of a marker stays held, unless `final` says that nothing will complete it.
+        """
         text, at = self.held, 0
-        parts: list[tuple[int, Channel]] = []  # where each stretch of `text` ends, and what it was
+        parts: list[tuple[int, Channel]] = []  # where each stretch of `text` ends, and its channel
         while at < len(text):
             state = self.state
             found = (state.markers if final else state.markers_or_partial).search(text, at)
@@ -185,6 +206,7 @@ class Splitter:
         self._count_pieces(parts, at, out)
 
     def _move(self, marker: str, move: Move, out: list[Span]) -> None:
+        """Changes state for a marker that was found, and drops or keeps the marker as `move` says."""
         if move.target is None:
             self._route(marker, out)
             return
@@ -209,31 +231,36 @@ class Splitter:
             self._text(marker.translate(self.shown), out)
 
     def _restarts(self, marker: str) -> bool:
+        """Whether `marker` begins a new header even inside one. Only the format's first `message_start` does."""
         assert self.table.format is not None
         return marker.translate(self.table.names) == self.table.format.message_start[0]
 
     def _begin_header(self, marker: str, out: list[Span]) -> None:
+        """Starts a header with `marker`. If the marker is a whole header, its message is entered at once."""
         self.header = marker
         for end, move in self.state.moves.items():
-            if move.target is None and marker.endswith(end):  # the marker is a whole header
+            if move.target is None and marker.endswith(end):
                 self.header = marker.removesuffix(end)
                 self._route(end, out)
                 return
 
     def _route(self, header_end: str, out: list[Span]) -> None:
-        """Enters the message that the header describes. Words that no header holds begin its text."""
+        """Enters the message that the header describes. Any stray words in the header begin that message's text.
+
+        `header_end` is the marker that ended the header, or "" if it ended without one.
+        """
         format = self.table.format
         assert format is not None
         header, stray = self._read_header()
         if header_end and len(stray.split()) == 1:
-            stray = ""  # a channel or a content type that we do not know
+            stray = ""  # a single word is taken for a channel or a content type that the format does not list
         header += header_end.translate(self.table.names)
         self.header, self.after_marker, self.state = "", True, self.states[StateName.ANSWER]
         for route in format.routes:
             if found := route.match.search(header):
                 self.state = self.states[StateName(route.to)]
                 if route.to == "tool":
-                    if header_end and stray:  # it must not spoil the arguments
+                    if header_end and stray:  # stray words go to the answer, since they would spoil the arguments
                         out.append(Span(Channel.ANSWER, stray))
                         stray = ""
                     out.append(Span(Channel.TOOL, tool=found["name"]))
@@ -241,6 +268,7 @@ class Splitter:
         self._text(stray, out)
 
     def _read_header(self) -> tuple[str, str]:
+        """Returns the well-formed beginning of the header, and the stray words that follow it, both as plain text."""
         assert self.table.format is not None
         text = self.header.translate(self.table.names)
         found = self.table.format.header.match(text)
@@ -248,7 +276,7 @@ class Splitter:
         return text[:end], self.table.atom_texts.sub("", text[end:]).lstrip()
 
     def _end_broken_header(self, out: list[Span], *, cut: bool) -> None:
-        """A header that never ended may still hold text, or name a tool."""
+        """Ends a header that lacks its end marker. It is still routed if it holds text or names a tool."""
         assert self.table.format is not None
         header, stray = self._read_header()
         calls = any(route.to == "tool" and route.match.search(header) for route in self.table.format.routes)
@@ -258,6 +286,7 @@ class Splitter:
         self.header = ""
 
     def _text(self, text: str, out: list[Span]) -> None:
+        """Appends text to the current channel. Newlines after a marker become padding, and trailing ones are held."""
         if self.after_marker:
             rest = text.lstrip("\n")
             self._pad(len(text) - len(rest), out)
@@ -273,11 +302,13 @@ class Splitter:
             out.append(Span(self.state.channel, "\n" * newlines, padding=True))
 
     def _release_newlines(self, out: list[Span]) -> None:
+        """Appends the held newlines as ordinary text, since no marker has made them padding."""
         if self.newlines:
             out.append(Span(self.state.channel, "\n" * self.newlines))
             self.newlines = 0
 
     def _place_textless(self, out: list[Span]) -> None:
+        """Stops waiting for the text of tokens. They join the last held piece, or else count in the current channel."""
         if self.held_tokens:
             end, tokens = self.held_tokens[-1]
             self.held_tokens = (*self.held_tokens[:-1], (end, tokens + self.textless))
@@ -286,7 +317,11 @@ class Splitter:
         self.textless = 0
 
     def _count_pieces(self, parts: list[tuple[int, Channel]], done: int, out: list[Span]) -> None:
-        """Gives a channel to each piece whose text is now wholly placed."""
+        """Counts the tokens of each held piece whose text lies within the `done` characters that have been placed.
+
+        `parts` gives the channels of those characters. If a piece of several tokens is only partly thinking, nothing
+        shows how its tokens divide, so the count is estimated and `exact` is cleared.
+        """
         start, waiting = 0, []
         for end, tokens in self.held_tokens:
             channels, part_start, others = set(), 0, 0
@@ -295,12 +330,12 @@ class Splitter:
                     channels.add(channel)
                     others += channel is not Channel.THINKING
                 part_start = part_end
-            # A marker's step counts as mixed too: it may end with the first bytes of a character.
+            # A piece that is all marker counts as mixed too, since its last tokens may begin a character.
             mixed = len(channels) > 1 or end > done or (Channel.MARKUP in channels and self.table.recountable)
             if tokens > 1 and channels and mixed and (Channel.THINKING in channels or self.thinking):
                 self.exact = False
             if tokens > 1 and Channel.THINKING in channels and self.table.by_id:
-                self.thinking_tokens -= min(others, tokens - 1)  # around atoms, each part has a token at least
+                self.thinking_tokens -= min(others, tokens - 1)  # with atoms, each other part has at least one token
             if end <= done:
                 self._count(_channel_of(channels, tokens), tokens, out)
             elif tokens > 1 and Channel.THINKING in channels:
@@ -318,7 +353,9 @@ class Splitter:
 
 
 def _channel_of(channels: set[Channel], tokens: int) -> Channel:
+    """Returns the one channel in which to count a piece whose text went to `channels`."""
     if Channel.THINKING in channels:
-        # One token that overlaps a marker is part of it. Several err towards thinking, which may be hidden.
+        # A single token that overlaps a marker is part of that marker. Several tokens count as thinking, which is
+        # the safer mistake, since the thinking may have to be hidden.
         return Channel.THINKING if len(channels) == 1 or tokens > 1 else Channel.MARKUP
     return next((channel for channel in (Channel.ANSWER, Channel.TOOL) if channel in channels), Channel.MARKUP)

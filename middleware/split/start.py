@@ -1,4 +1,7 @@
-"""Finds the state in which a prompt leaves the model. Markers in earlier messages count for nothing."""
+"""Finds the state in which a prompt leaves the model, such as inside a block of thinking that the template opened.
+
+Only the model's own turn, at the end of the prompt, is read. Markers in earlier messages count for nothing.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,8 +10,8 @@ from middleware.formats.table import MarkerTable, Reading
 from middleware.split.splitter import Splitter
 from middleware.split.token_text import TokenText
 
-_MAX_LEAD_IN = 64  # tokens that a template may write for the model after the cue
-_TAIL = 24
+_MAX_LEAD_IN = 64  # the most tokens that a template is expected to write for the model after the cue
+_TAIL = 24  # how many of the prompt's last tokens are decoded to look for a marker, if there is no cue to go by
 
 
 def starting_state(
@@ -21,7 +24,11 @@ def starting_state(
     after_tool: bool = False,
     tools: bool = True,
 ) -> Splitter:
-    """`cue` is the run of ids with which the template hands the turn to the model."""
+    """Returns a splitter that is ready for the output that follows `prompt`. It may raise `NeedsText`.
+
+    `cue` is the run of ids with which the template hands the turn to the model. `continued` says that the prompt ends
+    inside a message of the model's, and `after_tool` that it ends with a tool's result and no new cue.
+    """
     splitter = Splitter.new(table, reading=Reading(tools=tools))
     if table.format is None:
         return splitter
@@ -38,14 +45,20 @@ def starting_state(
 
 
 def continue_with(start: Splitter, text: str) -> Splitter:
-    """The state after `text`, which the engine appends to the prompt, tags becoming real tokens."""
+    """Returns a splitter for the output that follows `text`, which the engine appends to the prompt.
+
+    The engine tokenizes that text, so every tag in it becomes the real token.
+    """
     splitter = start.copy()
     splitter.push(splitter.table.mark(text), 0, [])
     return splitter.for_output()
 
 
 def _read(splitter: Splitter, turn: Sequence[int], token_text: TokenText) -> None:
-    """Like `replay.follow`, but whitespace matters here and the count does not."""
+    """Pushes the model's turn of a prompt through the splitter.
+
+    Unlike `recount.follow`, it decodes every ordinary token, since whitespace matters here and the count does not.
+    """
     atoms = splitter.table.by_id
     edges = [-1, *(n for n, token in enumerate(turn) if token in atoms), len(turn)]
     runs = token_text.of(*(turn[start + 1 : end] for start, end in pairwise(edges)))
@@ -54,6 +67,7 @@ def _read(splitter: Splitter, turn: Sequence[int], token_text: TokenText) -> Non
 
 
 def after_cue(cue: Sequence[int], prompt: Sequence[int], reach: int) -> Sequence[int] | None:
+    """Returns the ids after the last `cue` in `prompt`, or None if no cue ends within `reach` ids of its end."""
     if cue:
         for end in range(len(prompt), max(len(prompt) - reach, len(cue)) - 1, -1):
             if prompt[end - 1] == cue[-1] and list(prompt[end - len(cue) : end]) == list(cue):
@@ -62,6 +76,7 @@ def after_cue(cue: Sequence[int], prompt: Sequence[int], reach: int) -> Sequence
 
 
 def _final_marker(table: MarkerTable, tail: str) -> str:
+    """Returns the marker with which `tail` ends, apart from whitespace, as marked text. Returns "" if there is none."""
     assert table.format is not None
     format = table.format
     for marker in sorted(format.start + format.end + format.answer_start, key=len, reverse=True):

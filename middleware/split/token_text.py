@@ -1,39 +1,49 @@
-"""The text of token ids, which only the engine knows.
+"""Gives the splitting code the text of token ids, which only the engine can decode.
 
-The core cannot wait for an answer. It raises `NeedsText` before it changes anything; the caller asks the
-engine, records the answers, and makes the same call again.
+That code does no I/O, so it cannot wait for the engine. It raises `NeedsText` before it changes anything. The caller
+then asks the engine, records the answers, and tries again with the same arguments.
 """
 
 from collections.abc import Sequence
 
-Run = tuple[int, ...]
+Run = tuple[int, ...]  # consecutive ids that are decoded together
 
 BROKEN = "\ufffd"  # what part of a character decodes to
-SHORT_RUN = 16
-_MAX_SHARED = 20_000
+SHORT_RUN = 16  # the most ids in a run whose text is shared between requests
+_MAX_SHARED = 20_000  # the shared cache is emptied when it holds this many runs
 
 
 def shown_length(text: str, shown: str) -> int:
-    """Returns how much of `text`, the end of some output, has been shown, if what was shown ends with `shown`."""
+    """Returns how many characters of `text` have been shown already.
+
+    `text` is the decoded end of some output, and `shown` is the end of what the stream has given of that output.
+    """
     shown = shown[-8:]
     ends = (n for n in range(len(text), 0, -1) if text[:n].endswith(shown) or shown.endswith(text[:n]))
     return next(ends, len(text)) if shown else 0
 
 
 class NeedsText(Exception):
+    """Asks the caller to have the engine decode `runs`, and to record the answers in `token_text`."""
+
     def __init__(self, runs: list[Run], token_text: "TokenText") -> None:
         self.runs = runs
         self.token_text = token_text
 
 
 class TokenText:
-    """One request's view. Short runs recur (headers, the ends of prompts), so a model's requests share them."""
+    """Caches the decoded text of runs of ids for one request.
+
+    Short runs, such as headers and the ends of prompts, recur. They also go into `shared`, which all of a model's
+    requests use.
+    """
 
     def __init__(self, shared: dict[Run, str]) -> None:
         self._shared = shared
         self._own: dict[Run, str] = {}
 
     def of(self, *runs: Sequence[int]) -> list[str]:
+        """Returns the text of each run, or raises one `NeedsText` for all the runs whose text is not known."""
         keys = [tuple(run) for run in runs]
         found = [self._own.get(key, self._shared.get(key)) if key else "" for key in keys]
         if None in found:

@@ -1,4 +1,16 @@
-"""One reader for each kind of evidence. Each decides which tags are real, and feeds the splitter."""
+"""Defines the readers, which turn the steps of an engine's stream into marked text and push it into the splitter.
+
+A reader's main job is to tell a real tag from a spelled one. *Evidence* is what the stream offers for that, and each
+kind has its reader:
+- `text`: a step has only text, so every tag is taken for real. `Reader` reads it.
+- `counts`: a step also says how many tokens it has. `Reader` reads it too, or `JoinedReader` if a stop string makes the
+  engine join steps.
+- `ids`: a step has its token ids, which show every real tag. `RefilledReader` reads it, and builds on `IdReader`.
+- `engine`: the engine's own parser has split the text already. `CorrectedReader` reads it, and builds on
+  `EngineReader`.
+
+The last two hand the stream to a `DecodingReader` if an engine's parser has lost some of its text.
+"""
 
 from collections.abc import Sequence
 
@@ -15,7 +27,11 @@ __all__ = ["Reader", "StreamTraits", "reader_for"]
 def reader_for(
     start: Splitter, traits: StreamTraits, said: bytes | bytearray = b"", stops: Sequence[str] = ()
 ) -> Reader:
-    """`stops` are the stop strings that the engine was given."""
+    """Returns the reader for a stream's evidence, which works on a copy of `start`.
+
+    `said` is the output of earlier legs, as `Reader.said` holds it. `stops` are the stop strings that the engine was
+    given.
+    """
     closers = start.table.format.end if start.table.format else ()
     holds_closer = any(closer in stop for stop in stops for closer in closers)
     if traits.evidence is Evidence.COUNTS and holds_closer and not start.reading.legacy:

@@ -1,4 +1,4 @@
-"""Corrects an engine's own reasoning parser where a marker stands in an odd place."""
+"""Corrects an engine's own reasoning parser where a marker stands in a place that the parser does not expect."""
 
 from array import array
 from collections.abc import Sequence
@@ -19,19 +19,19 @@ _AFTER_CUT = (StateName.CUT, StateName.OVERRUN, StateName.RECLOSED)
 
 
 class CorrectedReader(EngineReader):
-    """Believes the engine's split until the engine is likely to get it wrong, and from then on splits by itself.
+    """Accepts the engine's split until the engine is likely to get it wrong, and from then on splits by itself.
 
-    Engines' parsers leave a second thought in the answer, pass on a closer that follows a cut, and end the thinking
-    at a tool opener even if there are no tools. Some miss the thinking altogether. From such a step on, the work
-    goes to a reader of raw output.
+    Engines' parsers leave a second thought in the answer, pass on a closer that follows a cut, and end the thinking at
+    a tool opener even if there are no tools. Some miss the thinking altogether. From such a step on, a reader of raw
+    output takes over, and gets the engine's two fields as one text.
     """
 
     def __init__(self, splitter: Splitter, traits: StreamTraits, said: bytearray) -> None:
         super().__init__(splitter, traits, said)
         format, state = splitter.table.format, splitter.state.name
         self._corrects = bool(format and not (format.routed or format.engine_only or splitter.reading.legacy))
-        self._raw: Reader | None = None
-        self._run = array("I")  # ordinary ids since the last atom
+        self._raw: Reader | None = None  # the reader that has taken over, if one has
+        self._run = array("I")  # the ordinary ids since the last atom
         self._run_bytes = 0  # the length of the text that the engine has sent for them
         table = splitter.table
         ends = table.in_use(format.end) if format else ()
@@ -67,7 +67,7 @@ class CorrectedReader(EngineReader):
 
     def read(self, step: Step) -> list[Span]:
         if self._raw:
-            return self._raw.read(_joined(step))
+            return self._raw.read(_as_raw(step))
         if not self._corrects:
             return super().read(step)
         if not self._by_ids:
@@ -88,9 +88,11 @@ class CorrectedReader(EngineReader):
         return spans
 
     def _take_over(self, raw: Reader) -> None:
+        """Hands the rest of the stream to `raw`, whose splitter and output become this reader's too."""
         self._raw, self.splitter, self.said = raw, raw.splitter, raw.said
 
     def _read_without_counting(self, step: Step) -> list[Span]:
+        """Reads a step where the ids alone do not show the markers. An atom out of place starts a second reading."""
         if (history := self._history) is None:
             return self._read_by_text(step)
         if history.is_odd(step.ids or ()):
@@ -111,6 +113,10 @@ class CorrectedReader(EngineReader):
         return self.splitter.thinking and table.by_id.keys().isdisjoint(ids)
 
     def _has_odd_marker(self, step: Step, ids: Sequence[int]) -> bool:
+        """Whether `ids` hold a marker that an engine's parser may treat differently from the splitter.
+
+        That is one that makes an irregular move, or a tool opener inside the thinking of a request without tools.
+        """
         splitter, spans = self._follow(step, ids)
         if splitter.irregular or self._reading.tools:
             return splitter.irregular
@@ -119,6 +125,7 @@ class CorrectedReader(EngineReader):
         return any(token in tool_ids and to is Channel.THINKING for token, to in zip(ids, channels, strict=False))
 
     def _take_over_by_ids(self, step: Step) -> list[Span]:
+        """Starts a reader of raw output in the state that the ids have led to, and has it read `step`."""
         splitter, fields, said, spans = self.splitter.with_reading(self._reading), self._fields, self.said.copy(), []
         agreed = splitter.thinking == fields.thinking
         splitter.after_marker, splitter.newlines = (fields.after_marker, fields.newlines) if agreed else (True, 0)
@@ -135,12 +142,12 @@ class CorrectedReader(EngineReader):
             raw.continue_run(self._run, start)
         else:
             raw = DecodingReader(splitter, self._traits, said, self._run, said[start:].decode(errors="ignore"))
-        spans += raw.read(_joined(step))
+        spans += raw.read(_as_raw(step))
         self._take_over(raw)
         return spans
 
     def _read_by_text(self, step: Step) -> list[Span]:
-        """Where ids alone do not show the markers, an opener is looked for at the start of the engine's answer."""
+        """Reads a step, and takes over if the engine's answer begins with an opener that its parser has missed."""
         if self._answered or not step.text.strip():
             return super().read(step)
         self._answered = True
@@ -156,12 +163,14 @@ class CorrectedReader(EngineReader):
         return spans + raw.read(replace(step, thinking=""))
 
     def _begins_with_opener(self, text: str) -> bool:
+        """Whether `text` begins with an opener or, in a format without `reopen`, is the beginning of one."""
         table = self.splitter.table
         assert table.format is not None
         openers = tuple(table.in_use(table.format.start))
-        # A parser for a format with `reopen` may do so later, so it is overruled only once it has missed an opener.
+        # With `reopen`, the engine's parser may yet reopen the thinking, so only a whole missed opener overrules it.
         return text.startswith(openers) or (not table.format.reopen and any(o.startswith(text) for o in openers))
 
 
-def _joined(step: Step) -> Step:
+def _as_raw(step: Step) -> Step:
+    """Returns the step with the engine's thinking and answer joined into one raw text."""
     return replace(step, text=step.thinking + step.text, thinking="") if step.thinking else step

@@ -1,4 +1,4 @@
-"""The reader for a stream whose ids are complete, but whose text is not."""
+"""Reads a stream whose ids are complete but whose text is not, by having the engine decode the ids."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -9,9 +9,9 @@ from middleware.split.splitter import Splitter
 from middleware.split.token_text import BROKEN, TokenText, shown_length
 from middleware.steps import Span, Step
 
-_BATCH = 24  # tokens, for each question to the engine
-_CHARACTER = 4  # tokens, at most
-_OVERLAP = 8  # tokens whose text an engine's parser may still have been holding back
+_BATCH = 24  # how many tokens are collected before the engine is asked to decode them
+_CHARACTER = 4  # the most tokens that one character can take
+_OVERLAP = 8  # how many earlier tokens are decoded again, since an engine's parser may have held their text back
 
 
 def unshown_text(run: Sequence[int], shown: str, more: Sequence[int], token_text: TokenText) -> str:
@@ -26,10 +26,14 @@ class DecodingReader(Reader):
     def __init__(
         self, splitter: Splitter, traits: StreamTraits, said: bytearray, run: Sequence[int], shown: str
     ) -> None:
-        """Another reader has counted `run`, the ids since the last atom, and has had `shown` as their text."""
+        """Takes over from another reader.
+
+        That reader has counted `run`, the ids since the last atom, and has had `shown` as their text.
+        """
         super().__init__(splitter, traits, said)
-        self._ids = list(run[-_OVERLAP:])  # whose text has not been read yet, or not all of it
-        self._counted = len(self._ids)
+        self._ids = list(run[-_OVERLAP:])  # ids whose text has not been read yet, or only in part
+        self._counted = len(self._ids)  # how many of them the other reader has counted
+        # This many characters of their text have been shown already.
         self._given = shown_length(traits.token_text.of(self._ids)[0].rstrip(BROKEN), shown)
 
     @property
@@ -50,7 +54,7 @@ class DecodingReader(Reader):
         return self.splitter, out
 
     def _feed(self, step: Step, out: list[Span]) -> None:
-        new = (step.ids or ())[: -1 if self._silent_end(step) else None]
+        new = (step.ids or ())[: -1 if self._ends_with_stop_token(step) else None]
         ids = [*self._ids, *new]
         if step.finish or len(ids) >= _BATCH or not self.splitter.table.by_id.keys().isdisjoint(new):
             self._decode(ids, out, final=bool(step.finish))
@@ -58,6 +62,7 @@ class DecodingReader(Reader):
             self._ids = ids
 
     def _decode(self, ids: list[int], out: list[Span], *, final: bool) -> None:
+        """Decodes `ids` and pushes their text. Unless `final`, the ids of an unfinished last character are kept."""
         atoms = self.splitter.table.by_id
         groups = [(is_atom, list(group)) for is_atom, group in groupby(ids, atoms.__contains__)]
         texts = self._traits.token_text.of(*(() if is_atom else group for is_atom, group in groups))
@@ -77,7 +82,7 @@ class DecodingReader(Reader):
             self._given = self._counted = 0
 
     def _whole_part(self, ids: list[int], text: str, least: int) -> tuple[int, str]:
-        """Returns how many of `ids` end with a whole character, and their text. The others wait for its rest."""
+        """Returns how many of `ids` end with a whole character, and their text. The count is at least `least`."""
         ends = range(len(ids) - 1, max(len(ids) - _CHARACTER, least - 1), -1)
         texts = self._traits.token_text.of(*(ids[:end] for end in ends))
         whole = ((end, part) for end, part in zip(ends, texts, strict=True) if not part.endswith(BROKEN))

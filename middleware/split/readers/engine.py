@@ -1,4 +1,4 @@
-"""The reader for engines whose own reasoning parser is in charge."""
+"""Reads a stream that the engine's own reasoning parser has split into a thinking field and an answer field."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -10,22 +10,26 @@ from middleware.split.recount import follow, needs_text
 from middleware.split.splitter import MAX_UNSEEN_BLANKS, Splitter
 from middleware.steps import Channel, Span, Step
 
+# This made-up format lets a splitter handle the padding of text that is already split. Its opener or its closer is
+# pushed wherever the engine changes from one field to the other.
 _FIELDS = MarkerTable(Format(name="fields", start=("<a>",), end=("<b>",), reopen=True), {"<a>": 0, "<b>": 1})
 _OPEN, _CLOSE = (atom.symbol for atom in _FIELDS.by_id.values())
 
 
 class EngineReader(Reader):
-    """The engine has split the text already. It is not parsed again, only trimmed and counted.
+    """Accepts the engine's split of the text, and only trims the padding and counts the tokens.
 
-    `splitter` follows the ids if they alone show the markers. Otherwise it stays behind, each token goes
-    with the next text, and the count waits for a replay.
+    It uses two splitters. `_fields` gets the engine's text, and handles the padding. `splitter` follows the ids and
+    counts them, if the ids alone show the markers (`_by_ids`). Otherwise `splitter` stays in its starting state, each
+    token is counted with the next text, and the exact count is left to a recount.
     """
 
     def __init__(self, splitter: Splitter, traits: StreamTraits, said: bytearray) -> None:
         super().__init__(splitter, traits, said)
         self._by_ids = traits.has_ids and splitter.table.atomic
         self._reading = splitter.reading
-        # A marker that begins with ordinary text would need the text of every token. The final count finds those.
+        # A marker that begins with ordinary text could be found only by decoding every token. Such markers are
+        # overlooked here, and left to the recount.
         self._overlooks_markers = self._by_ids and splitter.states[StateName.THINKING].scans_text
         if self._by_ids:
             self.splitter = splitter.with_reading(splitter.reading._replace(atom_led=True))
@@ -62,13 +66,13 @@ class EngineReader(Reader):
         return splitter, [Span(fields.state.channel, tokens=fields.textless)]
 
     def read(self, step: Step) -> list[Span]:
-        ids = (step.ids or ())[: -1 if self._silent_end(step) else None]
+        ids = (step.ids or ())[: -1 if self._ends_with_stop_token(step) else None]
         thinking, answer, tokens = step.thinking if self.said else self._without_opener(step.thinking), step.text, 0
         counted: list[Span] = []
         if self._by_ids:
             counted = self._count(step, ids)
             if not self._has_thought and self.splitter.state.name is not StateName.START:
-                thinking, answer = "", thinking + answer  # a parser that took the answer for thinking
+                thinking, answer = "", thinking + answer  # the ids show no thinking, so the parser has mislabelled it
         else:
             tokens = step.tokens if step.ids is None else len(ids)
             self.splitter.exact = False
@@ -126,6 +130,7 @@ class EngineReader(Reader):
         return splitter, follow(splitter, ids, self._traits.token_text, blank=blank)
 
     def _count(self, step: Step, ids: Sequence[int]) -> list[Span]:
+        """Advances `splitter` over the step's ids, and returns the spans of their tokens."""
         splitter, spans = self._follow(step, ids)
         unseen = not (step.thinking or step.text) and splitter.state is self.splitter.state
         self._unseen = self._unseen + len(ids) if unseen else 0
@@ -138,6 +143,7 @@ class EngineReader(Reader):
         return spans
 
     def _turn_to(self, thinking: bool, out: list[Span]) -> None:
+        """Moves `_fields` into the thinking or out of it, if it is not there yet, and adds the marker to `said`."""
         fields = self._fields
         if fields.thinking != thinking:
             textless, fields.textless = fields.textless, 0
@@ -146,7 +152,7 @@ class EngineReader(Reader):
             self.said += self._marker(thinking).encode(errors="surrogatepass")
 
     def _marker(self, opener: bool) -> str:
-        """The marker that the engine's parser must have taken out."""
+        """Returns the opener or the closer that the engine's parser must have taken out, as marked text."""
         table = self.splitter.table
         if table.format is None or table.format.routed:
             return ""

@@ -1,4 +1,4 @@
-"""The reader for streams that carry token ids."""
+"""Reads a stream that carries token ids."""
 
 from array import array
 from collections.abc import Sequence
@@ -11,20 +11,22 @@ from middleware.steps import Span, Step
 
 
 class IdReader(Reader):
-    """Ids say that a marker came; this finds where in the text it stands.
+    """Learns from the ids that an atom came, and finds the place in the step's text where it stands.
 
-    That is plain unless the marker is special and has no text, the text lags, or a spelled tag shares its
-    step. Then the engine is asked for the text of the tokens before it, whose length gives the place.
+    Usually a search for the atom's text finds that place. That fails if the atom is a special token whose text the
+    engine leaves out, if the text lags behind the ids, or if a spelled tag is in the same step. The engine is then
+    asked to decode the tokens before the atom, and the length of their text gives the place.
     """
 
     def __init__(self, splitter: Splitter, traits: StreamTraits, said: bytearray) -> None:
         super().__init__(splitter, traits, said)
         self._lagging = traits.lagging
-        self._run = array("I")  # ordinary ids since the last atom
-        self._run_start = len(said)  # and where their text begins
-        self._ids: list[int] = []  # from an atom whose place the text has not reached, onwards
-        self._text = ""
-        self._place: int | None = None  # of that atom, in `_text`
+        self._run = array("I")  # the ordinary ids since the last atom
+        self._run_start = len(said)  # where their text begins in `said`
+        # While the text has not yet shown whether an atom is printed, that atom and all that follows it must wait.
+        self._ids: list[int] = []  # the waiting ids, which begin with that atom
+        self._text = ""  # the waiting text
+        self._place: int | None = None  # where that atom stands, counted from the start of `_text`
 
     def continue_run(self, ids: Sequence[int], start: int) -> None:
         """Takes over from another reader, which has read `ids` since the last atom. Their text begins at `start`."""
@@ -46,7 +48,7 @@ class IdReader(Reader):
 
     def _feed(self, step: Step, out: list[Span]) -> None:
         splitter, ids = self.splitter, step.ids or ()
-        if self._silent_end(step):
+        if self._ends_with_stop_token(step):
             ids = ids[:-1]
         final = bool(step.finish or step.tool_calls)
         if self._lagging and not splitter.table.atomic:
@@ -61,7 +63,10 @@ class IdReader(Reader):
             self._push(step.text, len(ids), out)
 
     def _align(self, ids: list[int], text: str, out: list[Span], *, final: bool, complete: bool = False) -> None:
-        """With `final`, no more text will come. With `complete`, no stop string has cut the end of it off."""
+        """Pushes `text` with a symbol in the place of each atom in `ids`, and keeps back what has to wait.
+
+        `final` says that no more text will come. `complete` says that no stop string has cut the end of the text off.
+        """
         atoms = self.splitter.table.by_id
         run, place = self._run, self._place
         pieces: list[tuple[str, int]] = []
@@ -82,7 +87,7 @@ class IdReader(Reader):
             text = rest[len(atom.text) :] if shown or (undecided and self._lagging and not complete) else rest
             ids, run, place = ids[at + 1 :], array("I"), None
 
-        for atom, shown in seen:  # no question is left, so the state may change
+        for atom, shown in seen:  # nothing below raises `NeedsText`, so the state may change from here on
             self._show(atom, shown and atom.text not in self._traits.unwanted)
             if shown:
                 self._traits.printed.add(atom.id)
@@ -97,12 +102,17 @@ class IdReader(Reader):
         self._push(ready, len(ordinary), out)
 
     def _locate(self, atom: Atom, ids: list[int], at: int, text: str, run: Sequence[int]) -> int:
+        """Returns the place in `text` of the atom `ids[at]`. It lies past the end if the text has not got that far.
+
+        `run` holds the ordinary ids that came before `ids`, since the last atom.
+        """
         if not (run or at):
             return 0
         if not self._lagging:
             if not text:
                 return 0
-            # Spelling a tag takes two tokens, so it can pose as an unprinted one only in a longer step.
+            # A spelled tag takes at least two tokens. Only in a step of three or more can it therefore be mistaken
+            # for the text of an atom that the engine does not print.
             printed = len(ids) <= 2 or atom.id in self._traits.printed
             if printed and text.count(atom.text) == ids.count(atom.id):
                 return text.index(atom.text)

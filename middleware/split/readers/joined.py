@@ -1,4 +1,4 @@
-"""The reader for `counts` evidence when one of the engine's stop strings holds the closer."""
+"""Reads `counts` evidence when one of the engine's stop strings holds the closer."""
 
 import re
 from collections.abc import Sequence
@@ -8,9 +8,12 @@ from middleware.split.readers.base import Reader, StreamTraits
 from middleware.split.splitter import Splitter
 from middleware.steps import Step
 
-_LEAST_SPELLED = 3  # two tokens may be a real tag and an end-of-turn token, which has no text
-_QUOTES = " `'\"("  # what stands before a tag that is being talked about
-_SENTENCE_ENDS = ("", "\n", ".", "!", "?")  # and what stands before a real one; "" is any character but ASCII
+# A step needs this many tokens to prove a tag spelled. Two may be a real tag and a stop token, which has no text.
+_LEAST_SPELLED = 3
+_QUOTES = " `'\"("  # the characters that stand before a tag that is being talked about
+# A real tag usually follows one of these. "" stands for the start of the output, and for any character outside ASCII.
+_SENTENCE_ENDS = ("", "\n", ".", "!", "?")
+# Matches what is taken for one token: a word, a run of newlines, or any other byte.
 _PIECE = re.compile(rb" ?[A-Za-z]+|\n+|.", re.DOTALL)
 
 
@@ -26,10 +29,11 @@ class JoinedReader(Reader):
     def __init__(self, splitter: Splitter, traits: StreamTraits, said: bytearray, stops: Sequence[str]) -> None:
         super().__init__(splitter, traits, said)
         self._stops = stops
-        self._firsts = frozenset(stop[:1] for stop in stops)
+        self._firsts = frozenset(stop[:1] for stop in stops)  # the characters at which the engine starts to hold back
         self._sends_single_tokens = True
 
     def _marked(self, step: Step) -> str:
+        """Returns the step's text as marked text, leaving its tags as text if the count proves that one was spelled."""
         if step.tokens > max(step.events, 1) and self._sends_single_tokens:
             text = step.text
             if tag := self.splitter.table.atom_texts.search(text):
@@ -41,7 +45,10 @@ class JoinedReader(Reader):
         return super()._marked(step)
 
     def _is_within_a_sentence(self, before: str) -> bool:
-        """Whether the tag interrupts a sentence, as a real one seldom does. A busy engine joins steps anywhere."""
+        """Whether a tag after the text `before` interrupts a sentence, which a real one seldom does.
+
+        The count is not proof enough by itself, since a busy engine may join steps anywhere.
+        """
         previous = (before.encode() or self.said)[-1:].decode(errors="ignore")
         return previous not in _SENTENCE_ENDS
 
@@ -59,5 +66,6 @@ class JoinedReader(Reader):
 
 
 def _letters_in_common(text: str, stop: str) -> int:
+    """Returns the number of letters in the beginning that `text` and `stop` share."""
     common = takewhile(lambda pair: pair[0] == pair[1], zip(text, stop, strict=False))
     return sum(character.isalpha() for character, _ in common)

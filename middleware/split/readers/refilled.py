@@ -1,4 +1,4 @@
-"""The reader for streams with ids, whose text may have passed through an engine's tool parser."""
+"""Reads a stream with ids whose text may have passed through an engine's tool parser."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,16 +12,16 @@ from middleware.steps import Span, Step
 
 
 class RefilledReader(IdReader):
-    """Takes from the ids the text that an engine's tool parser has lost or changed around a marker.
+    """Reads like `IdReader`, but restores from the ids any text that a tool parser lost or changed around a marker.
 
-    Some parsers swallow all that follows an opener, even in a request with no tools. Others drop the thinking that
-    shares a step with one, or write an opener of their own before a closer that has none.
+    Some parsers swallow all that follows a tool opener, even in a request with no tools. Others drop the thinking that
+    shares a step with a tool opener, or write an opener of their own before a closer that has none.
     """
 
     def __init__(self, splitter: Splitter, traits: StreamTraits, said: bytearray) -> None:
         super().__init__(splitter, traits, said)
         self._refills = not (traits.lagging or splitter.reading.legacy)
-        self._decoder: DecodingReader | None = None
+        self._decoder: DecodingReader | None = None  # once it is set, it reads the rest of the stream
 
     @property
     def unplaced(self) -> int:
@@ -57,17 +57,22 @@ class RefilledReader(IdReader):
         return spans
 
     def _first_opener(self, ids: Sequence[int]) -> int | None:
+        """Returns the index of the first id that belongs to a tool opener, if there is one."""
         return next((at for at, token in enumerate(ids) if token in self.splitter.table.tool_ids), None)
 
     def _is_swallowed(self, ids: list[int], step: Step) -> bool:
-        """Whether the opener has no text, and the tokens after it are too many to be only waiting for theirs."""
+        """Whether the engine's parser has swallowed a tool opener and what follows it.
+
+        It has if the opener has no text, and either the stream has ended or too many tokens have followed for their
+        text to be merely late.
+        """
         if (at := self._first_opener(ids)) is None:
             return False
         unprinted = self.splitter.table.by_id[ids[at]].text not in self._text + step.text
         return unprinted and bool(step.finish or len(ids) - at > MAX_UNSEEN_BLANKS)
 
     def _has_invented_tag(self, ids: list[int], step: Step) -> bool:
-        """Whether the text of a step that holds a marker begins with another, for which there is no id."""
+        """Whether the step's text begins with a tag that the model did not write, either as an atom or spelled."""
         table = self.splitter.table
         tag = table.atom_texts.match(step.text)
         if tag is None or table.by_text[tag.group()].id in ids:
@@ -75,6 +80,7 @@ class RefilledReader(IdReader):
         return not self._traits.token_text.of(ids)[0].startswith(tag.group())
 
     def _with_lost_thinking(self, step: Step) -> Step:
+        """Returns the step with its text restored, if a tool parser has dropped the thinking before a tool opener."""
         ids, table = step.ids or (), self.splitter.table
         at = self._first_opener(ids)
         if step.text or not at or self._ids or not self.thinking:

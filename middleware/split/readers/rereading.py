@@ -1,4 +1,4 @@
-"""Keeps what a reader was given and what it showed, so that a stream can be read again from its ids."""
+"""Lets a stream that the engine's parser has split be read again from its ids, without showing anything twice."""
 
 from array import array
 from collections import Counter
@@ -15,13 +15,15 @@ from middleware.steps import Channel, Span, Step
 
 
 class History:
+    """Records a stream's ids, and how much of its text and how many of its tokens have been passed on."""
+
     def __init__(self, start: Splitter, said: bytearray, closers: Collection[int]) -> None:
-        self._closers = closers
+        self._closers = closers  # the ids of the atoms that end the thinking
         self._start = start.copy()
         self._said = bytes(said)
         self._ids = array("I")
         self._closed = not start.thinking and start.state.name is not StateName.START
-        self._shown: Counter[Channel] = Counter()  # characters, without padding
+        self._shown: Counter[Channel] = Counter()  # the characters passed on in each channel, without padding
         self._placed = 0  # tokens that have been given a channel
 
     def copy(self) -> Self:
@@ -30,6 +32,7 @@ class History:
         return twin
 
     def add(self, step: Step, spans: list[Span]) -> None:
+        """Records a step, and the spans that were made of it."""
         self._ids.extend(step.ids or ())
         self._closed = self._closed or any(token in self._closers for token in step.ids or ())
         for span in spans:
