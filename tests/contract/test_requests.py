@@ -2,8 +2,6 @@
 
 import codecs
 import json
-import os
-from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -29,7 +27,6 @@ from tests.support.harness import (
 )
 from tests.support.scripted import TINY_TEMPLATE, Model
 
-TEMPLATES = Path(os.environ["TEST_TEMPLATES"])
 INLINE = {"X-Reasoning-Field": "inline"}
 CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "get_weather", "arguments": "{}"}}
 RESULT = {"role": "tool", "tool_call_id": "a1b2c3d4e", "content": "Sun"}
@@ -227,28 +224,6 @@ async def test_an_inline_turn_matches_its_remembered_twin(log):
             await client.chat(messages=[user(SUM), assistant(content), user("Why?")], max_tokens=1)
             assert client.engine.generations[-1].prompt.count(SUM_THOUGHT) == 1
             assert log[-1]["restore"] == {outcome: 1}
-
-
-@pytest.mark.parametrize(
-    ("name", "variables"),
-    [
-        ("qwen3.6", {"preserve_thinking": True}),
-        ("glm-4.7-flash", {"clear_thinking": False}),
-        ("nemotron-3-nano", {"truncate_history_thinking": False}),
-        ("qwen3.5", None),
-    ],
-)
-async def test_keeping_earlier_thinking_reaches_the_templates_own_variable(name, variables):
-    async with scripted("vllm", Model((TEMPLATES / f"{name}.jinja").read_text())) as client:
-        await client.chat()
-        client.engine.model.reply = "MY PLAN\n</think>\n\nHello"
-        await client.chat("Hi", preserve_thinking=True)
-        later = [user("Hi"), assistant("Hello"), user(SUM)]
-        await client.chat(messages=later, thinking={"keep": "all"}, max_tokens=1)
-        assert sent(client.engine).get("chat_template_kwargs") == variables
-        assert ("MY PLAN" in client.engine.generations[-1].prompt) == bool(variables)
-        await client.chat(messages=later, preserve_thinking=False, max_tokens=1)
-        assert "chat_template_kwargs" not in sent(client.engine)
 
 
 def only_first_system(otherwise):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.harness import assistant, checked, scripted, sent, user
+from tests.support.harness import SUM, assistant, checked, scripted, sent, user
 from tests.support.scripted import Model, Tokenizer
 
 FOLDER = Path(os.environ["TEST_TEMPLATES"])
@@ -150,3 +150,25 @@ async def test_control_comes_through_unchanged(dialect, name, log):
         reply = await client.both()
         assert (reply.split, reply.reasoning_tokens, log[-1]["format"]) == (("", model.reply), 0, "none")
         assert "skip_special_tokens" not in sent(client.engine)
+
+
+@pytest.mark.parametrize(
+    ("name", "variables"),
+    [
+        ("qwen3.6", {"preserve_thinking": True}),
+        ("glm-4.7-flash", {"clear_thinking": False}),
+        ("nemotron-3-nano", {"truncate_history_thinking": False}),
+        ("qwen3.5", None),
+    ],
+)
+async def test_keeping_earlier_thinking_reaches_the_templates_own_variable(name, variables):
+    async with scripted("vllm", Model((FOLDER / f"{name}.jinja").read_text())) as client:
+        await client.chat()
+        client.engine.model.reply = "MY PLAN\n</think>\n\nHello"
+        await client.chat("Hi", preserve_thinking=True)
+        later = [user("Hi"), assistant("Hello"), user(SUM)]
+        await client.chat(messages=later, thinking={"keep": "all"}, max_tokens=1)
+        assert sent(client.engine).get("chat_template_kwargs") == variables
+        assert ("MY PLAN" in client.engine.generations[-1].prompt) == bool(variables)
+        await client.chat(messages=later, preserve_thinking=False, max_tokens=1)
+        assert "chat_template_kwargs" not in sent(client.engine)
