@@ -15,6 +15,7 @@ CASES = [
     for case, record in captures.load(engine).items()
     if record["path"] == CHAT and record["content_type"].startswith("text/event-stream")
 ]
+RECORDED_IDS = {piece: token for token, piece in captures.PIECES.items()}
 
 
 def events_of(record):
@@ -38,10 +39,11 @@ class Recorded(Tokenizer):
         return captures.PIECES[token]
 
     def ordinary(self, text):
-        known = {piece: token for token, piece in captures.PIECES.items()}
         pieces = super().ordinary(text.replace("assistant", "ass\0istant"))
         return [
-            known.get(Tokenizer.piece(self, token), token) for token in pieces if Tokenizer.piece(self, token) != b"\0"
+            RECORDED_IDS.get(Tokenizer.piece(self, token), token)
+            for token in pieces
+            if Tokenizer.piece(self, token) != b"\0"
         ]
 
 

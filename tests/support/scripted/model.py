@@ -37,6 +37,18 @@ def _compile(template):
     return jinja.from_string(template)
 
 
+def _render(template, variables):
+    """Renders a template. Results are kept unless they may hold the time, as every new proxy asks for the same ones."""
+    if "strftime_now" in template:
+        return _compile(template).render(variables)
+    return _render_once(template, json.dumps(variables))
+
+
+@functools.lru_cache(maxsize=1024)
+def _render_once(template, variables):
+    return _compile(template).render(json.loads(variables))
+
+
 def has_media(messages):
     parts = (part for m in messages if isinstance(m.get("content"), list) for part in m["content"])
     return any(part.get("type") in MEDIA for part in parts)
@@ -78,7 +90,7 @@ class Model:
                 messages[-1]["content"] += _CUT + " "
             given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
             tokens = {"bos_token": self.bos, "eos_token": self.eos}
-            text = _compile(self.template).render({**tokens, **self.defaults, **dict(variables), **given})
+            text = _render(self.template, {**tokens, **self.defaults, **dict(variables), **given})
         except (jinja2.TemplateError, LookupError, TypeError, ValueError) as error:
             raise Refusal(str(error)) from error
         if not continued:

@@ -5,6 +5,7 @@ import json
 import time
 from dataclasses import dataclass
 
+import orjson
 from aiohttp import web
 
 from .model import Model, Refusal
@@ -27,8 +28,12 @@ class Cut(Exception):
 
 
 def _dumps(value):
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return text.encode(errors="replace")
+    if isinstance(value, str):
+        return value.encode(errors="replace")
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:  # a lone surrogate, or an integer of more than 64 bits
+        return _dumps(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
 
 def _reply(value, status=200):

@@ -1,5 +1,6 @@
 """A toy byte-level tokenizer."""
 
+import functools
 import re
 import zlib
 
@@ -18,6 +19,22 @@ def _intern(piece):
             token = 1000 + (token + 1) % 99_000
         _IDS[piece], _PIECES[token] = token, piece
     return _IDS[piece]
+
+
+@functools.cache
+def _ids_of(piece):
+    """Returns the ids of one piece of ordinary text. Up to two last bytes of a wide character get ids of their own."""
+    data = piece.encode(errors="surrogateescape")
+    loose = min(len(data.lstrip(b" ")) - 1, 2) if not piece.isascii() else 0
+    head = len(data) - loose
+    return _intern(data[:head]), *(_intern(bytes([byte])) for byte in data[head:])
+
+
+@functools.cache
+def _any_of(names):
+    """Returns a pattern that captures any of the names, and prefers the longest."""
+    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+    return re.compile(f"({pattern})")
 
 
 class Tokenizer:
@@ -52,9 +69,8 @@ class Tokenizer:
     def encode(self, text, control=False):
         """With `control`, unreachable names get their ids too."""
         names = [name for name in self.ids if control or name not in self.unreachable]
-        pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
         ids = []
-        for position, part in enumerate(re.split(f"({pattern})", text)):
+        for position, part in enumerate(_any_of(tuple(names)).split(text)):
             ids += [self.ids[part]] if position % 2 else self.ordinary(part)
         return ids
 
@@ -63,13 +79,7 @@ class Tokenizer:
         return [token for part in text.split(BOUNDARY) for token in self.encode(part, control=True)]
 
     def ordinary(self, text):
-        ids = []
-        for piece in _PIECE.findall(text):
-            data = piece.encode(errors="surrogateescape")
-            loose = min(len(data.lstrip(b" ")) - 1, 2) if not piece.isascii() else 0
-            head = len(data) - loose
-            ids += [_intern(data[:head]), *(_intern(bytes([byte])) for byte in data[head:])]
-        return ids
+        return [token for piece in _PIECE.findall(text) for token in _ids_of(piece)]
 
     def piece(self, token, skip_special=False):
         if (name := self.names.get(token)) is not None:
@@ -77,4 +87,4 @@ class Tokenizer:
         return _PIECES.get(token, b"")
 
     def decode(self, ids, skip_special=False, errors="replace"):
-        return b"".join(self.piece(token, skip_special) for token in ids).decode(errors=errors)
+        return b"".join([self.piece(token, skip_special) for token in ids]).decode(errors=errors)

@@ -53,8 +53,8 @@ class Vllm(Exchange):
                 self.check_model()
                 prompt = self.body.get("prompt")
                 ids = self.render(("reasoning",)) if "messages" in self.body else self.text_ids(prompt)
-                names = [self.tokenizer.decode([i]).replace(" ", "Ġ").replace("\n", "Ċ") for i in ids]
-                names = names if self.body.get("return_token_strs") else None
+                names = (self.tokenizer.decode([i]).replace(" ", "Ġ").replace("\n", "Ċ") for i in ids)
+                names = list(names) if self.body.get("return_token_strs") else None
                 return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
             case "POST", "/detokenize":
                 self.check_model()
