@@ -76,10 +76,11 @@ async def test_characters_split_over_tokens(client):
     assert reply.reasoning_tokens == expected_count(client)
 
 
-@pytest.mark.parametrize("limit", [1, 2, 6, 9])
-async def test_cut_thinking_stays_thinking(client, limit):
-    reply = await client.both(CHINESE, max_tokens=limit)
-    assert (reply.content, reply.finish, reply.reasoning_tokens) == ("", "length", limit - 1)
+async def test_cut_thinking_stays_thinking(client, subtests):
+    for limit in (1, 2, 6, 9):
+        with subtests.test(limit=limit):
+            reply = await client.both(CHINESE, max_tokens=limit)
+            assert (reply.content, reply.finish, reply.reasoning_tokens) == ("", "length", limit - 1)
 
 
 async def test_end_of_turn_inside_the_thinking_is_not_counted(client):

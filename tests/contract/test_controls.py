@@ -38,6 +38,7 @@ ENGINES = {
     "special": {},
 }
 NO_SWITCH = TINY_TEMPLATE.replace("enable_thinking is defined and", "false and")
+FORCED_CHOICES = ["required", {"type": "function", "function": {"name": "get_weather"}}]
 PARROT = "A parrot 🦜 says 你好, 鹦鹉🦜"
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, {"type": "text", "text": JSON_SUM}]
 
@@ -55,31 +56,33 @@ def rule(**fields):
     return {"models": [{"match": "tiny-*", **fields}]}
 
 
-@pytest.mark.parametrize(
-    ("fields", "on", "count"),
-    [
-        ({}, False, 0),
-        ({"reasoning_effort": "high"}, True, 25),
-        ({"reasoning": {"enabled": True}}, True, 25),
-        ({"reasoning": {"effort": "low"}}, True, 25),
-        ({"reasoning": {"max_tokens": 4}}, True, 4),
-        ({"thinking": {"type": "enabled", "budget_tokens": 4}}, True, 4),
-        ({"enable_thinking": True, "thinking_budget": 4}, True, 4),
-        ({"enable_thinking": True, "thinking_token_budget": -1}, True, 25),
-        ({"thinking_token_budget": 4}, True, 4),
-        ({"reasoning_effort": "none"}, False, 0),
-        ({"thinking": {"type": "disabled"}}, False, 0),
-        ({"thinking_budget": 0}, False, 0),
-        ({"reasoning_effort": "high", "chat_template_kwargs": {"thinking": False}}, False, 0),
-        ({"enable_thinking": False, "chat_template_kwargs": {"thinking": True}}, True, 25),
-    ],
-)
-async def test_every_spelling_reaches_the_models_own_switch(dialect, fields, on, count):
+SWITCHES = [
+    ({}, False, 0),
+    ({"reasoning_effort": "high"}, True, 25),
+    ({"reasoning": {"enabled": True}}, True, 25),
+    ({"reasoning": {"effort": "low"}}, True, 25),
+    ({"reasoning": {"max_tokens": 4}}, True, 4),
+    ({"thinking": {"type": "enabled", "budget_tokens": 4}}, True, 4),
+    ({"enable_thinking": True, "thinking_budget": 4}, True, 4),
+    ({"enable_thinking": True, "thinking_token_budget": -1}, True, 25),
+    ({"thinking_token_budget": 4}, True, 4),
+    ({"reasoning_effort": "none"}, False, 0),
+    ({"thinking": {"type": "disabled"}}, False, 0),
+    ({"thinking_budget": 0}, False, 0),
+    ({"reasoning_effort": "high", "chat_template_kwargs": {"thinking": False}}, False, 0),
+    ({"enable_thinking": False, "chat_template_kwargs": {"thinking": True}}, True, 25),
+]
+
+
+async def test_every_spelling_reaches_the_models_own_switch(dialect, subtests):
     template = TINY_TEMPLATE.replace("enable_thinking is defined and enable_thinking is false", "not thinking")
+    ours = {"reasoning", "thinking", "enable_thinking", "thinking_token_budget"}
     async with scripted(dialect, Model(template)) as client:
-        reply = await client.both(**fields)
-        assert (bool(reply.thinking), reply.reasoning_tokens, reply.content) == (on, count, SUM_ANSWER)
-        assert not sent(client.engine).keys() & {"reasoning", "thinking", "enable_thinking", "thinking_token_budget"}
+        for fields, on, count in SWITCHES:
+            with subtests.test(fields=fields):
+                reply = await client.both(**fields)
+                assert (bool(reply.thinking), reply.reasoning_tokens, reply.content) == (on, count, SUM_ANSWER)
+                assert not sent(client.engine).keys() & ours
 
 
 async def test_effort_goes_to_the_nearest_level_that_the_template_takes(dialect):
@@ -91,26 +94,27 @@ async def test_effort_goes_to_the_nearest_level_that_the_template_takes(dialect)
             assert client.engine.generations[-1].prompt.startswith(level)
 
 
-@pytest.mark.parametrize(
-    ("fields", "param"),
-    [
-        ({"reasoning_effort": "lots"}, "reasoning_effort"),
-        ({"thinking_budget": -2}, "thinking_budget"),
-        ({"thinking_budget": 1.5}, "thinking_budget"),
-        ({"thinking": "lots"}, "thinking"),
-        ({"reasoning": {"max_tokens": "nine"}}, "reasoning.max_tokens"),
-        ({"answer_reserve": -1}, "answer_reserve"),
-        ({"enable_thinking": True, "reasoning_effort": "none"}, "reasoning_effort"),
-        ({"enable_thinking": False, "thinking_budget": 9}, "thinking_budget"),
-        ({"thinking_budget": 8, "thinking_token_budget": 9}, "thinking_token_budget"),
-        ({"include_reasoning": True, "reasoning": {"exclude": True}}, "reasoning.exclude"),
-        ({"stop": [1]}, "stop"),
-    ],
-)
-async def test_bad_values_and_contradictions(fields, param):
+BAD_VALUES = [
+    ({"reasoning_effort": "lots"}, "reasoning_effort"),
+    ({"thinking_budget": -2}, "thinking_budget"),
+    ({"thinking_budget": 1.5}, "thinking_budget"),
+    ({"thinking": "lots"}, "thinking"),
+    ({"reasoning": {"max_tokens": "nine"}}, "reasoning.max_tokens"),
+    ({"answer_reserve": -1}, "answer_reserve"),
+    ({"enable_thinking": True, "reasoning_effort": "none"}, "reasoning_effort"),
+    ({"enable_thinking": False, "thinking_budget": 9}, "thinking_budget"),
+    ({"thinking_budget": 8, "thinking_token_budget": 9}, "thinking_token_budget"),
+    ({"include_reasoning": True, "reasoning": {"exclude": True}}, "reasoning.exclude"),
+    ({"stop": [1]}, "stop"),
+]
+
+
+async def test_bad_values_and_contradictions(subtests):
     async with scripted() as client:
-        reply = await client.chat(**fields)
-        assert (reply.status, reply.error["param"]) == (400, param)
+        for fields, param in BAD_VALUES:
+            with subtests.test(fields=fields):
+                reply = await client.chat(**fields)
+                assert (reply.status, reply.error["param"]) == (400, param)
 
 
 @pytest.mark.parametrize("options", [{}, OPENED], ids=["generated", "opened"])
@@ -189,10 +193,11 @@ async def test_no_thinking_without_a_switch(dialect, fields, options):
         assert (reply.split, reply.reasoning_tokens) == (("", SUM_ANSWER), 0)
 
 
-@pytest.mark.parametrize("limit", [6, 7, 8, 10])
-async def test_max_tokens_holds_in_total(client, limit):
-    reply = await client.both(thinking_budget=5, max_completion_tokens=limit, min_tokens=6)
-    assert (reply.usage["completion_tokens"], reply.finish) == (limit, "length")
+async def test_max_tokens_holds_in_total(client, subtests):
+    for limit in (6, 7, 8, 10):
+        with subtests.test(limit=limit):
+            reply = await client.both(thinking_budget=5, max_completion_tokens=limit, min_tokens=6)
+            assert (reply.usage["completion_tokens"], reply.finish) == (limit, "length")
 
 
 async def test_a_tool_call_is_never_cut(dialect):
@@ -239,19 +244,19 @@ async def test_reserve_continues_a_model_that_ends_its_turn_while_thinking(clien
     assert log[-1]["leg_causes"] == "no_answer"
 
 
-@pytest.mark.parametrize("options", [{}, OPENED], ids=["generated", "opened"])
-@pytest.mark.parametrize("budget", [None, 9])
-async def test_schema_after_the_thinking(client, options, budget):
-    reply = await client.both(JSON_SUM, response_format=SCHEMA, thinking_budget=budget, **options)
-    assert SUM_THOUGHT.startswith(reply.thinking) and json.loads(reply.content) == {"answer": 5}
-    assert reply.reasoning_tokens == (budget or 25 - bool(options))
+async def test_schema_after_the_thinking(client, subtests):
+    for options, budget in itertools.product([{}, OPENED], [None, 9]):
+        with subtests.test(options=options, budget=budget):
+            reply = await client.both(JSON_SUM, response_format=SCHEMA, thinking_budget=budget, **options)
+            assert SUM_THOUGHT.startswith(reply.thinking) and json.loads(reply.content) == {"answer": 5}
+            assert reply.reasoning_tokens == (budget or 25 - bool(options))
 
 
-@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "get_weather"}}])
-@pytest.mark.parametrize("budget", [None, 9])
-async def test_forced_tool_after_the_thinking(client, choice, budget):
-    reply = await client.both(tools=TOOLS, tool_choice=choice, thinking_budget=budget)
-    assert reply.thinking and (reply.content, reply.calls[0][0]) == ("", "get_weather")
+async def test_forced_tool_after_the_thinking(client, subtests):
+    for choice, budget in itertools.product(FORCED_CHOICES, [None, 9]):
+        with subtests.test(choice=choice, budget=budget):
+            reply = await client.both(tools=TOOLS, tool_choice=choice, thinking_budget=budget)
+            assert reply.thinking and (reply.content, reply.calls[0][0]) == ("", "get_weather")
 
 
 async def test_a_model_that_skips_its_thinking_still_gets_the_schema(dialect):
@@ -292,19 +297,21 @@ async def test_a_bad_schema_costs_no_thinking_and_a_good_one_is_checked_once(dia
         assert [generation.body.get("max_tokens") for generation in generations] == [1, 1, *[None] * 4]
 
 
-@pytest.mark.parametrize(
-    ("stop", "content", "tokens"),
-    [
-        (["the sum"], SUM_ANSWER, 35),
-        (" is", "The answer", 31),
-        (["5.!", "swer i"], "The an", 31),
-        (["5."], "The answer is ", 34),
-    ],
-)
-async def test_stop_strings_match_the_answer_only(client, stop, content, tokens):
-    reply = await client.both(stop=stop, logprobs=True)
-    assert (reply.split, reply.finish, reply.usage["completion_tokens"]) == ((SUM_THOUGHT, content), "stop", tokens)
-    assert len([token for token in reply.logprobs if token != "<|im_end|>"]) == min(tokens, 34)
+STOPS = [
+    (["the sum"], SUM_ANSWER, 35),
+    (" is", "The answer", 31),
+    (["5.!", "swer i"], "The an", 31),
+    (["5."], "The answer is ", 34),
+]
+
+
+async def test_stop_strings_match_the_answer_only(client, subtests):
+    for stop, content, tokens in STOPS:
+        with subtests.test(stop=stop):
+            reply = await client.both(stop=stop, logprobs=True)
+            assert reply.split == (SUM_THOUGHT, content)
+            assert (reply.finish, reply.usage["completion_tokens"]) == ("stop", tokens)
+            assert len([token for token in reply.logprobs if token != "<|im_end|>"]) == min(tokens, 34)
 
 
 async def test_a_stop_string_stops_the_engine(client):

@@ -46,15 +46,15 @@ CASES = {
 
 
 @pytest.mark.parametrize("step", [1, 4, 100])
-@pytest.mark.parametrize("case", CASES)
-async def test_raw_output(dialect, case, step):
-    output, thinking, content, calls, count = CASES[case]
+async def test_raw_output(dialect, step, subtests):
     async with scripted(dialect, harmony_model(), step=step) as client:
         await client.chat()
-        client.engine.model.reply = output
-        reply = await client.both()
-        assert (reply.split, reply.calls, reply.reasoning_tokens) == ((thinking, content), calls, count)
-        assert reply.finish == ("tool_calls" if calls else "stop")
+        for case, (output, thinking, content, calls, count) in CASES.items():
+            with subtests.test(case):
+                client.engine.model.reply = output
+                reply = await client.both()
+                assert (reply.split, reply.calls, reply.reasoning_tokens) == ((thinking, content), calls, count)
+                assert reply.finish == ("tool_calls" if calls else "stop")
 
 
 async def test_a_stream_keeps_the_order_of_thinking_text_and_calls(dialect):
@@ -80,13 +80,14 @@ async def test_vllm_parses_and_we_count(case, step, log):
         assert (reply.reasoning_tokens, reply.estimated, log[-1]["evidence"]) == (count, False, "engine")
 
 
-@pytest.mark.parametrize("limit", range(1, 10))
-async def test_a_cut_anywhere_leaves_no_header_in_the_text(dialect, limit):
+async def test_a_cut_anywhere_leaves_no_header_in_the_text(dialect, subtests):
     async with scripted(dialect, harmony_model()) as client:
         await client.chat()
         client.engine.model.reply = f"{ANALYSIS}a{NEXT}{FINAL}c"
-        reply = await client.both(max_tokens=limit)
-        assert (reply.split, reply.finish) == (("a" * (limit > 3), ""), "length")
+        for limit in range(1, 10):
+            with subtests.test(limit=limit):
+                reply = await client.both(max_tokens=limit)
+                assert (reply.split, reply.finish) == (("a" * (limit > 3), ""), "length")
 
 
 async def test_earlier_turns_count_for_nothing(dialect):
