@@ -1,7 +1,11 @@
+import functools
+import gc
 import os
+from importlib import metadata
 
 import pytest
 import structlog
+import uvloop
 from hypothesis import settings
 
 from tests.support.redis_servers import redis_cluster, redis_server
@@ -12,6 +16,34 @@ collect_ignore = [] if os.environ.get("TEST_TEMPLATES") else ["contract/test_tem
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories():
+    """Runs the tests on the event loop that the proxy uses in production."""
+    return {"uvloop": uvloop.new_event_loop}
+
+
+def pytest_configure():
+    """Leaves most garbage to be collected between tests."""
+    gc.set_threshold(100_000)
+
+
+def pytest_runtest_logstart():
+    """Collects the previous test's garbage, and hides what survives from later collections.
+
+    Only the young generations are searched. A full collection would go through every module and test, which takes a
+    good part of a second.
+    """
+    gc.collect(1)
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def entry_points_read_once():
+    """Spares each new proxy a scan of every installed package. A test that adds a package must start a process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(metadata, "entry_points", functools.cache(metadata.entry_points))
+        yield
 
 
 @pytest.fixture(params=["vllm", "sglang"])
