@@ -49,12 +49,13 @@ def expected_count(client, **options):
     return len(thinking_ids(client.engine.generations[-1].tokens, **options))
 
 
-@pytest.mark.parametrize("options", [{}, OPENED], ids=["generated", "in-the-prompt"])
-async def test_opener(client, options):
-    reply = await client.both(**options)
-    assert reply.split == (SUM_THOUGHT, SUM_ANSWER)
-    assert reply.reasoning_tokens == expected_count(client, opened=True) > 0
-    assert not reply.estimated
+async def test_opener(client, subtests):
+    for options in ({}, OPENED):
+        with subtests.test(options=options):
+            reply = await client.both(**options)
+            assert reply.split == (SUM_THOUGHT, SUM_ANSWER)
+            assert reply.reasoning_tokens == expected_count(client, opened=True) > 0
+            assert not reply.estimated
 
 
 async def test_thinking_off(client):
@@ -90,17 +91,18 @@ async def test_end_of_turn_inside_the_thinking_is_not_counted(client):
     assert (reply.split, reply.finish, reply.reasoning_tokens) == (("One two three", ""), "stop", 3)
 
 
-@pytest.mark.parametrize(
-    ("said", "split"),
-    [
-        ("<think>\nStart at 2 and count:", (" 3, 4, 5. So the sum is 5.", SUM_ANSWER)),
-        (f"<think>\n{SUM_THOUGHT}\n</think>\n\nThe", ("", " answer is 5.")),
-    ],
-)
-async def test_continued_message(client, said, split):
-    reply = await client.both(messages=[user(SUM), assistant(said)], **CONTINUE)
-    assert reply.split == split
-    assert reply.reasoning_tokens == expected_count(client, opened=bool(split[0]))
+BEGINNINGS = [
+    ("<think>\nStart at 2 and count:", (" 3, 4, 5. So the sum is 5.", SUM_ANSWER)),
+    (f"<think>\n{SUM_THOUGHT}\n</think>\n\nThe", ("", " answer is 5.")),
+]
+
+
+async def test_continued_message(client, subtests):
+    for said, split in BEGINNINGS:
+        with subtests.test(said=said):
+            reply = await client.both(messages=[user(SUM), assistant(said)], **CONTINUE)
+            assert reply.split == split
+            assert reply.reasoning_tokens == expected_count(client, opened=bool(split[0]))
 
 
 async def test_markers_in_earlier_messages_count_for_nothing(client):

@@ -154,22 +154,23 @@ async def test_ids_do_not_move_to_another_vocabulary(dialect, parser):
         assert (await broken(client, 8, return_token_ids=True)).error["code"] == "cannot_continue"
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        pytest.param({"n": 2}, id="n"),
-        pytest.param({"thinking_budget": 9}, id="budget"),
-        pytest.param({"n": 2, "thinking_budget": 9}, id="n-budget"),
-        pytest.param({"stop": [" is 5", "sum"]}, id="stop"),
-        pytest.param({"max_tokens": 12}, id="length"),
-        pytest.param({"include_reasoning": False}, id="hidden"),
-        pytest.param({"enable_thinking": False}, id="off"),
-        pytest.param({"chat_template_kwargs": {"open_think": True}}, id="opened"),
-    ],
-)
-async def test_with_controls(dialects, fields):
+CONTROLS = {
+    "n": {"n": 2},
+    "budget": {"thinking_budget": 9},
+    "n-budget": {"n": 2, "thinking_budget": 9},
+    "stop": {"stop": [" is 5", "sum"]},
+    "length": {"max_tokens": 12},
+    "hidden": {"include_reasoning": False},
+    "off": {"enable_thinking": False},
+    "opened": {"chat_template_kwargs": {"open_think": True}},
+}
+
+
+async def test_with_controls(dialects, subtests):
     async with pair(dialects) as client:
-        assert [at async for at, *_ in sweep(client, SUM, 7, start=3, **fields)]
+        for name, fields in CONTROLS.items():
+            with subtests.test(name):
+                assert [at async for at, *_ in sweep(client, SUM, 7, start=3, **fields)]
 
 
 async def test_one_choice_has_finished(dialects):

@@ -69,15 +69,15 @@ async def test_a_stream_keeps_the_order_of_thinking_text_and_calls(dialect):
 
 
 @pytest.mark.parametrize("step", [1, 4])
-@pytest.mark.parametrize("case", ["answer", "no-thinking", "repeated-analysis", "call"])
-async def test_vllm_parses_and_we_count(case, step, log):
-    output, thinking, content, calls, count = CASES[case]
+async def test_vllm_parses_and_we_count(step, log, subtests):
     async with scripted("vllm", harmony_model(), reasoning_parser="harmony", tool_parser=True, step=step) as client:
         await client.chat()
-        client.engine.model.reply = output
-        reply = await client.both(tools=TOOLS)
-        assert (reply.split, reply.calls) == ((thinking, content), calls)
-        assert (reply.reasoning_tokens, reply.estimated, log[-1]["evidence"]) == (count, False, "engine")
+        for case in ("answer", "no-thinking", "repeated-analysis", "call"):
+            with subtests.test(case):
+                client.engine.model.reply, thinking, content, calls, count = CASES[case]
+                reply = await client.both(tools=TOOLS)
+                assert (reply.split, reply.calls) == ((thinking, content), calls)
+                assert (reply.reasoning_tokens, reply.estimated, log[-1]["evidence"]) == (count, False, "engine")
 
 
 async def test_a_cut_anywhere_leaves_no_header_in_the_text(dialect, subtests):
