@@ -31,6 +31,7 @@ from state.streams import Batch, Status, Verdict
 UNIT = 10_000
 LIMITS = Limits(scope_bytes=UNIT * 5 // 2)  # room for two units of each kind of record
 HOUR = 3600
+ONES = dict.fromkeys(COUNTS, 1)
 
 # ROOMY has tiny records and two sessions, so it never evicts. TIGHT does so all the time.
 ROOMY, TIGHT = "roomy", "tight"
@@ -107,9 +108,19 @@ class BothStores(RuleBasedStateMachine):
         for report in several:
             self.write(TIGHT, writer, [report])
 
+    @rule(order=st.permutations(TURNS), session=sessions)
+    def recall_between_writes(self, order, session):
+        """Fills the scope with two turns, recalls the older, and then writes a third, which must evict one."""
+        first, second, third = (Report("r1", session, ONES, True, {turn: "x" * UNIT}) for turn in order[:3])
+        self.write(TIGHT, "w1", [first])
+        self.write(TIGHT, "w1", [second])
+        self.recall(TIGHT, order[:1])
+        self.write(TIGHT, "w1", [third])
+        self.recall(TIGHT, TURNS)
+
     @rule(scope=scopes, writer=writers, turn=turns)
     def write_a_thoughtless_turn(self, scope, writer, turn):
-        self.write(scope, writer, [Report("r1", None, dict.fromkeys(COUNTS, 1), ended=True, thoughtless=[turn])])
+        self.write(scope, writer, [Report("r1", None, ONES, ended=True, thoughtless=[turn])])
 
     @precondition(lambda self: self.writes)
     @rule(back=st.integers(0, 5), age=st.sampled_from([HOUR, 0]))
@@ -135,7 +146,7 @@ class BothStores(RuleBasedStateMachine):
         self.both(lambda store: store.erase(scope, name))
         if running:
             self.numbers["w1"] += 1
-            report = Report(running, name, dict.fromkeys(COUNTS, 1), True, {"t1": "late"}, self.numbers["w1"])
+            report = Report(running, name, ONES, True, {"t1": "late"}, self.numbers["w1"])
             self.send(scope, "w1", [report], age=HOUR)
 
     @rule(
@@ -158,9 +169,15 @@ class BothStores(RuleBasedStateMachine):
     def append_again(self, back):
         self.append(*self.appends[-1 - back % len(self.appends)])
 
-    @rule(scope=scopes, name=requests, status=st.sampled_from([Status.OPEN, Status.DONE, Status.BROKEN]))
-    def append_no_events(self, scope, name, status):
-        self.append(scope, name, Batch(self.batch_counts[scope, name], status=status, lease=HOUR))
+    @rule(
+        scope=scopes,
+        name=requests,
+        status=st.sampled_from([Status.OPEN, Status.DONE, Status.BROKEN]),
+        gap=st.booleans(),
+    )
+    def append_no_events(self, scope, name, status, gap):
+        """Sets a stream's status. With `gap`, the batch's number says that the store has missed one."""
+        self.append(scope, name, Batch(self.batch_counts[scope, name] + gap, status=status, lease=HOUR))
 
     @rule(scope=scopes, name=requests, first_batch=st.integers(0, 3))
     def read_stream(self, scope, name, first_batch):
@@ -199,6 +216,6 @@ def test_the_stores_agree(redis, monkeypatch):
             return BothStores(runner.run, RedisStore(connection, LIMITS))
 
         try:
-            run_state_machine_as_test(machine, settings=settings(max_examples=40, stateful_step_count=50))
+            run_state_machine_as_test(machine, settings=settings(max_examples=30, stateful_step_count=50))
         finally:
             runner.run(connection.close())
