@@ -12,7 +12,7 @@ import structlog
 from backends import errors
 from backends.answers import Answers
 from backends.client import CHAT, EngineClient, Headers
-from backends.dialects.base import VLLM, dialect_of
+from backends.dialects import VLLM, dialect_of
 from backends.errors import EngineError
 from backends.profile import ModelCard, Profile
 from backends.samples import PLAIN
@@ -87,8 +87,8 @@ class Backend:
             if self.credential:
                 raise errors.KeyRefused() from None
             raise
-        if time.monotonic() - known.born > min(self._retry_seconds.get(name, self._max_age), self._max_age):
-            known.born = time.monotonic()
+        if time.monotonic() - known.probed_at > min(self._retry_seconds.get(name, self._max_age), self._max_age):
+            known.probed_at = time.monotonic()
             self._start_probe(name, headers)  # nobody waits: the old profile serves until there is a new one
         return known
 

@@ -119,7 +119,7 @@ def from_reply(status: int, body: bytes) -> EngineError:
     return _reported(status if status >= 400 else 502, _fields(reply))
 
 
-def from_event(event: dict[str, Any]) -> EngineError:
+def from_chunk(event: dict[str, Any]) -> EngineError:
     """Returns the error that an engine reported in an SSE event, after its stream had begun."""
     fields = _fields(event)
     status = fields.get("code")

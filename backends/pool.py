@@ -74,7 +74,7 @@ class Pool:
         """Counts a request that has ended, since the budget for retries is a share of the recent requests."""
         self._recent(self._ended).append(time.monotonic())
 
-    def may_retry(self) -> bool:
+    def take_retry(self) -> bool:
         """Takes one retry from the budget, and returns whether there was one left.
 
         The budget is enough for the loss of one engine. It is not enough for the second wave of retries that follows

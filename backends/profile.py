@@ -1,25 +1,29 @@
-"""What probing has learned about one model on one backend."""
+"""Holds what probing has learned about one model on one backend."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from backends.dialects import grammars
 from backends.dialects.base import Dialect
+from backends.dialects.vllm import as_guided
 from backends.samples import PLAIN
 from backends.stream.chunks import Strings
 from middleware.formats.schema import Format
 from middleware.formats.table import MarkerTable, StateName
 from middleware.request.history import HistoryField
+from middleware.request.model import Request
 from middleware.request.switches import ANY_EFFORT, Efforts, Switch
-from middleware.split.token_text import Run
+from middleware.split.splitter import Splitter
+from middleware.split.start import starting_state
+from middleware.split.token_text import Run, TokenText
 from middleware.steps import Evidence
 from middleware.types import Json
 
 
 @dataclass(frozen=True, slots=True)
 class ModelCard:
-    """A model as /v1/models has it."""
+    """Describes a model as /v1/models lists it."""
 
     name: str
     dialect: Dialect | None
@@ -28,7 +32,7 @@ class ModelCard:
 
 @dataclass(frozen=True, slots=True)
 class Capabilities:
-    """What the engine's stream was seen to offer."""
+    """Says what an engine was seen to offer. That depends on its release and its flags."""
 
     dialect: Dialect
     asks_for_ids: bool = True  # the engine accepts the dialect's flags
@@ -56,7 +60,7 @@ class Capabilities:
     def own_grammar(self, body: Json) -> Json:
         """Returns a copy of a request, with its constraint in the fields that this engine reads."""
         body = self.dialect.own_grammar(body)
-        return grammars.as_guided(body) if self.guided_fields else body
+        return as_guided(body) if self.guided_fields else body
 
     @property
     def evidence(self) -> Evidence:
@@ -65,8 +69,19 @@ class Capabilities:
         return Evidence.IDS if self.has_ids else Evidence.COUNTS if self.has_counts else Evidence.TEXT
 
 
+@dataclass(slots=True)
+class Learned:
+    """Holds what requests have found out since the probe, and share with the later ones."""
+
+    token_text: dict[Run, str] = field(default_factory=dict)  # the text of short runs of ids
+    # The atoms that were seen to have text, in streams that skip special tokens and in those that keep them.
+    printed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
+
+
 @dataclass
 class Profile:
+    """Describes one model on one backend. The probe fills it in, and only the two `note_` methods change it later."""
+
     model: str
     capabilities: Capabilities
     format: Format | None
@@ -78,9 +93,9 @@ class Profile:
     unsplit: bool = False  # the operator turned splitting off
     tokenizes: bool = False  # the engine has /tokenize and /detokenize
     renders: bool = False  # and /tokenize takes messages
-    token_ids: dict[str, int] = field(default_factory=dict)  # of the format's tags that are single tokens
+    token_ids: dict[str, int] = field(default_factory=dict)  # for the format's tags that are single tokens
     special: frozenset[str] | None = None  # special tokens, where the engine can tell
-    grounds: str = ""  # why this format
+    grounds: str = ""  # why this format was chosen
     alternatives: tuple[str, ...] = ()  # formats that the probes cannot tell from it
     suspect: str | None = None  # a format that the probes point to, though it is not in use
     default_state: StateName | None = None  # where a plain request's prompt leaves the model
@@ -90,17 +105,21 @@ class Profile:
     off_by_default: bool = False
     history_field: HistoryField | None = None
     closing: tuple[str, str] = ("", "")  # the newlines that the template writes before and after its closer
-    cue: tuple[int, ...] = ()
-    fingerprint: str = ""  # of the tokenizer: ids move only between backends that share it
-    cues_after_tool: bool = False
-    lead: tuple[tuple[int, ...], str] = ((), "")
+    cue: tuple[int, ...] = ()  # the ids with which the template hands the turn to the model
+    fingerprint: str = ""  # this identifies the tokenizer; ids move only between backends that share it
+    cues_after_tool: bool = False  # the template writes the cue after a tool's result too
+    lead: tuple[tuple[int, ...], str] = ((), "")  # see `Tokenizer.lead`
     ids_on_chat: bool = True  # the chat route continues from token ids
-
-    # Learned while serving.
     garbles_calls: bool = False  # its tool parser loses parts of a streamed call when tokens share a step
-    born: float = field(default_factory=time.monotonic)
-    token_text: dict[Run, str] = field(default_factory=dict)
-    printed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
+    probed_at: float = field(default_factory=time.monotonic)
+    learned: Learned = field(default_factory=Learned)
+
+    def note_ids_ignored(self) -> None:
+        """Notes that the chat route has ignored a prompt that was given as ids."""
+        self.ids_on_chat = False
+
+    def note_garbled_call(self) -> None:
+        self.garbles_calls = True
 
     @property
     def format_name(self) -> str:
@@ -128,6 +147,17 @@ class Profile:
         turned_over = on is not None and on == self.off_by_default
         return self.switched_state if turned_over else self.default_state
 
+    def start_from(
+        self, prompt: Sequence[int], request: Request, table: MarkerTable, token_text: TokenText, *, continued: bool
+    ) -> Splitter:
+        """Returns the state in which a prompt leaves the model. This may raise `NeedsText`."""
+        if not (prompt and self.tokenizes):
+            return Splitter.new(table, self.state_for(request.body))
+        after_tool = request.after_tool and not self.cues_after_tool
+        return starting_state(
+            table, prompt, self.cue, token_text, continued=continued, after_tool=after_tool, tools=request.has_tools
+        )
+
     def engine_splits(self, *, tools: bool) -> bool:
         """Whether the engine's parser is, or is best left, in charge of the text."""
         if self.capabilities.splits:
@@ -153,6 +183,7 @@ class Profile:
 
     @cached_property
     def text_table(self) -> MarkerTable:
+        """The table that matches markers as text, for a stream that has neither ids nor counts."""
         return MarkerTable(self.format, {})
 
     @cached_property
@@ -164,5 +195,6 @@ class Profile:
 
     @cached_property
     def other_special(self) -> Strings | None:
+        """The special tokens that are no markers, and whose text must be removed if the proxy asked for it."""
         others = (self.special or frozenset()) - set(self.format.tags if self.format else ())
         return Strings(others) if others else None

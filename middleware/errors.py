@@ -1,10 +1,8 @@
-"""The one kind of failure that clients see."""
-
-from typing import Any
+"""Defines the one kind of failure that clients see. Each API gives it a shape of its own."""
 
 
 class ApiError(Exception):
-    """An OpenAI-style error. The message may quote the request, so logs get only the code."""
+    """A request has failed. The message may quote the request, so logs get only the code."""
 
     def __init__(
         self, status: int, code: str, message: str, *, param: str | None = None, kind: str | None = None
@@ -12,14 +10,12 @@ class ApiError(Exception):
         super().__init__(code)
         self.status = status
         self.code = code
-        self.client_code: object = code
+        self.client_code: object = code  # an engine's error shows the client the engine's own code
         self.message = message
         self.param = param
         self.kind = kind or ("server_error" if status >= 500 else "invalid_request_error")
 
-    def body(self) -> dict[str, Any]:
-        return {"error": {"message": self.message, "type": self.kind, "param": self.param, "code": self.client_code}}
-
 
 def invalid(param: str, problem: str) -> ApiError:
+    """Returns the 400 for a field or header whose value is wrong."""
     return ApiError(400, "invalid_value", f"`{param}` {problem}.", param=param)

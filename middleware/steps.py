@@ -1,22 +1,26 @@
-"""What flows through the core: an engine's steps are split into spans, which are grouped into deltas."""
+"""Defines what the core reads and works on: an engine's steps, and the spans that the splitter cuts them into."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
+from typing import Self
 
+from middleware.events import FinishReason
 from middleware.types import Json
 
 
 class Evidence(StrEnum):
-    """What an engine's stream offers for telling a marker from text."""
+    """Says what an engine's stream offers for telling a marker from ordinary text."""
 
-    IDS = "ids"
-    COUNTS = "counts"
-    TEXT = "text"
-    ENGINE = "engine"
+    IDS = "ids"  # each step has its token ids
+    COUNTS = "counts"  # each step says how many tokens it has
+    TEXT = "text"  # a step has only text
+    ENGINE = "engine"  # the engine's own parser has split the text
 
 
 class Channel(Enum):
+    """Says where a piece of raw output belongs."""
+
     THINKING = "thinking"
     ANSWER = "answer"
     TOOL = "tool_call"
@@ -24,49 +28,55 @@ class Channel(Enum):
 
 
 @dataclass(slots=True)
+class CallFragment:
+    """Holds one piece of a tool call that the engine's tool parser has sent."""
+
+    index: int | None  # a whole reply numbers no calls, so each of its fragments is a new one
+    id: str
+    name: str
+    arguments: str
+    fields: Json  # the piece as it came, which Chat clients get and journals store
+
+    @classmethod
+    def from_fields(cls, fields: Json) -> Self:
+        function = fields.get("function") or {}
+        name, arguments = function.get("name") or "", function.get("arguments") or ""
+        return cls(fields.get("index"), fields.get("id") or "", name, arguments, fields)
+
+
+@dataclass(slots=True)
 class Step:
-    """What one choice gained in one engine event."""
+    """Holds what one choice gained in one engine chunk."""
 
     index: int = 0
     text: str = ""
     tokens: int = 0
     ids: Sequence[int] | None = None
-    thinking: str = ""  # only from an engine that splits by itself
-    tool_calls: list[Json] | None = None
+    thinking: str = ""  # only an engine that splits by itself fills this
+    tool_calls: list[CallFragment] | None = None
     logprobs: list[Json] | None = None
-    finish: str | None = None
+    finish: FinishReason | None = None
     end_of_turn: bool = False  # the choice's last token is a stop token
     stop_token: int | None = None  # that token, if the engine names it
+    stop_string: str | None = None  # the string that ended the choice, if any did
     cut: bool = False  # the proxy wrote this step, to end the thinking
-    events: int = 0  # if the fast lane has joined several of the engine's events into this step, how many
-    choice_fields: Json = field(default_factory=dict)  # fields that we only pass on
+    chunks: int = 0  # how many engine chunks the fast lane has joined into this step
+    choice_fields: Json = field(default_factory=dict)  # these two hold the fields that the proxy only passes on
     delta_fields: Json = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Span:
-    """Text, tokens or both that belong to one channel. Each of the two arrives in its own order."""
+    """Holds text, tokens or both that belong to one channel.
+
+    Text comes in its order and tokens in theirs, but a token may come before or after its own text.
+    """
 
     channel: Channel
     text: str = ""
     tokens: int = 0
-    padding: bool = False  # newlines that touch a marker
+    padding: bool = False  # the text is newlines that touch a marker
     tool: str | None = None  # a call to this tool begins here
-
-
-@dataclass(slots=True)
-class Delta:
-    """One chunk's worth of one choice, in no particular wire format."""
-
-    index: int
-    thinking: bool = False
-    text: str = ""
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
-    tool_calls: list[Json] = field(default_factory=list)
-    finish: str | None = None
-    choice_fields: Json = field(default_factory=dict)
-    delta_fields: Json = field(default_factory=dict)
 
 
 def logprob_entry(token: str, logprob: float) -> Json:

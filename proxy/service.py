@@ -1,4 +1,4 @@
-"""What a running proxy's requests share."""
+"""Holds what a running proxy's requests share."""
 
 import asyncio
 import contextlib
@@ -28,30 +28,34 @@ from state.store import Limits, Store
 
 T = TypeVar("T")
 
-_LAST_WORDS = 0.5  # seconds
+_LAST_WORDS = 0.5  # seconds that requests get to send their error at a shutdown
 
 
 @dataclass(slots=True)
 class Service:
+    """Holds one worker's settings, backends and store, and keeps count of its open requests."""
+
     settings: Settings
     pool: Pool
     store: Store
     reporter: Reporter
-    draining: bool = False  # it has been told to stop
-    leaving: asyncio.Event = field(default_factory=asyncio.Event)  # and its time is up
+    draining: bool = False  # the proxy has been told to stop
+    leaving: asyncio.Event = field(default_factory=asyncio.Event)  # this is set when its time is up
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
-    arriving: int = 0  # bytes of request bodies
+    arriving: int = 0  # the bytes of the request bodies that are being received
     connections: Connections = field(default_factory=Connections)
     _deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each request in flight
+    _detached: set[asyncio.Task[Any]] = field(default_factory=set)  # the tasks that no open request waits for
     _gauges: metrics.Gauges = field(default_factory=metrics.Gauges)
 
     @property
     def open_requests(self) -> int:
-        """A resumable stream's generation may outlive its request."""
-        return max(len(self._deadlines), len(self.tasks))
+        """The number of requests in flight, and of resumable streams that go on without theirs."""
+        return len(self._deadlines) + len(self._detached)
 
     @contextlib.asynccontextmanager
     async def admitted(self) -> AsyncIterator[None]:
+        """Counts a request as open, or refuses it. A shutdown ends the block with an error once its time is up."""
         if self.draining:
             raise shutting_down()
         if self.open_requests >= self.settings.max_streams:
@@ -87,14 +91,19 @@ class Service:
             await asyncio.sleep(0.02)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """For work that outlives the connection that asked for it."""
+        """Starts work that may outlive the connection that asked for it. A shutdown waits for it."""
         task = asyncio.create_task(work)
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
         return task
 
+    def count_as_request(self, task: asyncio.Task[Any]) -> None:
+        """Counts a spawned task against `max_streams` until it ends, because no open request stands for it."""
+        self._detached.add(task)
+        task.add_done_callback(self._detached.discard)
+
     def reload(self, settings: Settings) -> None:
-        """Only backends and keys change. All else needs a restart."""
+        """Takes the backends and the keys from new settings. Anything else needs a restart."""
         self.settings = self.settings.model_copy(update={"backends": settings.backends, "api_key": settings.api_key})
         self.pool.update({backend.url: backend.key for backend in settings.backends})
 
@@ -108,6 +117,7 @@ SERVICE = web.AppKey("service", Service)
 
 @contextlib.asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Service]:
+    """Starts a service with its store and its background tasks, and stops them all at the end of the block."""
     catalogue, warnings = Catalogue(settings), findings.Warnings()
 
     async def probe_model(client: EngineClient, model: ModelCard, headers: Headers) -> Profile:
@@ -139,7 +149,7 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
 
 
 async def _keep_measuring(service: Service) -> None:
-    """A scrape reaches only one worker."""
+    """Keeps this worker's gauges fresh, since a scrape reaches only one of the workers."""
     while True:
         service.measure()
         await asyncio.sleep(2)

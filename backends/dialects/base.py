@@ -1,92 +1,70 @@
-"""How each engine wants to be asked."""
+"""Defines what the proxy must know about a kind of engine.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+A dialect holds what is true of every release of its engine. What differs between releases, or depends on an
+engine's flags, is found by probing and kept in `Capabilities`.
+"""
 
-from backends.dialects import grammars
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from middleware.events import FinishReason
+from middleware.split.token_text import TokenText
+from middleware.steps import Step
 from middleware.types import Json
 
 
-@dataclass(frozen=True, slots=True)
-class Dialect:
-    name: str
+class Dialect(ABC):
+    name: str  # a model's `owned_by` begins with this
     version_path: str
-    checks_model: bool  # refuses a model that it does not list
-    batch_detokenize: bool
-    knows_special: bool  # /detokenize can skip special tokens, which shows which they are
-    text_lags_with_stop: bool
-    echoes_broken_prompt: bool
+    complete_since: str  # the oldest release with every feature
+    checks_model: bool  # it refuses a model that it does not list
+    batch_detokenize: bool  # its /detokenize takes several runs of ids at once
+    knows_special: bool  # its /detokenize can skip special tokens, which shows which they are
+    text_lags_with_stop: bool  # it sends text later than its ids if the request has a stop string
+    echoes_broken_prompt: bool  # it repeats a prompt that ends inside a character
     appends_continuation: bool  # a continued message follows the usual generation prompt, as text
     always_cues: bool  # its chat route ignores `add_generation_prompt`, which its /tokenize may refuse
-    parser_reads_prompt: bool  # its grammar gate sees that a prompt has closed the thinking
-    aborts_by_id: bool  # /abort_request ends a stream, which then gives its ids
-    stop_field: str  # where a choice names the stop string that ended it
-    ids_field: str  # where a whole reply has its ids
-    prompt_ids: Callable[[list[int]], Json]  # the fields that give a chat request its prompt as ids
-    stream_flags: Json  # ask for ids and raw text on a stream
-    whole_flags: Json
-    whole_only: tuple[str, ...]  # options that a stream refuses or answers in another shape
-    own_grammar: Callable[[Json], Json]  # a copy of a body, with the other engine's grammar fields translated
+    parser_reads_prompt: bool  # its reasoning parser sees that a prompt has closed the thinking
+    stop_field: str  # a choice names here the stop string or token that ended it
+    final_ids_field: str | None  # a choice has its ids here at the end, if a stream does not have them in each chunk
+    stream_flags: Mapping[str, object]  # these ask for ids and raw text on a stream
+    whole_flags: Mapping[str, object]  # and these in a reply that is not streamed
+    whole_only: tuple[str, ...]  # a stream refuses these options, or answers them in another shape
+
+    @abstractmethod
+    def prompt_ids(self, ids: list[int]) -> Json:
+        """Returns the fields that give a chat request its prompt as ids."""
+
+    @abstractmethod
+    def own_grammar(self, body: Json) -> Json:
+        """Returns a copy of a body in which the other engine's grammar fields are translated, or they would be lost."""
+
+    def keep_parser(self, body: Json) -> None:
+        """Undoes, in `body`, any flag that bypasses the engine's reasoning parser."""
+        return
+
+    def prepare_for_cut(self, body: Json) -> None:
+        """Adds to `body` what is needed to get a stream's final ids after ending it early."""
+        return
+
+    def abort_for(self, body: Json) -> tuple[str, Json] | None:
+        """Returns the path and the body that end this request while its stream stays open, if the engine has them."""
+        return None
+
+    def avoid_echo(self, body: Json) -> bool:
+        """Changes `body` so that its prompt is not repeated. Returns whether `check_echo` must still see the prompt."""
+        return False
+
+    def check_echo(self, prompt: Sequence[int], token_text: TokenText) -> None:
+        """Refuses a prompt that the engine is about to repeat. This may raise `NeedsText`."""
+        return
 
     def unstreamable(self, body: Json) -> list[str]:
-        # Not `in (None, False)`: zero is a real value of `prompt_logprobs`.
+        """Returns the options in a body that need the reply in one piece. Zero is a real value of `prompt_logprobs`."""
         return [name for name in self.whole_only if body.get(name) is not None and body[name] is not False]
 
-
-VLLM = Dialect(
-    name="vllm",
-    version_path="/version",
-    checks_model=True,
-    batch_detokenize=False,
-    knows_special=False,
-    text_lags_with_stop=True,
-    echoes_broken_prompt=True,
-    appends_continuation=False,
-    always_cues=False,
-    parser_reads_prompt=True,
-    aborts_by_id=False,
-    stop_field="stop_reason",
-    ids_field="token_ids",
-    prompt_ids=lambda ids: {"kv_transfer_params": {"prompt_token_ids": ids}},
-    stream_flags={"return_token_ids": True},
-    whole_flags={"return_token_ids": True},
-    whole_only=("prompt_logprobs", "use_beam_search"),
-    own_grammar=grammars.for_vllm,
-)
-
-SGLANG = Dialect(
-    name="sglang",
-    version_path="/server_info",
-    checks_model=False,
-    batch_detokenize=True,
-    knows_special=True,
-    text_lags_with_stop=False,
-    echoes_broken_prompt=False,
-    appends_continuation=True,
-    always_cues=True,
-    parser_reads_prompt=False,
-    aborts_by_id=True,
-    stop_field="matched_stop",
-    ids_field="response_token_ids",
-    prompt_ids=lambda ids: {"input_ids": ids},
-    stream_flags={"return_output_ids_in_sglext": True, "separate_reasoning": False},
-    whole_flags={"return_token_ids": True, "separate_reasoning": False},
-    whole_only=("return_token_ids", "return_prompt_token_ids", "return_meta_info", "return_hidden_states"),
-    own_grammar=grammars.for_sglang,
-)
-
-# Fields that reach past one request into the engine: its scheduler, its cache transfers, its code.
-_GUARDED = frozenset({
-    "kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority",
-    "custom_logit_processor", "lora_path", "rid", "input_ids", "session_params",
-    "data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank",
-})  # fmt: skip
-
-
-def is_guarded(field: str) -> bool:
-    return field in _GUARDED or field.startswith("bootstrap_")
-
-
-def dialect_of(owner: object) -> Dialect | None:
-    """By the `owned_by` of a listed model."""
-    return next((dialect for dialect in (VLLM, SGLANG) if str(owner).startswith(dialect.name)), None)
+    def ending(self, reason: FinishReason, stop: str | int | None = None) -> Step:
+        """Returns the step with which this engine would have ended a choice, for one that the proxy ends."""
+        return Step(
+            finish=reason, stop_string=stop if isinstance(stop, str) else None, choice_fields={self.stop_field: stop}
+        )

@@ -18,7 +18,6 @@ log = structlog.get_logger()
 PIN = "Pin a format under [[models]] in the config"
 _ADD_PARSER = "Start the engine with its --reasoning-parser."
 _TOKENIZE = "If a gateway stands before the engine, let /tokenize and /detokenize through it."
-_COMPLETE_SINCE = {"vllm": "vLLM 0.27", "sglang": "SGLang 0.5.20"}  # the oldest releases with every feature
 
 
 def finding(what: str, fix: str) -> Json:
@@ -57,7 +56,7 @@ def problems(profile: Profile) -> Iterator[Json]:
 def missing(profile: Profile) -> Iterator[Json]:
     """Yields the limits that come from the engine's release or a gateway, and which an operator can lift."""
     capabilities = profile.capabilities
-    upgrade = f"Upgrade to {_COMPLETE_SINCE[capabilities.dialect.name]} or later"
+    upgrade = f"Upgrade to {capabilities.dialect.complete_since} or later"
     if profile.refuses_chat:
         what = "The engine refuses a plain chat with this model, so requests are passed on and nothing is split."
         yield finding(what, "That is right for an embedding model. For a chat model, see the engine's log.")
@@ -95,7 +94,7 @@ def limits(profile: Profile) -> Iterator[Json]:
             yield finding(what, f'If it does think: {PIN}, with format = "{profile.suspect}".')
         return
     if profile.alternatives:
-        what = f"Probes cannot tell {format.name} from {', '.join(profile.alternatives)}. Their common grammar is used."
+        what = f"Probes cannot tell {format.name} from {', '.join(profile.alternatives)}. Their common rules are used."
         yield finding(what, f"{PIN} if the model thinks again within its answer, or quotes tool tags as it thinks.")
     if format.name == "inferred":
         yield finding(f"The tags {format.start[0]} and {format.end[0]} were inferred.", f"{PIN} if they are wrong.")

@@ -5,18 +5,14 @@ No route tells these limits, but each engine names them when it refuses a reques
 
 import re
 
-from backends.dialects.base import SGLANG
-from backends.errors import EngineError
+from backends.dialects import SGLANG
 from backends.probe.trial import Trials
 from backends.profile import Profile
 from middleware.errors import ApiError
-from middleware.request.model import Request
 from middleware.types import Json
 
-_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _VLLM_LIMIT = re.compile(r"max_tokens=(\d+)")
 _SGLANG_LIMIT = re.compile(r"context length (?:is|of) (\d+) tokens.* (\d+) tokens from the input", re.DOTALL)
-_TOO_MUCH = re.compile(r"maximum context length|max_model_len|max_total_tokens|tokens'? is too large")
 
 
 async def find_limits(trials: Trials, profile: Profile, prompt_tokens: int) -> None:
@@ -40,28 +36,8 @@ async def find_limits(trials: Trials, profile: Profile, prompt_tokens: int) -> N
         profile.default_limit, profile.hard_limit = default, await limit_for(room)
 
 
-def within_context(request: Request, profile: Profile) -> Request:
-    """Returns the request, with a lower limit if its own could fit beside no prompt at all."""
-    if not profile.context or (request.max_tokens or 0) < profile.context:
-        return request
-    unlimited = without_limit(request)
-    if not profile.default_limit:
-        return unlimited
-    # With no limit, this engine would apply its smaller default. It lowers this one by itself.
-    return unlimited.with_body({**unlimited.body, "max_tokens": profile.context - 1})
-
-
-def without_limit(request: Request) -> Request:
-    """Returns the request with no limit on its output. Only the engine knows how much room the prompt leaves."""
-    return request.with_body({name: value for name, value in request.body.items() if name not in _LIMIT_FIELDS})
-
-
-def asks_too_much(error: ApiError) -> bool:
-    """Whether the engine refused a request because its prompt and output would not fit the context."""
-    return isinstance(error, EngineError) and error.status == 400 and bool(_TOO_MUCH.search(error.message))
-
-
 async def _refusal(trials: Trials, options: Json) -> str:
+    """Returns the engine's message if it refuses these options."""
     try:
         await trials.chat({**options, "stop": [" ", "\n"]})  # an engine that accepts it must not generate for long
     except ApiError as error:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from backends.client import EngineClient, Headers
-from backends.dialects.base import VLLM
+from backends.dialects import VLLM
 from backends.errors import EngineError, unless_hidden
 from backends.probe import limits, unrendered, verify, vocabulary
 from backends.probe.efforts import find_efforts
@@ -236,7 +236,7 @@ class _Probe:
     async def _state_after(self, prompt: Prompt) -> StateName:
         """Returns the splitter's state at the start of the output that follows this prompt."""
         profile = self._profile
-        token_text = TokenText(profile.token_text)
+        token_text = TokenText(profile.learned.token_text)
         start = await self._tokenizer.resolve(
             lambda: starting_state(profile.table, prompt.ids, profile.cue, token_text)
         )

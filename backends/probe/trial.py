@@ -9,13 +9,15 @@ import orjson
 
 from backends import errors
 from backends.client import EngineClient, Headers
-from backends.dialects.base import SGLANG, VLLM, Dialect
+from backends.dialects import DIALECTS, SGLANG, VLLM
+from backends.dialects.base import Dialect
 from backends.errors import EngineError, unless_refused
 from backends.profile import Capabilities
 from backends.samples import QUESTION
 from backends.stream.chunks import ChunkReader
 from backends.stream.sse import SseReader
 from middleware.errors import ApiError
+from middleware.events import FinishReason
 from middleware.steps import Step
 from middleware.types import Json
 
@@ -135,10 +137,10 @@ class Trials:
             if chunk.output_ids:
                 trial.final_ids = chunk.output_ids[0]
             if chunk.usage and not chunk.steps:
-                trial.usage = chunk.usage
+                trial.usage = chunk.usage.extra
             elif chunk.usage:
                 trial.has_counts |= any((step.text or step.thinking) and not step.finish for step in chunk.steps)
-        if not any(step.finish not in (None, "abort") for step in trial.steps):
+        if not any(step.finish not in (None, FinishReason.ABORT) for step in trial.steps):
             raise errors.ConnectionLost()
         return trial
 
@@ -149,7 +151,7 @@ async def try_engine(trials: Trials, dialect: Dialect | None) -> Trial:
     An engine that does not name itself is tried in both dialects.
     """
     results = []
-    for candidate in (dialect,) if dialect else (VLLM, SGLANG):
+    for candidate in (dialect,) if dialect else DIALECTS:
         if result := await _first_accepted(trials, candidate):
             results.append(result)
             if result[1].ids:

@@ -6,7 +6,7 @@ Old releases, gateways and a few models' own parsers each break one of these thi
 import asyncio
 from dataclasses import replace
 
-from backends.dialects.base import SGLANG, VLLM
+from backends.dialects import SGLANG, VLLM
 from backends.probe.trial import Trial, Trials
 from backends.profile import Capabilities, Profile
 from middleware.types import Json

@@ -5,22 +5,14 @@ parser should make any grammar wait for the end of the thinking, but a few take 
 Each question is tried when a request first needs it, since the engine has to compile a grammar for it.
 """
 
-from enum import Enum
-
 from backends.model import ModelClient
 from backends.probe.trial import Trial
 from backends.samples import TOOL
 from middleware.errors import ApiError
 from middleware.formats.table import StateName
+from middleware.request.abilities import ToolGrammar
 from middleware.request.model import Request
 from middleware.types import Json
-
-
-class ToolGrammar(Enum):
-    ALLOWS_THINKING = "allows thinking"
-    # The other two forbid it. `tool_choice: "none"` takes the grammar away, and on some engines the tools too.
-    NONE_KEEPS_TOOLS = "none keeps the tools in the prompt"
-    NONE_DROPS_TOOLS = "none drops the tools from the prompt"
 
 
 async def tool_grammar_for(model: ModelClient, request: Request) -> ToolGrammar:

@@ -1,16 +1,21 @@
-"""Builds the calls that go on from a prompt plus the output so far."""
+"""Builds the request for a later leg, which goes on from the prompt and a choice's output so far."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from backends.errors import CannotContinue, EngineError, Unsuited
 from backends.model import ModelClient
 from backends.probe.standin import switches_of
-from backends.requests.first import EngineRequest, chat_request
+from backends.requests.base import EngineRequest
+from backends.requests.first import chat_request
 from backends.samples import QUESTION
 from backends.stream.chunks import ChunkReader
 from middleware.formats.schema import Format
+from middleware.formats.table import StateName
 from middleware.output.choice import Choice
+from middleware.output.gate import Cause
 from middleware.request.model import Request, text_of
+from middleware.request.plan import Plan
 from middleware.request.switches import EFFORT
 from middleware.split.readers import StreamTraits
 from middleware.split.token_text import BROKEN
@@ -27,6 +32,30 @@ _CHAT_ONLY = (
     "reasoning_effort", "continue_final_message", "add_generation_prompt",
 )  # fmt: skip
 _DEFAULT_LIMIT = 8192  # for the completions route, if the engine does not tell its context length
+
+
+async def next_request(
+    model: ModelClient, plan: Plan, request: Request, choice: Choice, prompt: Sequence[int], room: int | None
+) -> EngineRequest:
+    """Returns what the engine is sent to go on with a choice, which may have `room` more tokens.
+
+    `request` is the one for that choice alone. `prompt` is not used if the request has images, as ids cannot hold them.
+    """
+    request = _with_limits_left(model, request, choice.tokens, room)
+    # A cut before a forced call may leave the choice in a header, from which it could otherwise think again.
+    past_thinking = choice.past_thinking or plan.past_thinking or (request.forces_tool and choice.cuts > 0)
+    if choice.gate.rules.until_answer:
+        request = plan.until_answer(request, model.profile.table)
+    if past_thinking and (Cause.BUDGET in choice.causes or choice.cuts > 1):
+        request = _without_reopening(model, request, seen=choice.cuts > 1)
+    if request.has_media:
+        leg = _by_message(model, request, choice)
+    else:
+        ids = [*prompt, *choice.ids]
+        leg = await _from_ids(model, request, ids, room, past_thinking=past_thinking, shows_ids=choice.view.ids)
+    if request.constrained and past_thinking:
+        leg.forced_state = StateName.PLAIN  # all that follows is the constrained answer, whatever tags it holds
+    return leg
 
 
 def check_portable(model: ModelClient, request: Request, choice: Choice) -> None:
@@ -49,7 +78,7 @@ def check_portable(model: ModelClient, request: Request, choice: Choice) -> None
         raise Unsuited("the engine's parser kept the raw text to itself")
 
 
-def without_reopening(model: ModelClient, request: Request, *, seen: bool) -> Request:
+def _without_reopening(model: ModelClient, request: Request, *, seen: bool) -> Request:
     """Bans the opener after a cut, if the format is known to think again or the model was `seen` to.
 
     Other models keep the token, since an answer may need to quote it.
@@ -103,11 +132,11 @@ def _with_thinking_off(model: ModelClient, request: Request) -> Request:
 
 
 def would_drop_grammar(model: ModelClient, request: Request) -> bool:
-    """SGLang's gate waits for a closer that has come already, and silently drops the grammar."""
+    """Whether the engine would wait for a closer that the prompt already holds, and so never apply the grammar."""
     return request.constrained and model.profile.capabilities.parses_thinking and not model.dialect.parser_reads_prompt
 
 
-def later(model: ModelClient, request: Request, spent: int, room: int | None) -> Request:
+def _with_limits_left(model: ModelClient, request: Request, spent: int, room: int | None) -> Request:
     """Returns the request for a later leg, whose limits allow for the tokens that were `spent`."""
     body = {name: value for name, value in request.body.items() if name not in _FIRST_LEG_ONLY}
     if (request.max_tokens or model.profile.default_limit) and room is not None:
@@ -117,39 +146,44 @@ def later(model: ModelClient, request: Request, spent: int, room: int | None) ->
     return request.with_body(body)
 
 
-async def from_ids(
+async def _from_ids(
     model: ModelClient,
     request: Request,
     ids: list[int],
     room: int | None,
     *,
     past_thinking: bool,
-    shows_ids: bool = False,
+    shows_ids: bool,
 ) -> EngineRequest:
-    """With `shows_ids`, the client gets each step's ids, which SGLang gives only on the completions route."""
+    """Returns a request whose prompt is `ids`, for the chat route if that can serve it and else for completions.
+
+    With `shows_ids`, the client gets each step's ids, which SGLang gives only on the completions route.
+    """
     profile = model.profile
     (ending,) = await model.resolve(lambda: model.token_text.of(ids[-16:]))
     if model.dialect.echoes_broken_prompt and ending.endswith(BROKEN):
         raise CannotContinue("its text ends in U+FFFD")
     if BROKEN in ending:
-        request = request.with_body({**request.body, "skip_special_tokens": False})  # see echo.py
+        request = request.with_fields(skip_special_tokens=False)  # see `Vllm.avoid_echo`
 
     lacks_ids = shows_ids and not profile.capabilities.has_ids
     joins = profile.capabilities.joins and not past_thinking
     if lacks_ids or joins or needs_completions(model, request if past_thinking else request.unconstrained()):
         if obstacle := _why_not_on_completions(model, request):
             raise CannotContinue(obstacle)
-        call = _completions_call(model, request, ids, room)
+        leg = _completions_request(model, request, ids, room)
     else:
         request = _with_thinking_off(model, request) if past_thinking else request
-        call = chat_request(request, profile, model.token_text, may_cut=True)
-        call.body.update(model.dialect.prompt_ids(ids))
+        leg = chat_request(request, profile, model.token_text, may_cut=True)
+        leg.body.update(model.dialect.prompt_ids(ids))
         if not model.profile.capabilities.has_ids:
-            call.body.pop("return_token_ids", None)  # asked of a vLLM that failed; this engine would refuse it
-    return replace(call, may_echo=False, prompt_length=len(ids), chunks=replace(call.chunks, asked={}))
+            leg.body.pop(
+                "return_token_ids", None
+            )  # the client asked a vLLM that has failed, and this engine would refuse it
+    return replace(leg, may_echo=False, prompt_length=len(ids), chunks=replace(leg.chunks, asked={}))
 
 
-def _completions_call(model: ModelClient, request: Request, ids: list[int], room: int | None) -> EngineRequest:
+def _completions_request(model: ModelClient, request: Request, ids: list[int], room: int | None) -> EngineRequest:
     profile, capabilities = model.profile, model.profile.capabilities
     has_ids = (
         capabilities.has_ids or capabilities.has_final_ids or capabilities.drops_ids
@@ -184,7 +218,7 @@ def _completions_call(model: ModelClient, request: Request, ids: list[int], room
 
 
 async def continues_by_message(model: ModelClient, request: Request) -> bool:
-    """Ids cannot carry images, but a continued message can, unless the template rewrites it."""
+    """Whether a request with images can go on as a continued message, which some templates rewrite."""
     format = model.profile.format
     if format is None or _parser_would_misread(model, request) or would_drop_grammar(model, request):
         return False
@@ -206,8 +240,8 @@ async def continues_by_message(model: ModelClient, request: Request) -> bool:
     return await model.answers.remembered(["continues", chat], survives)
 
 
-def by_message(model: ModelClient, request: Request, choice: Choice) -> EngineRequest:
-    """On vLLM, only for a choice whose thinking has just been closed."""
+def _by_message(model: ModelClient, request: Request, choice: Choice) -> EngineRequest:
+    """Returns a request that continues the output as a message. On vLLM, the thinking must just have been closed."""
     profile, body = model.profile, request.body
     if model.dialect.appends_continuation:
         text = choice.reader.text().translate(profile.table.names)
@@ -217,12 +251,12 @@ def by_message(model: ModelClient, request: Request, choice: Choice) -> EngineRe
         assert profile.format is not None
         text = _closed_block(model, profile.format, choice.thought.decode().strip("\n"))
     request = request.with_body(_continuing(body, text)) if choice.tokens else request
-    call = chat_request(request, profile, model.token_text, may_cut=True)
-    return replace(call, chunks=replace(call.chunks, asked={}))
+    leg = chat_request(request, profile, model.token_text, may_cut=True)
+    return replace(leg, chunks=replace(leg.chunks, asked={}))
 
 
 def _closed_block(model: ModelClient, format: Format, thought: str) -> str:
-    """Laid out as templates lay it out, since some take it apart and insist on finding it again."""
+    """Returns a block of thinking laid out as templates do, since some take it apart and must find it again."""
     opener, closer = (model.profile.table.in_use(markers)[0] for markers in (format.start, format.end))
     return f"{opener.rstrip()}\n{thought}\n{closer}\n\n"
 

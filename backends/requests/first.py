@@ -1,38 +1,35 @@
-"""One request to an engine: what is sent for a client's request, and how to read what comes back."""
-
-import uuid
-from dataclasses import dataclass
+"""Builds the request for a choice's first leg, and any other request for an engine's chat route."""
 
 from backends.client import CHAT
-from backends.dialects import echo
+from backends.model import ModelClient
 from backends.profile import Profile
+from backends.requests.base import EngineRequest
 from backends.stream.chunks import ChunkReader
-from middleware.formats.table import MarkerTable
+from middleware.formats.table import StateName
 from middleware.request.history import moved_to
 from middleware.request.model import Request
+from middleware.request.plan import Plan
 from middleware.split.readers import StreamTraits
 from middleware.split.token_text import TokenText
 from middleware.steps import Evidence
-from middleware.types import Json
 
 
-@dataclass(slots=True)
-class EngineRequest:
-    path: str
-    body: Json
-    chunks: ChunkReader
-    traits: StreamTraits
-    table: MarkerTable
-    may_echo: bool = False  # the prompt must be checked before any text is believed
-    prompt_length: int | None = None  # of a prompt given as ids, which an engine may ignore
-
-    @property
-    def streamed(self) -> bool:
-        return bool(self.body["stream"])
+def first_request(model: ModelClient, plan: Plan, request: Request) -> EngineRequest:
+    """Returns what the engine is sent for `request`, which is the plan's own or that of one of its choices."""
+    has_grammar = request.constrained or plan.tools_bind
+    if plan.defer_grammar and not plan.start_from_ids:  # otherwise this request serves only to render the prompt
+        request = plan.until_answer(request, model.profile.table)
+    first = chat_request(request, model.profile, model.token_text, may_cut=plan.may_cut)
+    if has_grammar and not (model.profile.capabilities.parses_thinking or plan.defer_grammar):
+        first.forced_state = StateName.PLAIN  # the grammar binds from the first token, so there is no thinking
+    return first
 
 
 def chat_request(request: Request, profile: Profile, token_text: TokenText, *, may_cut: bool = False) -> EngineRequest:
-    """With `may_cut`, the call also asks for all that is needed if we end it early."""
+    """Returns a chat request that asks for the best evidence that the engine has.
+
+    With `may_cut`, it also asks for all that is needed if the proxy ends it early.
+    """
     capabilities, dialect = profile.capabilities, profile.capabilities.dialect
     body = capabilities.own_grammar(request.body)
     if may_cut and not request.stream:
@@ -60,11 +57,10 @@ def chat_request(request: Request, profile: Profile, token_text: TokenText, *, m
         body.pop("return_token_ids", None)
     elif capabilities.asks_for_ids:
         body.update(dialect.stream_flags if streamed else dialect.whole_flags)
-        if engine_splits and "separate_reasoning" in dialect.stream_flags:
-            body["separate_reasoning"] = True
+        if engine_splits:
+            dialect.keep_parser(body)
     if may_cut and capabilities.has_final_ids:
-        # An abort matches by prefix, so all ids have one length.
-        body.update(return_input_ids_in_sglext=True, rid=uuid.uuid4().hex)
+        dialect.prepare_for_cut(body)
     if profile.history_field not in (None, "reasoning_content"):
         body["messages"] = [moved_to(profile.history_field, message) for message in request.messages]
 
@@ -72,7 +68,7 @@ def chat_request(request: Request, profile: Profile, token_text: TokenText, *, m
     # With ids on the stream, a marker needs no text. Leaving it out keeps all other special tokens out too.
     needs_text = profile.hides_markers and not (capabilities.has_ids or engine_splits)
     ask_special = (needs_text or capabilities.delays_markers) and not client_wants_special
-    may_echo = dialect.echoes_broken_prompt and echo.avoid(body)
+    may_echo = dialect.avoid_echo(body)
     # SGLang keeps them for a request with tools, whose calls may be made of them.
     unwanted = ask_special and not request.has_tools
     if ask_special:
@@ -96,7 +92,7 @@ def chat_request(request: Request, profile: Profile, token_text: TokenText, *, m
             has_ids,
             lagging,
             unwanted=(profile.token_ids if capabilities.delays_markers else profile.special or ()) if unwanted else (),
-            printed=profile.printed[body.get("skip_special_tokens") is False or bool(body.get("tools"))],
+            printed=profile.learned.printed[body.get("skip_special_tokens") is False or bool(body.get("tools"))],
             vocabulary=profile.fingerprint,
         ),
         profile.text_table if evidence is Evidence.TEXT else profile.table,

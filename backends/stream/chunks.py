@@ -1,4 +1,4 @@
-"""Reads either engine's chat chunks, and whole replies, as steps."""
+"""Reads the JSON of either engine's chunks, and of its whole replies, as steps."""
 
 import re
 from array import array
@@ -11,33 +11,36 @@ import orjson
 
 from backends import errors
 from backends.stream.prompt_ids import without_prompt
+from middleware.events import FinishReason, Usage
 from middleware.formats.table import any_of
-from middleware.steps import Step, logprob_entry
+from middleware.steps import CallFragment, Step, logprob_entry
 from middleware.types import Json
 
 _LONG = 2048
 _PROMPT_FLAGS = ("return_token_ids", "return_prompt_token_ids", "return_input_ids_in_sglext")
 _THINKING = ("reasoning_content", "reasoning")
-# Fields that spell out the whole output, and so would give hidden thinking away.
+# These fields hold the whole output, and so would give hidden thinking away.
 _REVEALING = ("meta_info", "internal_content")
 
 
 @dataclass(slots=True)
 class Chunk:
-    """What one event said."""
+    """Holds what one of an engine's chunks said."""
 
-    envelope: Json
+    fields: Json  # the top-level fields that the proxy only passes on
     steps: deque[Step] = field(default_factory=deque)
-    usage: Json | None = None  # of one choice if there are steps, else of all
+    usage: Usage | None = None  # this is one choice's if there are steps, and otherwise that of all
     prompt_ids: Sequence[int] | None = None
-    output_ids: list[list[int]] | None = None  # SGLang's, after the last step
+    output_ids: list[list[int]] | None = None  # SGLang sends these for each choice, after the last step
 
     @property
     def prompt_length(self) -> int:
-        return len(self.prompt_ids) if self.prompt_ids else (self.usage or {}).get("prompt_tokens") or 0
+        return len(self.prompt_ids) if self.prompt_ids else self.usage.prompt_tokens if self.usage else 0
 
 
 class Strings:
+    """Holds some strings, with a pattern that finds any of them."""
+
     def __init__(self, strings: Collection[str]) -> None:
         self.pattern = re.compile(any_of(strings))
         self.all = frozenset(strings)
@@ -45,7 +48,7 @@ class Strings:
 
 @dataclass(slots=True)
 class ChunkReader:
-    """`asked` is the client's own request: what it did not ask for is taken out."""
+    """Reads the chunks of one leg. `asked` is the client's own request: ids that it did not ask for are taken out."""
 
     asked: Json
     hide_thinking: bool = False
@@ -56,15 +59,16 @@ class ChunkReader:
     _counts: dict[int, int] = field(default_factory=dict)
 
     def read(self, data: bytes) -> Chunk:
+        """Reads the data of one SSE event. Raises the engine's error if that is what the data holds."""
         try:
             wanted = len(data) < _LONG or any(self.asked.get(flag) for flag in _PROMPT_FLAGS)
             data, prompt = (data, None) if wanted else without_prompt(data)
-            chunk = orjson.loads(data)
-            if chunk.get("error") or chunk.get("object") == "error":
-                raise errors.from_event(chunk)
-            update = self._update(chunk)
-            update.prompt_ids = prompt or _ids(update.prompt_ids or [])
-            return update
+            fields = orjson.loads(data)
+            if fields.get("error") or fields.get("object") == "error":
+                raise errors.from_chunk(fields)
+            chunk = self._chunk(fields)
+            chunk.prompt_ids = prompt or _ids(chunk.prompt_ids or [])
+            return chunk
         except (ValueError, TypeError, AttributeError, KeyError, OverflowError):
             raise errors.Malformed("something that is not a chat completion") from None
 
@@ -74,32 +78,30 @@ class ChunkReader:
         self._counts[index] = max(count, seen)
         return self._counts[index] - seen
 
-    def _update(self, chunk: Json) -> Chunk:
-        choices = chunk.pop("choices", None) or ()
-        update = Chunk(chunk, usage=chunk.pop("usage", None))
-        if update.usage:
-            for name in ("prompt_tokens", "completion_tokens"):
-                _ids([update.usage.get(name) or 0])
-                _check(update.usage.get(f"{name}_details") or {}, dict)
-        if "prompt_token_ids" in chunk:
-            update.prompt_ids = self._take(chunk, "prompt_token_ids", "return_token_ids")
-        if extension := chunk.pop("sglext", None):
-            update.prompt_ids = self._take(extension, "input_ids", "return_input_ids_in_sglext")
-            update.output_ids = [_ids(ids) for ids in extension.pop("output_ids", None) or ()]
+    def _chunk(self, fields: Json) -> Chunk:
+        choices = fields.pop("choices", None) or ()
+        usage = fields.pop("usage", None)
+        chunk = Chunk(fields, usage=read_usage(usage) if usage else None)
+        if "prompt_token_ids" in fields:
+            chunk.prompt_ids = self._take(fields, "prompt_token_ids", "return_token_ids")
+        if extension := fields.pop("sglext", None):
+            chunk.prompt_ids = self._take(extension, "input_ids", "return_input_ids_in_sglext")
+            chunk.output_ids = [_ids(ids) for ids in extension.pop("output_ids", None) or ()]
             if extension:
-                chunk["sglext"] = extension
+                fields["sglext"] = extension
         for choice in choices:
             if "prompt_token_ids" in choice:
                 asked = ("return_token_ids", "return_prompt_token_ids")
-                update.prompt_ids = self._take(choice, "prompt_token_ids", *asked)
-            step = self._step(choice, update.usage)
-            update.steps += _by_token(step) if step.logprobs and step.ids is None else (step,)
-        return update
+                chunk.prompt_ids = self._take(choice, "prompt_token_ids", *asked)
+            step = self._step(choice, chunk.usage)
+            chunk.steps += _by_token(step) if step.logprobs and step.ids is None else (step,)
+        return chunk
 
     def _take(self, fields: Json, name: str, *flags: str) -> Any:
+        """Returns a field, and removes it unless the client set one of the flags that ask for it."""
         return fields.get(name) if any(self.asked.get(flag) for flag in flags) else fields.pop(name, None)
 
-    def _step(self, choice: Json, usage: Json | None) -> Step:
+    def _step(self, choice: Json, usage: Usage | None) -> Step:
         whole = "message" in choice
         delta = choice.pop("message" if whole else "delta", None) or {}
         delta.pop("role", None)
@@ -112,35 +114,49 @@ class ChunkReader:
             text=_check(delta.pop("content", None) or "", str),
             thinking=_check(thinking[0] or thinking[1] or "", str),
             ids=ids and _ids(ids),
-            tool_calls=[_call(call) for call in delta.pop("tool_calls", None) or ()] or None,
+            tool_calls=[_fragment(call) for call in delta.pop("tool_calls", None) or ()] or None,
             logprobs=_logprobs(choice.pop("logprobs", None) or {}),
-            finish=_check(choice.pop("finish_reason", None) or "", str) or None,
+            finish=_finish(choice.pop("finish_reason", None)),
             choice_fields=choice,
             delta_fields=delta,
         )
         if ids:
             step.tokens = len(ids)
         elif self.has_counts and not whole:
-            step.tokens = self.advance(step.index, (usage and usage.get("completion_tokens")) or 0)
+            step.tokens = self.advance(step.index, usage.completion_tokens if usage else 0)
         elif not self.has_ids and (step.logprobs or step.text or step.thinking):
             step.tokens = len(step.logprobs or ()) or 1  # a guess, which marks the count as an estimate
         for entry in (step.logprobs or ()) if completions else ():
             del entry["top_logprobs"][self.top_logprobs :]  # that route adds the chosen token to them
         if self.unwanted:
             step.text = self.unwanted.pattern.sub("", step.text)
-        if step.finish == "server_interrupted":  # SGLang's word for it with Kimi K3
-            step.finish = "abort"
         if step.finish:
             stop = choice.get("stop_reason", choice.get("matched_stop"))
-            step.end_of_turn = step.finish in ("stop", "tool_calls") and not isinstance(stop, str)
+            step.end_of_turn = step.finish in (FinishReason.STOP, FinishReason.TOOL_CALLS) and not isinstance(stop, str)
             step.stop_token = stop if isinstance(stop, int) else None
+            step.stop_string = stop if isinstance(stop, str) else None
         if self.hide_thinking:
             for name in _REVEALING:
                 choice.pop(name, None)
         return step
 
 
+def read_usage(fields: Json) -> Usage:
+    """Reads an engine's usage. Its own count of reasoning tokens is not used, since the proxy counts them."""
+    prompt, completion = _ids([fields.get("prompt_tokens") or 0, fields.get("completion_tokens") or 0])
+    _check(fields.get("completion_tokens_details") or {}, dict)
+    cached = _check(fields.get("prompt_tokens_details") or {}, dict).get("cached_tokens")
+    return Usage(prompt, completion, cached_tokens=cached if isinstance(cached, int) else None, extra=fields)
+
+
+def _finish(reason: object) -> FinishReason | None:
+    if reason == "server_interrupted":  # this is SGLang's word for it with Kimi K3
+        return FinishReason.ABORT
+    return FinishReason(_check(reason, str)) if reason else None
+
+
 def _logprobs(given: Json) -> list[Json] | None:
+    """Returns a choice's logprobs in the shape that the chat route has."""
     if "tokens" not in given:
         return given.get("content")
     # The completions route has a shape of its own.
@@ -152,7 +168,7 @@ def _logprobs(given: Json) -> list[Json] | None:
 
 
 def _by_token(step: Step) -> list[Step]:
-    """Logprobs spell out each token, which makes a step of several as good as several steps."""
+    """Divides a step into one for each token, if its logprobs give the text of each."""
     entries = step.logprobs or []
     texts = [entry.get("token") or "" for entry in entries]
     if len(entries) < 2 or len(entries) != step.tokens or step.thinking or "".join(texts) != step.text:
@@ -161,15 +177,16 @@ def _by_token(step: Step) -> list[Step]:
     return [*steps[:-1], replace(step, text=texts[-1], tokens=1, logprobs=entries[-1:])]
 
 
-def _call(call: Json) -> Json:
+def _fragment(call: Json) -> CallFragment:
     function = call.get("function") or {}
     for part in (call.get("id"), function.get("name"), function.get("arguments")):
         _check(part if part is not None else "", str)
     _check(call.get("index", 0), int)
-    return call
+    return CallFragment.from_fields(call)
 
 
 def _ids(ids: Any) -> list[int]:
+    """Returns a list of ids or counts, and raises unless each fits in 32 bits without a sign."""
     array("I", _check(ids, list))
     return list(ids)
 

@@ -1,22 +1,39 @@
-"""One choice of a reply, over however many legs: reads steps, keeps the output, and gives deltas."""
+"""Holds one choice of a reply, across all its legs."""
 
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import StrEnum
 
+from middleware.events import Event, FinishReason, Usage
 from middleware.formats.table import MarkerTable, StateName
-from middleware.output.parts import PRIVATE, Presenter
-from middleware.output.stops import StopMatcher
+from middleware.output.gate import Cause, Gate, GateRules
+from middleware.output.journal import Journal
+from middleware.output.parts import PRIVATE, Parts
+from middleware.output.stops import Hit, StopMatcher, StopRules
 from middleware.request.model import View
 from middleware.split.readers import StreamTraits, reader_for
 from middleware.split.recount import recount
 from middleware.split.seams import Seams
 from middleware.split.splitter import Splitter
-from middleware.steps import Channel, Delta, Evidence, Span, Step
+from middleware.steps import Channel, Evidence, Span, Step
+
+
+class Phase(StrEnum):
+    """Says what a choice is writing, in the order in which a model usually gets there. Sessions show these values."""
+
+    THINKING = "thinking"
+    ANSWER = "answer"
+    TOOL_CALL = "tool_call"
 
 
 class Choice:
-    """A method that raises `NeedsText` has changed nothing, and can be called again."""
+    """Takes steps and gives events.
+
+    An engine's step passes through the gate, the reader with its splitter, the stop matcher, and the parts. The
+    events wait here until `take_events`. Any method may raise `NeedsText`. It can then be called again with the same
+    arguments, and no step is lost or read twice.
+    """
 
     def __init__(
         self,
@@ -24,99 +41,247 @@ class Choice:
         start: Splitter,
         traits: StreamTraits,
         view: View,
-        stops: StopMatcher | None = None,
-        min_tokens: int = 0,
-        engine_stops: Sequence[str] = (),
+        rules: GateRules | None = None,
+        stops: StopRules | None = None,
+        journal: Journal | None = None,
     ) -> None:
-        """`stops` matches the stop strings that are left to the proxy. The engine was given `engine_stops`."""
         self.index = index
-        self.start = start
-        self.traits = traits
-        self.stops = stops
-        self.reader = reader_for(start, traits, stops=engine_stops)
-        self.presenter = Presenter(index, view)
-        self.ids = array("I")
+        self.start = start  # the state in which the prompt left the model
+        self.traits = traits  # these describe the stream of the current leg
+        self.view = view
+        self.journal = journal
+        self._stop_rules = stops = stops or StopRules()
+        self.gate = Gate(rules or GateRules())
+        self.reader = reader_for(start, traits, stops=stops.engines)
+        self.stops = StopMatcher(stops.ours, keep=view.keep_stop) if stops.ours else None
+        self.parts = Parts(index, view)
+
+        self.ids = array("I")  # there are fewer than `tokens` while a stream gives none
         self.tokens = 0
-        self.thought = bytearray()  # untrimmed
-        self.finish: str | None = None
-        self.end_of_turn = False
+        self.thought = bytearray()  # all the thinking, with its padding
+        self.finish: FinishReason | None = None
         self.answered = False
         self.called = False  # the engine has reported a tool call
-        self.cuts = 0  # times that the proxy has closed the thinking
-        self.view = view
+        self.estimated = False  # the thinking tokens could not be counted exactly
+        self.cuts = 0  # how often the proxy has closed the thinking
+        self.causes: list[Cause] = []  # why each leg after the first was needed
+
+        self._end_of_turn = False
+        self._leg_ids: list[int] | None = None  # the ids of a leg whose stream gave them only at its end
         self._seams = None if view.exact_text or start.reading.legacy else Seams()
-        self._engine_stops = engine_stops
-        self._min_tokens = min_tokens
+        self._events: list[Event] = []
+        if journal:
+            journal.begin(start, traits)
 
     @property
     def thinking_tokens(self) -> int:
         return self.reader.splitter.thinking_tokens
 
     @property
-    def phase(self) -> str:
-        if self.reader.thinking or (
-            not self.answered and self.reader.splitter.state.name in (StateName.START, StateName.HEADER)
-        ):
-            return "thinking"
-        return "tool_call" if self.called or self.presenter.calls else "answer"
+    def table(self) -> MarkerTable:
+        """The marker table with which the current leg is read."""
+        return self.reader.splitter.table
 
-    def is_echo(self, step: Step) -> bool:
-        """Text that no tokens made: the client asked the engine to `echo` its message."""
-        return bool(step.text) and self.traits.has_ids and not (step.tokens or self.tokens or step.finish)
+    @property
+    def phase(self) -> Phase:
+        if self.reader.thinking or (not self.answered and self.reader.splitter.may_begin_thinking):
+            return Phase.THINKING
+        return Phase.TOOL_CALL if self.called or self.parts.own_calls else Phase.ANSWER
 
-    def read(self, step: Step) -> list[Delta]:
-        if self.is_echo(step):
-            return [Delta(self.index, text=step.text)]
-        if step.thinking and self.traits.evidence is not Evidence.ENGINE:
-            spans = self._switch_to_engine(step)
+    @property
+    def stop_hit(self) -> Hit | None:
+        """The stop string that the answer has met, until `end_at_stop` has dealt with it."""
+        return self.stops.hit if self.stops else None
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the choice wants no more of this leg, because its gate has closed or it has met a stop string."""
+        return self.gate.cause is not None or (self.stops is not None and self.stops.hit is not None)
+
+    @property
+    def past_thinking(self) -> bool:
+        cut_for_grammar = Cause.SCHEMA in self.causes and not self.gate.rules.until_answer
+        return not self.reader.thinking and (cut_for_grammar or not self.reader.splitter.may_begin_thinking)
+
+    @property
+    def knows_all_ids(self) -> bool:
+        return len(self.ids) == self.tokens
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    # The methods of this group take what a leg sends.
+
+    def admit(self, step: Step) -> None:
+        """Gives an engine's step to the gate. `read_ready` must be called before the next one."""
+        if self._is_echo(step) and not (self.gate.held or self.gate.cause):
+            self.read(step)
         else:
-            spans = self.reader.read(step)
-        if step.cut:
-            self.cuts += 1
-            self.reader.splitter.expect_second_closer()
-        self.tokens += step.tokens
-        self.ids.extend(step.ids or ())
-        return self._present(spans, step)
+            self.gate.admit(step, self.reader, answered=self.answered)
 
-    def attach(self, traits: StreamTraits, table: MarkerTable, state: StateName | None = None) -> list[Delta]:
-        """Goes on with another stream, in `state` if one is given."""
-        splitter, spans = self.reader.detach(self.start.on(table), self.ids)
-        said = self.reader.said_in(table).encode(errors="surrogatepass")
-        splitter = splitter.on(table)
-        if state:
-            splitter.state, splitter.header = splitter.states[state], ""
-        self.reader, self.traits = reader_for(splitter, traits, said, self._engine_stops), traits
-        return self._present(spans, Step())
+    def read_ready(self) -> None:
+        """Reads the steps that the gate has let through."""
+        ready = self.gate.ready
+        while ready and not self.stop_hit:
+            self.read(ready[0])
+            ready.popleft()
+
+    def read(self, step: Step) -> None:
+        """Reads one step, with no regard to the gate."""
+        if self._is_echo(step):
+            events = self.parts.echo(step.text, self._running_usage())
+        else:
+            engine_has_split = step.thinking and self.traits.evidence is not Evidence.ENGINE
+            spans = self._switch_to_engine(step) if engine_has_split else self.reader.read(step)
+            if step.cut:
+                self.cuts += 1
+                self.reader.splitter.expect_second_closer()
+            self.tokens += step.tokens
+            self.ids.extend(step.ids or ())
+            events = self._events_for(spans, step)
+        self._events += events
+        if self.journal:
+            self.journal.read(step, events)
+
+    def receive_leg_ids(self, ids: list[int]) -> None:
+        """Takes the ids that an engine sends after the last step of a leg."""
+        gate = self.gate
+        if gate.waiting_for_ids and len(ids) == self.tokens + sum(step.tokens for step in gate.held):
+            self._switch_stream(replace(self.traits, evidence=Evidence.IDS, has_ids=True), self.start.table, None)
+            self.learn_ids(ids[: self.tokens])
+            gate.stop_waiting(ids[self.tokens :])
+        elif not self.traits.has_ids:
+            self._leg_ids = ids
+        self.stop_waiting()
+
+    def stop_waiting(self) -> None:
+        """Reads the steps that waited for the leg's ids, whether or not those came."""
+        if self.gate.waiting_for_ids:
+            self.gate.stop_waiting(None)
+        self.read_ready()
+
+    # The methods of this group act between two legs, or after the last.
+
+    def keep_leg_ids(self) -> None:
+        """Adds the ids that came at the end of a leg to the choice's own, as far as a stop string allows."""
+        if self._leg_ids is not None:
+            ids, self._leg_ids = [*self.ids, *self._leg_ids], None
+            self.learn_ids(ids[: self.tokens] if self.stop_hit else ids)
+
+    def ids_with_held(self) -> list[int] | None:
+        """Returns the ids of what the choice has read and the gate holds, or None if the engine has not given them.
+
+        An end-of-turn token is left out. The choice learns its own share of the ids.
+        """
+        held = self.gate.held
+        ended = bool(held) and held[-1].end_of_turn
+        if self.traits.has_ids:
+            ids = [*self.ids, *(token for step in held for token in step.ids or ())]
+        elif self._leg_ids is not None:
+            ids, self._leg_ids = [*self.ids, *self._leg_ids], None
+            if not ended:
+                del ids[self.tokens + sum(step.tokens for step in held) :]
+        else:
+            return None
+        ids = ids[:-1] if ended else ids
+        self.learn_ids(ids[: self.tokens])
+        return ids
 
     def learn_ids(self, ids: Sequence[int]) -> None:
-        """All of the output's, where the stream did not give them."""
+        """Replaces the ids of all the output so far, and the count of tokens with them."""
         self.ids = array("I", ids)
         self.tokens = len(ids)
+        if self.journal:
+            self.journal.learn_ids(ids)
 
-    def end_at_stop(self, step: Step, discard: int) -> list[Delta]:
-        """The last `discard` tokens, of which nothing was shown, came after the stop string and count nowhere."""
+    def attach(self, traits: StreamTraits, table: MarkerTable, state: StateName | None = None) -> None:
+        """Prepares for another leg's stream, with an empty gate. The splitter moves to `state` if one is given."""
+        self._switch_stream(traits, table, state)
+        self._empty_gate(self.gate.rules)
+
+    def lose_leg(self) -> None:
+        """Drops all of the current leg that the choice has not read, because its engine has failed."""
+        self.note_cause(Cause.FAILOVER)
+        self._leg_ids = None
+        self._empty_gate(replace(self.gate.rules, wait_for_ids=False))
+
+    def note_cause(self, cause: Cause) -> None:
+        self.causes.append(cause)
+        if self.journal:
+            self.journal.note_cause(cause)
+
+    def expect_repeats(self, tokens: int) -> None:
+        """Notes that the next leg will write some tokens again, whose ids and logprobs must not be sent twice."""
+        if tokens:
+            self.parts.expect_repeats(tokens)
+            if self.journal:
+                self.journal.note_repeats(tokens)
+
+    def end_at_stop(self, ending: Step, discard: int) -> None:
+        """Ends the choice at its stop string. The last `discard` tokens came after that string, and count nowhere."""
+        if self.journal:
+            self.journal.end_at_stop(ending, discard)
         del self.ids[max(len(self.ids) - discard, 0) :]
         self.tokens -= discard
-        for _ in range(min(discard, len(self.presenter.unplaced))):
-            self.presenter.unplaced.pop()
+        self.parts.discard(discard)
         self.stops = None
-        return self._present([], step)
+        self._events += self._events_for([], ending)
 
     def recount(self, table: MarkerTable) -> list[Span]:
-        """Settles the count from `ids`."""
-        spans = recount(self.start.on(table), self.ids, self.end_of_turn, self.traits.token_text)
+        """Counts the thinking tokens exactly, from the ids. Returns the spans that give each token its channel."""
+        spans = recount(self.start.on(table), self.ids, self._end_of_turn, self.traits.token_text)
         self.reader.splitter.thinking_tokens = sum(s.tokens for s in spans if s.channel is Channel.THINKING)
         self.reader.splitter.exact = True
         return spans
 
+    def mark_estimated(self, thinking_tokens: int | None = None) -> None:
+        """Notes that the count of thinking tokens is not exact, and replaces it if there is a better estimate."""
+        self.estimated = True
+        if thinking_tokens is not None:
+            self.reader.splitter.thinking_tokens = thinking_tokens
+
     def visible_ids(self, table: MarkerTable) -> list[int]:
+        """Returns the ids that the client may see."""
         if not self.view.hide_thinking:
             return list(self.ids)
         ids = iter(self.ids)
         labelled = ((span.channel, next(ids)) for span in self.recount(table) for _ in range(span.tokens))
         return [token for channel, token in labelled if channel not in PRIVATE]
 
-    def _present(self, spans: list[Span], step: Step) -> list[Delta]:
+    def _is_echo(self, step: Step) -> bool:
+        """Whether a step is text that no tokens made, because the client asked the engine to `echo` its message."""
+        return not (step.tokens or self.tokens or step.finish) and bool(step.text) and self.traits.has_ids
+
+    def _empty_gate(self, rules: GateRules) -> None:
+        self.gate = Gate(rules, answered=self.answered, spent=self.thinking_tokens)
+
+    def _switch_stream(self, traits: StreamTraits, table: MarkerTable, state: StateName | None) -> None:
+        splitter, spans = self.reader.detach(self.start.on(table), self.ids)
+        said = self.reader.said_in(table).encode(errors="surrogatepass")
+        splitter = splitter.on(table)
+        if state:
+            splitter.state, splitter.header = splitter.states[state], ""
+        self.reader, self.traits = reader_for(splitter, traits, said, self._stop_rules.engines), traits
+        events = self._events_for(spans, Step())
+        if self.tokens:  # otherwise the reply would begin before an engine has accepted the request
+            self._events += events
+        if self.journal:
+            self.journal.attach(traits, table, state, events)
+
+    def _switch_to_engine(self, step: Step) -> list[Span]:
+        """Reads a step with the reader for an engine's own parser, which has turned out to be on after all.
+
+        That happens if the engine was restarted, or if the probe's reply had no thinking.
+        """
+        traits = replace(self.traits, evidence=Evidence.ENGINE)
+        reader = reader_for(self.start, traits)
+        reader.read(Step(ids=self.ids, tokens=self.tokens) if self.ids else Step())
+        spans = [Span(Channel.MARKUP, tokens=len(self.parts.unplaced)), *reader.read(step)]
+        self.reader, self.traits = reader, traits
+        return spans
+
+    def _events_for(self, spans: list[Span], step: Step) -> list[Event]:
         for span in spans:
             if span.channel is Channel.THINKING:
                 self.thought += span.text.encode()
@@ -125,22 +290,18 @@ class Choice:
             if self._seams and span.text:
                 self._seams.mend(span)
         if self.stops:
-            final = bool(step.finish or step.tool_calls)
-            spans = self.stops.filter(spans, armed=self.tokens > self._min_tokens, final=final)
+            armed, final = self.tokens > self._stop_rules.min_tokens, bool(step.finish or step.tool_calls)
+            spans = self.stops.filter(spans, armed=armed, final=final)
             if self.stops.hit:
                 step = replace(step, finish=None, tool_calls=None, choice_fields={})
-        deltas = self.presenter.present(spans, step, Channel.THINKING if self.reader.thinking else Channel.ANSWER)
+        current = Channel.THINKING if self.reader.thinking else Channel.ANSWER
+        events = self.parts.events_for(spans, step, current, self._running_usage())
         if step.tool_calls:
             self.answered = self.called = True
         if step.finish:
-            self.finish, self.end_of_turn = deltas[-1].finish, step.end_of_turn
-        return deltas
+            self.finish, self._end_of_turn = self.parts.reason_for(step.finish), step.end_of_turn
+        return events
 
-    def _switch_to_engine(self, step: Step) -> list[Span]:
-        """The engine's parser is on after all: it was restarted, or the probe's reply had no thinking."""
-        traits = replace(self.traits, evidence=Evidence.ENGINE)
-        reader = reader_for(self.start, traits)
-        reader.read(Step(ids=self.ids, tokens=self.tokens) if self.ids else Step())
-        spans = [Span(Channel.MARKUP, tokens=len(self.presenter.unplaced)), *reader.read(step)]
-        self.reader, self.traits = reader, traits
-        return spans
+    def _running_usage(self) -> Usage | None:
+        """Returns the choice's own counts if the client wants them with each step. The output adds the prompt's."""
+        return Usage(0, self.tokens, self.thinking_tokens) if self.view.running_usage else None

@@ -1,4 +1,7 @@
-"""Where to cut a choice's tokens, and what text the cut leaves to show. Any of these may raise `NeedsText`."""
+"""Decides where to cut a choice's tokens, and what text the cut leaves to show.
+
+None of these functions changes anything, and any of them may raise `NeedsText`.
+"""
 
 import re
 from bisect import bisect_left
@@ -7,12 +10,11 @@ from typing import NamedTuple
 
 from middleware.formats.table import MarkerTable, any_of
 from middleware.output.choice import Choice
-from middleware.output.gate import Gate, GateRules
+from middleware.output.gate import GateRules
 from middleware.output.stops import Hit
 from middleware.split.recount import recount
-from middleware.split.splitter import Splitter
 from middleware.split.token_text import BROKEN, TokenText, shown_length
-from middleware.steps import Channel, Step, logprob_entry
+from middleware.steps import Channel, Step
 from middleware.types import Json
 
 _CHARACTER = 4  # tokens, at most
@@ -24,14 +26,16 @@ _PUNCTUATION = re.compile(any_of(_STOPS + _FULL_ENDS))
 
 
 class Place(NamedTuple):
-    keep: int  # how many ids
+    """Says where a cut falls."""
+
+    keep: int  # how many ids to keep
     over: bool = False  # the thinking has passed its limit
     goes_on: bool = False  # the thinking has neither passed its limit nor ended: the stream's evidence was too coarse
 
 
-def place(choice: Choice, ids: Sequence[int], gate: Gate, table: MarkerTable, token_text: TokenText) -> Place:
-    """Returns how many of `ids` to keep: up to the limit, or else up to the answer."""
-    rules = gate.rules
+def place(choice: Choice, ids: Sequence[int], table: MarkerTable, token_text: TokenText) -> Place:
+    """Returns how many of `ids` to keep once the gate has closed: up to the limit, or else up to the answer."""
+    gate, rules = choice.gate, choice.gate.rules
     spans = recount(choice.start.on(table), ids, False, token_text)
     channels = [span.channel for span in spans for _ in range(span.tokens)]
     thinking = [at for at, channel in enumerate(channels) if channel is Channel.THINKING]
@@ -80,37 +84,15 @@ def _last_sentence_end(ids: Sequence[int], places: list[int], token_text: TokenT
     return None
 
 
-class Closing(NamedTuple):
-    """The marked text with which the proxy ends the thinking."""
-
-    before: str  # newlines, which are tokens of the thinking
-    marker: str
-    after: str
-
-
-def closing(splitter: Splitter, newlines: tuple[str, str], *, tools: bool = False) -> Closing:
-    """`newlines` are those that the template writes around its closer. A format's own `handover` overrides them."""
-    marker, format = splitter.handover(tools=tools), splitter.table.format
-    if not (format and format.handover):
-        return Closing(newlines[0], marker, newlines[1])
-    rest = marker.lstrip("\n")
-    return Closing(marker.removesuffix(rest), rest, "")
-
-
-def last_words(wrap_up: str, closing: Closing) -> str:
-    """Returns the operator's phrase, ended as the template ends thinking."""
-    return wrap_up + closing.before if wrap_up and not wrap_up.endswith("\n") else wrap_up
-
-
 def whole_characters(ids: Sequence[int], keep: int, token_text: TokenText) -> int:
-    """Backs up to a point that ends a character as well as a token."""
+    """Returns `keep`, or a slightly smaller number if that many ids would end inside a character."""
     ends = range(keep, max(keep - _CHARACTER, -1), -1)
     texts = token_text.of(*(ids[max(end - _CHARACTER, 0) : end] for end in ends))
     return next((end for end, text in zip(ends, texts, strict=True) if not text.endswith(BROKEN)), keep)
 
 
 def catch_up(choice: Choice, ids: Sequence[int], held: list[Step], table: MarkerTable, token_text: TokenText) -> Step:
-    """The step that takes the choice from what it has read to the end of `ids`."""
+    """Returns the step that takes the choice from what it has read to the end of `ids`."""
     read = min(choice.tokens, len(ids))
     window = range(max(read - _OVERLAP, 0), read)
     start = max((at + 1 for at in window if ids[at] in table.by_id), default=window.start)
@@ -129,17 +111,8 @@ def catch_up(choice: Choice, ids: Sequence[int], held: list[Step], table: Marker
     return Step(text=whole[given:], tokens=len(ids) - read, ids=ids[read:], logprobs=kept)
 
 
-def inserted(ids: Sequence[int], text: str, token_text: TokenText, *, logprobs: bool, cut: bool) -> Step:
-    """Tokens of our own, which were certain."""
-    step = Step(text=text, tokens=len(ids), ids=ids, cut=cut)
-    if logprobs:
-        texts = token_text.of(*([token] for token in ids))
-        step.logprobs = [{**logprob_entry(token, 0.0), "top_logprobs": []} for token in texts]
-    return step
-
-
 def past_stop(ids: Sequence[int], hit: Hit, token_text: TokenText) -> int:
-    """How many tokens at the end of `ids` came wholly after the stop string."""
+    """Returns how many tokens at the end of `ids` came wholly after the stop string."""
     if hit.tokens < 2:
         return 0
     start = max(len(ids) - hit.tokens - len(hit.stop.encode()), 0)  # no token is shorter than a byte
@@ -149,7 +122,7 @@ def past_stop(ids: Sequence[int], hit: Hit, token_text: TokenText) -> int:
 
 
 def before_unseen_call(choice: Choice, table: MarkerTable) -> int:
-    """How many ids to keep if the last step ran on into a call, of which the engine's parser has shown nothing."""
+    """Returns how many ids come before a call of which the engine's tool parser has shown nothing, or else all."""
     openers = "".join(table.format.tool_start) if table.format else ""
     for at in range(max(len(choice.ids) - _OVERLAP, 0), len(choice.ids)):
         atom = table.by_id.get(choice.ids[at])

@@ -1,17 +1,18 @@
-"""Stands before a choice, and keeps from it the steps that a cut might discard.
+"""Keeps from a choice the steps that a cut might discard, so that a choice is never rolled back.
 
-Near a limit, a copy of the choice's reader scouts ahead. If the thinking ends in time, the held steps go on
-and nothing was lost. If not, the gate closes. So the choice itself is never rolled back.
+Near a limit, the gate holds steps back while a copy of the choice's reader, the scout, reads ahead. If the thinking
+ends in time, the held steps go on and nothing is lost. If it does not, the gate closes, and a cut then chooses which
+of the held tokens the choice gets.
 """
 
 import re
+import sys
 from collections import deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import islice
 
-from middleware.output.choice import Choice
 from middleware.split.readers import Reader
 from middleware.steps import Channel, Step
 
@@ -22,7 +23,7 @@ _SENTENCE_END = re.compile(r"\n|[.!?]\s|[\u3002\uff01\uff1f]")
 
 
 class Cause(StrEnum):
-    """Why a choice needs another leg."""
+    """Says why a choice needs another leg. Logs and journals hold these values, so they must not change."""
 
     BUDGET = "budget"
     SCHEMA = "schema"
@@ -30,15 +31,17 @@ class Cause(StrEnum):
     FAILOVER = "failover"
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class GateRules:
-    limit: int | None = None  # on thinking tokens
-    wrap_up: int = 0  # of those, the number that the closing phrase needs
-    newlines: int = 0  # and the number for the template's newlines before the closer, if there is no such phrase
+    """Says when a gate holds steps back, and when it closes."""
+
+    limit: int | None = None  # the most thinking tokens that the choice may have
+    wrap_up: int = 0  # how many of those the operator's closing phrase needs
+    newlines: int = 0  # how many the template's newlines before the closer need, if there is no such phrase
     until_answer: bool = False  # a grammar is waiting for the answer
-    must_answer: bool = False
-    stop_tokens: Collection[int] = ()  # the caller's, which end the choice whatever state it is in
-    # Kept back until the end, so that they can start again if the engine is lost.
+    must_answer: bool = False  # the choice may not end inside its thinking
+    stop_tokens: Collection[int] = ()  # these are the caller's, and end the choice whatever state it is in
+    # These two hold a call or an answer until its end, so that it can start again if the engine is lost.
     hold_calls: bool = False
     hold_answer: bool = False
     # Nobody waits for the steps, and the engine gives their ids at the end. Those can then show which tags are real.
@@ -57,62 +60,83 @@ class GateRules:
 
     @property
     def earliest_cut(self) -> int:
+        """The fewest thinking tokens that a cut at the limit may keep."""
         return self.latest_cut - self.leeway
 
 
 class Gate:
-    def __init__(self, choice: Choice, rules: GateRules) -> None:
+    """Serves one choice for one leg. It takes steps, and puts those that the choice may read in `ready`."""
+
+    def __init__(self, rules: GateRules, *, answered: bool = False, spent: int = 0) -> None:
+        """`answered` and `spent`, which counts thinking tokens, describe what earlier legs gave the choice."""
         self.rules = rules
         self.ready: deque[Step] = deque()
         self.held: list[Step] = []
-        self.cause: Cause | None = None
+        self.cause: Cause | None = None  # why the gate has closed
         self.waiting_for_ids = False
-        self._choice = choice
         self._scout: Reader | None = None
-        self._answered = choice.answered
+        self._answered = answered  # this includes the steps that only the scout has read
         self._calling = False
         self._held_tokens = 0
-        self._spent_before = choice.thinking_tokens
+        self._spent_before = spent
 
     @property
-    def scouting(self) -> bool:
-        return self._scout is not None
+    def at_rest(self) -> bool:
+        """Whether the gate is open and empty, and does not need to see each step."""
+        return not (self.held or self.ready or self.cause or self._scout)
 
-    def admit(self, step: Step) -> None:
-        """The choice must have read all that was `ready`. If this raises `NeedsText`, nothing has changed."""
+    def room(self, reader: Reader) -> int:
+        """Returns how many more tokens the choice can read before a cut could want to discard one of them."""
+        if self.rules.limit is None or not reader.thinking:
+            return sys.maxsize
+        return self.rules.earliest_cut - reader.splitter.thinking_tokens
+
+    def set_limit(self, limit: int) -> None:
+        self.rules = replace(self.rules, limit=limit)
+
+    def close_at_answer(self, wanted: bool) -> None:
+        """Says whether a grammar is waiting, so that the gate must close when the answer begins."""
+        self.rules = replace(self.rules, until_answer=wanted)
+
+    def note_thinking_closed(self) -> None:
+        """Drops the rules that were waiting for the end of the thinking."""
+        self.rules = replace(self.rules, until_answer=False, must_answer=False)
+
+    def admit(self, step: Step, reader: Reader, *, answered: bool) -> None:
+        """Takes a step. `reader` and `answered` are those of the choice, which must have read all that was `ready`.
+
+        If this raises `NeedsText`, nothing has changed.
+        """
         if self.cause:
             return
-        if self.rules.wait_for_ids and (self.waiting_for_ids or self._may_hold_spelled_tag(step)):
+        if self.rules.wait_for_ids and (self.waiting_for_ids or _may_hold_spelled_tag(step, reader)):
             self.waiting_for_ids = True
             self._hold(step)
             return
-        if self._choice.is_echo(step) and not self.held:
-            self.ready.append(step)
-            return
-        if self._scout is None and not self._needs_scout(step):
+        if self._scout is None and not self._needs_scout(step, reader, answered):
             self._hold(step)
             self._release(step)
             return
         if (scout := self._scout) is None:
-            scout = self._choice.reader.copy()
+            scout = reader.copy()
             for earlier in self.held:
                 scout.read(earlier)
         spans = scout.read(step)
         self._scout = scout
-        self._answered |= self._choice.answered or bool(step.tool_calls)
+        self._answered |= answered or bool(step.tool_calls)
         self._answered |= any(s.channel is not Channel.THINKING and (s.tool or s.text.strip()) for s in spans)
         self._calling |= any(span.tool for span in spans)
         self._hold(step)
-        self.cause = self._verdict(scout, step)
+        self.cause = self._cause_to_close(scout, step)
         if not self.cause and (step.finish or not self._in_doubt(scout)):
             self._release(step)
-            if not (self._may_think() or self.held):
+            if not (_may_think(reader, answered) or self.held):
                 self._scout = None
         elif not self.cause and self.rules.leeway:
             self._release_sentence(scout)
 
     def stop_waiting(self, ids: Sequence[int] | None) -> None:
-        """Lets the held steps go, each with its share of `ids` if the engine gave those."""
+        """Lets the steps that waited for their ids go, each with its share of `ids` if the engine gave those."""
         if ids is not None:
             unused = iter(ids)
             for step in self.held:
@@ -120,16 +144,12 @@ class Gate:
         self.ready += self.held
         self.held, self._held_tokens, self.waiting_for_ids = [], 0, False
 
-    def _may_hold_spelled_tag(self, step: Step) -> bool:
-        table = self._choice.reader.splitter.table
-        return step.tokens > 2 and step.ids is None and bool(table.atom_texts.search(step.text))
-
     def _hold(self, step: Step) -> None:
         self.held.append(step)
         self._held_tokens += step.tokens
 
     def _release(self, last: Step) -> None:
-        """Tokens without text wait for some. They may be part of a character or of a tool call."""
+        """Lets the held steps go, unless the last has no text. Its tokens may be part of a character or of a call."""
         self._calling |= bool(last.tool_calls)
         if self._calling and self.rules.hold_calls and not last.finish:
             return
@@ -139,7 +159,7 @@ class Gate:
             self._held_tokens = 0
 
     def _release_sentence(self, scout: Reader) -> None:
-        """If a line or sentence ends in the last step, a cut will not back up further, so earlier steps can go."""
+        """Lets all but the last step go if a line or sentence ends in it, since a cut will not back up further."""
         if len(self.held) < 2 or not scout.thinking or self._calling or (self._answered and self.rules.hold_answer):
             return
         before, last = self.held[-2:]
@@ -149,34 +169,30 @@ class Gate:
             self.ready += self.held[:-1]
             self.held, self._held_tokens = [last], last.tokens
 
-    def _needs_scout(self, step: Step) -> bool:
+    def _needs_scout(self, step: Step, reader: Reader, answered: bool) -> bool:
         rules = self.rules
         if rules.until_answer or rules.hold_answer or (rules.must_answer and step.finish):
             return True
-        if rules.hold_calls and (format := self._choice.start.table.format) and format.routed:
+        if rules.hold_calls and (format := reader.splitter.table.format) and format.routed:
             return True
         return (
             rules.limit is not None
-            and self._may_think()
-            and self._near_limit(self._choice.reader, step.tokens + self._held_tokens)
+            and _may_think(reader, answered)
+            and self._near_limit(reader, step.tokens + self._held_tokens)
         )
 
-    def _may_think(self) -> bool:
-        format = self._choice.start.table.format
-        return format is not None and (format.reopen or format.routed or not self._choice.answered)
-
     def _near_limit(self, reader: Reader, more: int) -> bool:
-        rules = self.rules
         spent = reader.splitter.thinking_tokens + reader.unplaced + more
-        return rules.limit is not None and spent > rules.earliest_cut - _MARGIN
+        return self.rules.limit is not None and spent > self.rules.earliest_cut - _MARGIN
 
     def _in_doubt(self, scout: Reader) -> bool:
+        """Whether a later step could still make the gate close on the steps that it holds."""
         may_be_over = not scout.thinking or scout.splitter.held or scout.unplaced  # a marker may have begun
         if (self.rules.until_answer and may_be_over) or (self.rules.hold_answer and self._answered):
             return True
         return (scout.thinking or not self._answered) and self._near_limit(scout, 0)
 
-    def _verdict(self, scout: Reader, step: Step) -> Cause | None:
+    def _cause_to_close(self, scout: Reader, step: Step) -> Cause | None:
         rules = self.rules
         if rules.limit is not None and scout.splitter.thinking_tokens > max(rules.limit, self._spent_before):
             return Cause.BUDGET
@@ -185,3 +201,12 @@ class Gate:
             return Cause.SCHEMA
         thought = scout.thinking or scout.splitter.thinking_tokens > 0
         return Cause.NO_ANSWER if rules.must_answer and ended and thought and not self._answered else None
+
+
+def _may_think(reader: Reader, answered: bool) -> bool:
+    format = reader.splitter.table.format
+    return format is not None and (format.reopen or format.routed or not answered)
+
+
+def _may_hold_spelled_tag(step: Step, reader: Reader) -> bool:
+    return step.tokens > 2 and step.ids is None and bool(reader.splitter.table.atom_texts.search(step.text))

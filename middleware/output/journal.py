@@ -1,124 +1,92 @@
-"""All that changes a choice, written down as JSON. Another proxy replays it to arrive at the same state.
+"""Writes down all that changes a choice, so that another proxy can replay it and arrive at the same state.
 
-A journal grows by appending, where a snapshot would be rewritten whole. It is stored, so a later release must
-be able to replay what this one writes.
+A journal grows by appending, where a snapshot would have to be rewritten whole. It is stored, so its keys are written
+out here and in `replay.py` by hand, and must not change. During a rolling upgrade, an earlier release may replay it.
+That release fails on an unknown kind of entry, and on an unknown key inside a step, but it passes over an unknown
+key beside the entry's kind. New facts therefore go there.
 """
 
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from middleware.formats.schema import Format
-from middleware.formats.table import MarkerTable, Reading, StateName
-from middleware.output.choice import Choice
+from middleware.events import Event, Part, PartKind, PartStart
+from middleware.formats.table import MarkerTable, StateName
+from middleware.output.gate import Cause
 from middleware.split.readers import StreamTraits
 from middleware.split.splitter import Splitter
-from middleware.split.token_text import TokenText
-from middleware.steps import Delta, Evidence, Step
+from middleware.steps import Step
 from middleware.types import Json
-
-_STEP_FIELDS = [each.name for each in fields(Step) if each.name not in ("index", "events", "cut")]
 
 
 @dataclass(slots=True)
+class Progress:
+    """Holds what another proxy needs to go on with a reply: journal entries, and the few facts that they lack."""
+
+    entries: list[Json] = field(default_factory=list)
+    engine_usage: Json = field(default_factory=dict)
+    prompt_tokens: int = 0
+    estimated: bool = False
+    model: str | None = None  # the name that the engine lists, since the request may name none
+    encoder: Json = field(default_factory=dict)
+
+
 class Journal:
-    entries: list[Json] = field(default_factory=list)  # that have not been stored yet
+    """Collects the entries of one choice until they are taken."""
 
+    def __init__(self, choice: int) -> None:
+        self._choice = choice
+        self._entries: list[Json] = []
+        self._notes: Json = {}  # these go into the next entry, and apply before it
 
-class JournaledChoice(Choice):
-    def __init__(self, journal: Journal, index: int, start: Splitter, traits: StreamTraits, *options: Any) -> None:
-        super().__init__(index, start, traits, *options)
-        self._journal = journal
-        header = start.header.translate(start.table.names)
+    def take(self) -> list[Json]:
+        entries, self._entries = self._entries, []
+        return entries
+
+    def begin(self, start: Splitter, traits: StreamTraits) -> None:
         place = {
-            "state": start.state.name,
+            "state": start.state.name.value,
             "after_marker": start.after_marker,
             "opener": start.opener,
-            "header": header,
+            "header": start.header.translate(start.table.names),
             "reading": {"tools": start.reading.tools, "legacy": start.reading.legacy},
         }
-        self._note("begin", {**_described(traits, start.table), **place})
+        self._add({"begin": {**_stream_fields(traits, start.table), **place}})
 
-    def read(self, step: Step) -> list[Delta]:
-        deltas = super().read(step)
-        self._note("read", _plain(step), deltas)
-        if step.cut:  # beside the step, where a replica of an earlier release will pass over it
-            self._journal.entries[-1]["cut"] = True
-        return deltas
+    def read(self, step: Step, events: Sequence[Event]) -> None:
+        beside = {"cut": step.cut, "stop_string": step.stop_string}
+        self._add({"read": _step_fields(step), **{name: value for name, value in beside.items() if value}}, events)
 
-    def attach(self, traits: StreamTraits, table: MarkerTable, state: StateName | None = None) -> list[Delta]:
-        deltas = super().attach(traits, table, state)
-        self._note("attach", {**_described(traits, table), "state": state}, deltas)
-        return deltas
+    def attach(
+        self, traits: StreamTraits, table: MarkerTable, state: StateName | None, events: Sequence[Event]
+    ) -> None:
+        self._add({"attach": {**_stream_fields(traits, table), "state": state and state.value}}, events)
 
     def learn_ids(self, ids: Sequence[int]) -> None:
-        super().learn_ids(ids)
-        self._note("ids", list(ids))
+        self._add({"ids": list(ids)})
 
-    def end_at_stop(self, step: Step, discard: int) -> list[Delta]:
-        self._note("stop", {"step": _plain(step), "discard": discard})
-        return super().end_at_stop(step, discard)
+    def end_at_stop(self, step: Step, discard: int) -> None:
+        self._add({"stop": {"step": _step_fields(step), "discard": discard}, "stop_string": step.stop_string})
 
-    def _note(self, kind: str, value: object, deltas: Sequence[Delta] = ()) -> None:
-        entry = {"choice": self.index, kind: value}
-        if calls := _opened_calls(deltas):  # the ids that we make up are random, and name the turn
-            entry["calls"] = [call["id"] for call in calls]
-        self._journal.entries.append(entry)
+    def note_cause(self, cause: Cause) -> None:
+        self._notes.setdefault("causes", []).append(cause.value)
 
+    def note_repeats(self, tokens: int) -> None:
+        self._notes["repeats"] = self._notes.get("repeats", 0) + tokens
 
-class Replay:
-    def __init__(
-        self,
-        entries: list[Json],
-        format: Format | None,
-        token_text: TokenText,
-        begin: Callable[[int, Splitter, StreamTraits], Choice],
-        show: Callable[[Choice, list[Delta]], None],
-    ) -> None:
-        self._entries = deque(entries)
-        self._format = format
-        self._token_text = token_text
-        self._begin = begin
-        self._show = show
-        self._choices: dict[int, Choice] = {}
-
-    def run(self) -> None:
-        """May raise `NeedsText`, and then goes on from there."""
-        while self._entries:
-            self._apply(self._entries[0]["choice"], self._entries[0])
-            self._entries.popleft()
-
-    def _apply(self, index: int, entry: Json) -> None:
-        if given := entry.get("begin"):
-            traits, table = self._opened(given)
-            # The client has what the rules of the journal's writer gave, so those rules stay in force.
-            start = Splitter.new(table, given["state"], Reading(**given.get("reading", {"legacy": True})))
-            start.after_marker, start.opener = given["after_marker"], given["opener"]
-            start.header = table.mark(given["header"])
-            self._choices[index] = self._begin(index, start, traits)
-            return
-        choice = self._choices[index]
-        if "read" in entry:
-            deltas = choice.read(Step(**entry["read"], cut=entry.get("cut", False)))
-        elif given := entry.get("attach"):
-            deltas = choice.attach(*self._opened(given), given["state"])
-        elif given := entry.get("stop"):
-            deltas = choice.end_at_stop(Step(**given["step"]), given["discard"])
-        else:
-            choice.learn_ids(entry["ids"])
-            return
-        for call, sent in zip(_opened_calls(deltas), entry.get("calls", ()), strict=False):
-            call["id"] = sent
-        self._show(choice, deltas)
-
-    def _opened(self, given: Json) -> tuple[StreamTraits, MarkerTable]:
-        known = {name: given[name] for name in ("has_ids", "lagging", "unwanted", "vocabulary")}
-        traits = StreamTraits(Evidence(given["evidence"]), self._token_text, printed=set(given["printed"]), **known)
-        return traits, MarkerTable(self._format, given["atoms"])
+    def _add(self, entry: Json, events: Sequence[Event] = ()) -> None:
+        if calls := own_calls(events):  # their ids are random, and they name the turn in the store
+            entry["calls"] = [call.call_id for call in calls]
+        self._entries.append({"choice": self._choice, **entry, **self._notes})
+        self._notes = {}
 
 
-def _described(traits: StreamTraits, table: MarkerTable) -> Json:
+def own_calls(events: Sequence[Event]) -> list[Part]:
+    """Returns the calls that begin in these events, and whose ids the proxy made up."""
+    parts = (event.part for event in events if isinstance(event, PartStart))
+    return [part for part in parts if part.kind is PartKind.TOOL_CALL and not part.parsed_by_engine]
+
+
+def _stream_fields(traits: StreamTraits, table: MarkerTable) -> Json:
     return {
         "evidence": traits.evidence.value,
         "has_ids": traits.has_ids,
@@ -130,9 +98,18 @@ def _described(traits: StreamTraits, table: MarkerTable) -> Json:
     }
 
 
-def _opened_calls(deltas: Sequence[Delta]) -> list[Json]:
-    return [call for delta in deltas for call in delta.tool_calls if call.get("id")]
-
-
-def _plain(step: Step) -> Json:
-    return {name: value for name in _STEP_FIELDS if (value := getattr(step, name))}
+def _step_fields(step: Step) -> Json:
+    fields = {
+        "text": step.text,
+        "tokens": step.tokens,
+        "ids": step.ids,
+        "thinking": step.thinking,
+        "tool_calls": [fragment.fields for fragment in step.tool_calls or ()],
+        "logprobs": step.logprobs,
+        "finish": step.finish and step.finish.value,
+        "end_of_turn": step.end_of_turn,
+        "stop_token": step.stop_token,
+        "choice_fields": step.choice_fields,
+        "delta_fields": step.delta_fields,
+    }
+    return {name: value for name, value in fields.items() if value}

@@ -1,26 +1,45 @@
-"""Groups one choice's spans into the deltas that its client may see."""
+"""Turns one choice's spans into the events that its client may see."""
 
 import secrets
 from collections import deque
 from collections.abc import Sequence
 
+from middleware.events import (
+    ChoiceEnd,
+    Event,
+    FinishReason,
+    Part,
+    PartDelta,
+    PartEnd,
+    PartKind,
+    PartStart,
+    StepEnd,
+    Tokens,
+    Usage,
+)
 from middleware.request.model import View
-from middleware.steps import Channel, Delta, Span, Step
+from middleware.steps import CallFragment, Channel, Span, Step
 from middleware.types import Json
 
-PRIVATE = (Channel.THINKING, Channel.MARKUP)
+PRIVATE = (Channel.THINKING, Channel.MARKUP)  # what a client that hides the thinking must not see
 
 
-class Presenter:
-    def __init__(self, index: int, view: View) -> None:
-        self.calls = 0  # that we made ourselves, from headers
-        self.unplaced: deque[tuple[int | None, Json | None]] = deque()  # ids and logprobs that await a span
-        self._index = index
+class Parts:
+    """Groups spans into numbered parts, and gives each id and logprob to the client along with its span."""
+
+    def __init__(self, choice: int, view: View) -> None:
+        self.open: Part | None = None  # the part that more of the same channel would go to
+        self.own_calls = 0  # how many calls the splitter has found, as opposed to the engine's tool parser
+        self.unplaced: deque[tuple[int | None, Json | None]] = deque()  # ids and logprobs that wait for their span
+        self._choice = choice
         self._view = view
+        self._count = 0
+        self._engine_calls: dict[int, Part] = {}
         self._just_hid = False
+        self._repeated_ids = self._repeated_logprobs = 0
 
-    def present(self, spans: list[Span], step: Step, current: Channel) -> list[Delta]:
-        """`current` is the channel of any tokens that no span accounts for."""
+    def events_for(self, spans: list[Span], step: Step, current: Channel, usage: Usage | None = None) -> list[Event]:
+        """Returns the events of one step. `current` is the channel of any tokens that no span accounts for."""
         view, unplaced = self._view, self.unplaced
         if step.tokens and view.hide_thinking:
             self._just_hid = any(span.tokens and span.channel in PRIVATE for span in spans)
@@ -29,36 +48,87 @@ class Presenter:
         if step.finish:
             spans = [*spans, Span(current, tokens=len(unplaced))]
 
-        deltas = [delta := Delta(self._index)]
+        events: list[Event] = []
         for span in spans:
-            thinking = span.channel is Channel.THINKING
-            tokens = [unplaced.popleft() for _ in range(min(span.tokens, len(unplaced)))] if unplaced else ()
+            tokens = [unplaced.popleft() for _ in range(min(span.tokens, len(unplaced)))] if unplaced else None
             if view.hide_thinking and span.channel in PRIVATE:
                 continue
             if span.channel is Channel.TOOL and (span.tool or span.text) and not span.padding:
-                if delta.thinking:
-                    deltas.append(delta := Delta(self._index))
-                self._add_to_call(span, delta)
+                self._add_to_own_call(span, events)
             elif span.text and span.channel is not Channel.MARKUP and (view.exact_text or not span.padding):
-                if (delta.text and delta.thinking != thinking) or delta.tool_calls:
-                    deltas.append(delta := Delta(self._index))
-                delta.thinking = thinking
-                delta.text += span.text
-            for token, logprob in tokens:
-                if token is not None:
-                    delta.ids.append(token)
-                if logprob is not None:
-                    delta.logprobs.append(logprob)
-        if step.tool_calls:
-            if delta.thinking:
-                deltas.append(delta := Delta(self._index))
-            delta.tool_calls += step.tool_calls
-        delta.finish = "tool_calls" if self.calls and step.finish == "stop" else step.finish
-        delta.choice_fields, delta.delta_fields = step.choice_fields, step.delta_fields
-        return deltas
+                self._add_text(
+                    PartKind.THINKING if span.channel is Channel.THINKING else PartKind.TEXT, span.text, events
+                )
+            if tokens:
+                events.append(self._tokens(tokens))
+        for fragment in step.tool_calls or ():
+            self._add_to_engine_call(fragment, events)
+        if step.finish:
+            self._end_all(events)
+            events.append(ChoiceEnd(self._choice, self.reason_for(step.finish), step.stop_string, step.choice_fields))
+        events.append(StepEnd(self._choice, {} if step.finish else step.choice_fields, step.delta_fields, usage))
+        return events
+
+    def echo(self, text: str, usage: Usage | None = None) -> list[Event]:
+        """Returns the events for text that the engine copied from the prompt, and which is not split."""
+        events: list[Event] = []
+        self._add_text(PartKind.TEXT, text, events)
+        return [*events, StepEnd(self._choice, usage=usage)]
+
+    def reason_for(self, finish: FinishReason) -> FinishReason:
+        """Corrects an engine's finish reason, since the engine knows nothing of the calls that the splitter found."""
+        return FinishReason.TOOL_CALLS if self.own_calls and finish is FinishReason.STOP else finish
+
+    def expect_repeats(self, tokens: int) -> None:
+        """Notes that the next leg will repeat some tokens whose ids and logprobs the client already has."""
+        self._repeated_ids += tokens
+        self._repeated_logprobs += tokens
+
+    def discard(self, tokens: int) -> None:
+        """Forgets the ids and logprobs of the last few tokens, if they have not been sent."""
+        for _ in range(min(tokens, len(self.unplaced))):
+            self.unplaced.pop()
+
+    def _add_text(self, kind: PartKind, text: str, events: list[Event]) -> None:
+        if self.open is None or self.open.kind is not kind:
+            self.open = self._start(Part(self._choice, self._count, kind), events)
+        events.append(PartDelta(self.open, text))
+
+    def _add_to_own_call(self, span: Span, events: list[Event]) -> None:
+        if span.tool or self.open is None or self.open.kind is not PartKind.TOOL_CALL:
+            call_id = f"call_{secrets.token_hex(12)}"
+            call = Part(self._choice, self._count, PartKind.TOOL_CALL, self.own_calls, call_id, span.tool or "")
+            self.open = self._start(call, events)
+            self.own_calls += 1
+        if span.text:
+            events.append(PartDelta(self.open, span.text))
+
+    def _add_to_engine_call(self, fragment: CallFragment, events: list[Event]) -> None:
+        index = len(self._engine_calls) if fragment.index is None else fragment.index
+        if call := self._engine_calls.get(index):
+            call.call_id, call.tool = call.call_id or fragment.id, call.tool + fragment.name
+        else:
+            call = Part(self._choice, self._count, PartKind.TOOL_CALL, index, fragment.id, fragment.name, True)
+            self._engine_calls[index] = self._start(call, events)
+        events.append(PartDelta(call, fragment.arguments, fragment.fields))
+
+    def _start(self, part: Part, events: list[Event]) -> Part:
+        if self.open:
+            events.append(PartEnd(self.open))
+            self.open = None
+        self._count += 1
+        events.append(PartStart(part))
+        return part
+
+    def _end_all(self, events: list[Event]) -> None:
+        events += (PartEnd(part) for part in (*self._engine_calls.values(), self.open) if part)
+        self.open, self._engine_calls = None, {}
 
     def _queue(self, step: Step) -> int:
-        """An engine may lose the logprobs of tokens without text, or send them late. Returns how many are late."""
+        """Makes a step's ids and logprobs wait for their spans, and returns how many of the logprobs are late.
+
+        An engine may lose the logprobs of tokens that have no text, or send them with a later step.
+        """
         logprobs = step.logprobs or []
         size = max(step.tokens, len(logprobs))
         ids: Sequence[int | None] = step.ids if self._view.ids and step.ids else ()
@@ -66,12 +136,10 @@ class Presenter:
         self.unplaced += zip(padded_ids, [*[None] * (size - len(logprobs)), *logprobs], strict=True)
         return size - step.tokens
 
-    def _add_to_call(self, span: Span, delta: Delta) -> None:
-        if span.tool:
-            self.calls += 1
-            call = {"index": self.calls - 1, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
-            delta.tool_calls.append({**call, "function": {"name": span.tool, "arguments": ""}})
-        elif delta.tool_calls:
-            delta.tool_calls[-1]["function"]["arguments"] += span.text
-        else:
-            delta.tool_calls.append({"index": self.calls - 1, "function": {"arguments": span.text}})
+    def _tokens(self, tokens: list[tuple[int | None, Json | None]]) -> Tokens:
+        ids = [token for token, _ in tokens if token is not None]
+        logprobs = [entry for _, entry in tokens if entry is not None]
+        event = Tokens(self._choice, ids[self._repeated_ids :], logprobs[self._repeated_logprobs :])
+        self._repeated_ids = max(self._repeated_ids - len(ids), 0)
+        self._repeated_logprobs = max(self._repeated_logprobs - len(logprobs), 0)
+        return event

@@ -1,50 +1,81 @@
-"""Stop strings, matched against the answer alone."""
+"""Matches stop strings against the answer alone."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from middleware.steps import Channel, Span
-from middleware.types import Json
 
 
-def engine_stops(body: Json) -> list[str]:
-    """Returns the stop strings in a request for the engine, which itself refuses any that are malformed."""
-    given = body.get("stop")
-    return [stop for stop in (given if isinstance(given, list) else [given]) if stop and isinstance(stop, str)]
+@dataclass(frozen=True, slots=True)
+class StopRules:
+    """Holds the stop strings of a request, some of which the proxy matches and some the engine."""
+
+    ours: tuple[str, ...] = ()
+    engines: tuple[str, ...] = ()
+    min_tokens: int = 0  # no string stops a choice until it has more tokens than this
 
 
 class Hit(NamedTuple):
     stop: str
-    tokens: int  # answer tokens of that step, whose spans were left out
+    tokens: int  # how many tokens at the end of that step were left out of its spans
 
 
 class StopMatcher:
+    """Passes spans on in their order, holds back text that may begin a stop string, and drops all after a match."""
+
     def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
+        """With `keep`, the stop string itself stays in the text."""
         self.hit: Hit | None = None
         self.held = ""
+        self.firsts = {stop[0] for stop in stops}
         self._stops = stops
         self._keep = keep
         self._longest = max(map(len, stops))
-        self.firsts = {stop[0] for stop in stops}
 
     def filter(self, spans: list[Span], *, armed: bool, final: bool) -> list[Span]:
-        """Holds back text that may begin a stop string. At a match, the rest is dropped."""
-        answer = [span for span in spans if span.channel is Channel.ANSWER and not span.padding]
-        out = [span for span in spans if span.channel is not Channel.ANSWER or span.padding]
-        fresh, tokens = "".join(span.text for span in answer), sum(span.tokens for span in answer)
+        """Returns what may be shown of one step. Nothing matches unless `armed`, and nothing is held if `final`."""
+        out: list[Span] = []
+        stop = None
+        left_out = 0
+        for span in spans:
+            if stop is None and span.channel is Channel.ANSWER and not span.padding:
+                shown, stop = self._match(span.text, armed=armed)
+                out.append(Span(Channel.ANSWER, shown, span.tokens))
+            elif stop is None:
+                if self.held and (span.text or span.tool):  # other text comes between, so no match can follow
+                    out.append(self._release())
+                out.append(span)
+            elif span.tokens:
+                out.append(Span(span.channel, tokens=span.tokens))
+        if stop is None:
+            return [*out, self._release()] if final and self.held else out
+        # Only the ids can tell which of the answer's tokens came before the stop string, so all of them wait.
+        for span in out:
+            if left_out or span.channel is Channel.ANSWER:
+                left_out, span.tokens = left_out + span.tokens, 0
+        self.hit = Hit(stop, left_out)
+        return out
+
+    def _match(self, fresh: str, *, armed: bool) -> tuple[str, str | None]:
+        """Takes more of the answer. Returns the text that can be shown, and the stop string that ends it, if any."""
         text = self.held + fresh
         starts = ((text.find(stop, max(len(self.held) - len(stop) + 1, 0)), stop) for stop in self._stops)
         # The first to end wins, as it would at one token a step.
-        if armed and (found := [(at + len(stop), at, stop) for at, stop in starts if at >= 0]):
+        if armed and fresh and (found := [(at + len(stop), at, stop) for at, stop in starts if at >= 0]):
             end, at, stop = min(found)
-            self.hit, self.held = Hit(stop, tokens), ""
-            return [*out, Span(Channel.ANSWER, text[: end if self._keep else at])]
-        ready = len(text) if final else self._partial(text)
+            self.held = ""
+            return text[: end if self._keep else at], stop
+        ready = self._possible_start(text)
         self.held = text[ready:]
-        calls = [span for span in out if span.channel is Channel.TOOL]
-        return [*(s for s in out if s.channel is not Channel.TOOL), Span(Channel.ANSWER, text[:ready], tokens), *calls]
+        return text[:ready], None
 
-    def _partial(self, text: str) -> int:
+    def _release(self) -> Span:
+        text, self.held = self.held, ""
+        return Span(Channel.ANSWER, text)
+
+    def _possible_start(self, text: str) -> int:
+        """Returns where the end of `text` begins to look like a stop string, or else its length."""
         for at in range(max(len(text) - self._longest + 1, 0), len(text)):
             if text[at] in self.firsts and any(stop.startswith(text[at:]) for stop in self._stops):
                 return at

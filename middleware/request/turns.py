@@ -1,14 +1,14 @@
-"""Says which of an assistant's turns a template renders the thinking of, and how a client will send one back."""
+"""Says which of an assistant's earlier turns a template renders with their thinking."""
 
 from dataclasses import dataclass
 from enum import Enum
 
-from middleware.steps import Delta
+from middleware.request.model import Request
 from middleware.types import Json
 
 
 class Position(Enum):
-    """Templates decide by these whether they render a turn's thinking."""
+    """Says where a turn stands in a conversation. Templates decide by this whether they render its thinking."""
 
     PLAIN = "plain"
     EARLIER_CALL = "earlier_call"
@@ -22,42 +22,25 @@ CALLS = frozenset({Position.EARLIER_CALL, Position.CURRENT_CALL, Position.UNANSW
 
 @dataclass(frozen=True, slots=True)
 class Rendering:
-    """What a template does with earlier thinking, under one request's switches."""
+    """Describes what a template does with earlier thinking, under one request's switches."""
 
     positions: frozenset[Position] = frozenset()
     lead: int = 0  # newlines that it writes itself, before the thinking and after
     trail: int = 0
 
     def fit(self, thought: str) -> str:
-        """So that the prompt repeats what was generated, and the prefix cache holds."""
+        """Removes the newlines that the template adds itself, so that the prompt repeats what was generated."""
         start = min(len(thought) - len(thought.lstrip("\n")), self.lead)
         return thought[start : len(thought) - min(len(thought) - len(thought.rstrip("\n")), self.trail)]
 
 
-class Answer:
-    """A choice's deltas, joined into the message that its client will send back."""
-
-    def __init__(self) -> None:
-        self._content = bytearray()
-        self._calls: dict[object, tuple[list[str], list[str], list[str]]] = {}
-
-    def add(self, delta: Delta) -> None:
-        if not delta.thinking:
-            self._content += delta.text.encode()
-        for call in delta.tool_calls:
-            function = call.get("function") or {}
-            parts = self._calls.setdefault(call.get("index", len(self._calls)), ([], [], []))
-            for part, more in zip(
-                parts, (call.get("id"), function.get("name"), function.get("arguments")), strict=True
-            ):
-                part.append(more or "")
-
-    def message(self) -> Json:
-        calls = [
-            {"id": next(filter(None, ids), ""), "function": {"name": "".join(name), "arguments": "".join(arguments)}}
-            for ids, name, arguments in self._calls.values()
-        ]
-        return {"content": self._content.decode(), "tool_calls": calls}
+def positions_to_store(request: Request, rendering: Rendering) -> frozenset[Position]:
+    """Returns the positions at which a later request would have the reply to this one rendered with its thinking."""
+    if request.continued:  # what is generated is only the end of a turn
+        return frozenset()
+    if request.has_tools or any(message.get("role") == "tool" for message in request.messages):
+        return rendering.positions
+    return rendering.positions - {Position.TEXT_CALL}  # otherwise every answer would be stored
 
 
 def rendered_turns(messages: list[Json], rendering: Rendering) -> list[int]:
@@ -79,7 +62,7 @@ def rendered_turns(messages: list[Json], rendering: Rendering) -> list[int]:
 
 
 def lacks(message: Json, thought: str) -> bool:
-    """Whole thinking from the client wins, whatever it says. A mere ending of ours counts as none."""
+    """Whether a message has no thinking, or only a suffix of the stored `thought`. Any other thinking is kept."""
     given = message.get("reasoning_content")
     given = given.strip() if isinstance(given, str) else ""
     return len(given) < len(thought.strip()) and thought.rstrip().endswith(given)

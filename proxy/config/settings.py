@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from redis.exceptions import RedisError
 
 from backends.client import base_url
-from backends.dialects.base import is_guarded
+from backends.dialects.guarded import is_guarded
 from middleware.formats.schema import Marker
 from middleware.request.model import ReasoningField
 from proxy.routes import RELAYED

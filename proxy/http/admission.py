@@ -1,4 +1,4 @@
-"""What happens around every request: it is admitted, and ends with an OpenAI-style error or not, and one log line."""
+"""Surrounds every request: it admits or refuses it, turns any failure into an error, and writes one log line."""
 
 import asyncio
 import contextlib
@@ -9,26 +9,30 @@ import uuid
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from middleware.apis.chat.encode import DONE, frame
+from middleware.apis import APIS, DEFAULT_API
 from middleware.errors import ApiError
 from proxy.http import auth, cors
-from proxy.http.responses import json_response
+from proxy.http.responses import API, json_response
 from proxy.routes import OPEN, RELAYED_PATHS
 from proxy.service import SERVICE, Service
-from proxy.telemetry.logs import RECORD, Record, as_api_error
+from proxy.telemetry.logs import RECORD, as_api_error, write_record
+from proxy.telemetry.record import RequestRecord
 
 _BEGUN = web.RequestKey("begun", web.StreamResponse)
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _CLIENT_LEFT = 499
+_API_BY_ROUTE = {api.route: api for api in APIS.values()}
 
 
 @web.middleware
 async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
-    service, record = request.app[SERVICE], _new_record(request)
+    service, route = request.app[SERVICE], _route_of(request)
+    record = request[RECORD] = _new_record(request, route)
+    request[API] = _API_BY_ROUTE.get(route or "", DEFAULT_API)
     service.connections.note(request)
     try:
-        response = await _admit(request, handler, service, record)
+        response = await _admit(request, handler, service, route)
         record.status = response.status
     except (asyncio.CancelledError, ConnectionError) as error:
         record.status, record.error = _CLIENT_LEFT, None if record.deferred else "client_left"
@@ -40,11 +44,12 @@ async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
         record.status = response.status
     finally:
         if not record.deferred:
-            record.write(_level(record))
+            write_record(record, _level(record))
     return response
 
 
 async def before_headers(request: web.Request, response: web.StreamResponse) -> None:
+    """Adds the headers that every response has, and notes that it is now too late for another status."""
     request[_BEGUN] = response
     if record := request.get(RECORD):
         response.headers["X-Request-Id"] = record.request_id
@@ -52,22 +57,26 @@ async def before_headers(request: web.Request, response: web.StreamResponse) -> 
     response.headers.update(cors.headers(request, request.app[SERVICE].settings.cors_origin))
 
 
-def _new_record(request: web.Request) -> Record:
-    given, resource = request.headers.get("X-Request-Id", ""), request.match_info.route.resource
-    request_id = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
-    route = resource.canonical.removesuffix("/") if resource else None
-    record = request[RECORD] = Record(request_id, request.method, route)
+def _route_of(request: web.Request) -> str | None:
+    """Returns the pattern of the route that a request matches, which unlike its path holds no text of the client's."""
+    resource = request.match_info.route.resource
+    return resource.canonical.removesuffix("/") if resource else None
+
+
+def _new_record(request: web.Request, route: str | None) -> RequestRecord:
+    given = request.headers.get("X-Request-Id", "")
+    record = RequestRecord(given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex, request.method, route)
     if trace := _TRACEPARENT.match(request.headers.get("traceparent", "")):
         record.traceparent = trace.group()
     return record
 
 
-async def _admit(request: web.Request, handler: Handler, service: Service, record: Record) -> web.StreamResponse:
+async def _admit(request: web.Request, handler: Handler, service: Service, route: str | None) -> web.StreamResponse:
     if cors.is_preflight(request, service.settings.cors_origin):
         return web.Response(status=204)
-    if record.route is None:
+    if route is None:
         raise _no_route(request)
-    if record.route in OPEN:
+    if route in OPEN:
         return await handler(request)
     auth.check_caller(request, service.settings)
     async with service.admitted():
@@ -75,17 +84,18 @@ async def _admit(request: web.Request, handler: Handler, service: Service, recor
 
 
 async def _fail(request: web.Request, error: ApiError) -> web.StreamResponse:
+    """Returns an error as a response of its own, or writes it at the end of the stream that has already begun."""
     if _BEGUN not in request:
-        return json_response(error.body(), error.status)
+        return json_response(request[API].error_body(error), error.status)
     response: web.StreamResponse = request[_BEGUN]
     # A relayed stream may have stopped inside an event.
-    lead = b"\n\nevent: error\n" if request[RECORD].route in RELAYED_PATHS else b""
+    lead = b"\n\nevent: error\n" if _route_of(request) in RELAYED_PATHS else b""
     with contextlib.suppress(ConnectionError):
-        await response.write(lead + frame(error.body()) + DONE)
+        await response.write(lead + request[API].stream_error(error))
     return response
 
 
-def _level(record: Record) -> int:
+def _level(record: RequestRecord) -> int:
     if record.route in OPEN:
         return logging.DEBUG
     return logging.WARNING if record.status >= 500 or (record.error and record.status == 200) else logging.INFO

@@ -1,15 +1,16 @@
-"""The HTTP application and its routes."""
+"""Builds the HTTP application, and lists its routes."""
 
 from collections.abc import AsyncIterator, Iterator
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from middleware.apis import APIS
 from middleware.errors import ApiError
 from proxy import service
 from proxy.config.settings import Settings
 from proxy.http import admission
-from proxy.http.generate import chat_completions
+from proxy.http.generate import generate
 from proxy.http.relay import relay_to
 from proxy.http.responses import json_response
 from proxy.http.sessions import delete_session, get_session
@@ -40,7 +41,8 @@ def _routes(settings: Settings) -> Iterator[tuple[str, str, Handler]]:
         yield method, "/ready", _ready
         yield method, "/metrics", _metrics
         yield method, "/v1/sessions/{id:[^/]+}", get_session
-    yield "POST", "/v1/chat/completions", chat_completions
+    for api in APIS.values():
+        yield "POST", api.route, generate
     yield "DELETE", "/v1/sessions/{id:[^/]+}", delete_session
     yield "GET", "/v1/streams/{id}", get_stream
     yield "DELETE", "/v1/streams/{id}", delete_stream

@@ -6,7 +6,7 @@ import codecs
 import orjson
 from aiohttp import web
 
-from backends.dialects.base import is_guarded
+from backends.dialects.guarded import is_guarded
 from middleware.errors import ApiError
 from middleware.request.coercion import coerced
 from middleware.types import Json

@@ -1,43 +1,49 @@
-"""POST /v1/chat/completions."""
+"""Serves the route on which an API generates. This one handler serves every API."""
 
 from typing import cast, get_args
 
 from aiohttp import web
 
+from middleware.apis.base import Options
 from middleware.errors import invalid
-from middleware.request.controls import asks_for_inline
-from middleware.request.model import ReasoningField, Request, parse
+from middleware.request.model import ReasoningField, Request
 from proxy.http import auth
 from proxy.http.body import json_body
-from proxy.http.responses import json_response
+from proxy.http.responses import API
 from proxy.lifecycle.exchange import Exchange
-from proxy.lifecycle.reply import Reply, StreamedReply
+from proxy.lifecycle.reply import Body
 from proxy.resumable import owner
+from proxy.resumable.stored import StoredRequest
 from proxy.service import SERVICE
 from proxy.telemetry.logs import RECORD
 from proxy.transport.client import ClientStream
 
 
-async def chat_completions(http: web.Request) -> web.StreamResponse:
-    service, record = http.app[SERVICE], http[RECORD]
+async def generate(http: web.Request) -> web.StreamResponse:
+    service, api, record = http.app[SERVICE], http[API], http[RECORD]
     settings = service.settings
     caller = auth.caller_of(http, settings)
     record.session_id = caller.session
     body = (await json_body(http, settings))[1]
-    request = parse(
-        body,
-        field=_reasoning_field(http) or ("inline" if asks_for_inline(body) else None) or settings.reasoning_field,
-        exact_text=settings.exact_text,
-        always_usage=settings.always_usage,
-    ).without_tags_in_a_grammar()
+    options = Options(settings.reasoning_field, _reasoning_field(http), settings.exact_text, settings.always_usage)
+    request = api.decode(body, options)
     record.model, record.stream = request.model, request.stream
+
     if _asks_to_be_resumable(http, request):
-        return await owner.start(http, service, caller, body, request, record)
-    spout = ClientStream(http) if request.stream else None
-    reply = StreamedReply(request, record.request_id, spout) if spout else Reply(request, record.request_id)
-    if error := await Exchange(service, caller, request, reply, record).serve():
+        client, stored = ClientStream(http), StoredRequest(api, body, request, caller.session, record.request_id)
+        if error := await owner.start(service, caller, stored, client, record):
+            if not client.writes:
+                raise error
+            client.send(api.stream_error(error))
+        await client.drain()
+        return client.response
+
+    outlet = ClientStream(http) if request.stream else Body()
+    if error := await Exchange(service, caller, api, request, outlet, record).serve():
         raise error
-    return spout.response if spout else json_response(reply.body(may_think=record.format != "none"))
+    if isinstance(outlet, Body):
+        return web.Response(body=outlet.data, content_type="application/json")
+    return outlet.response
 
 
 def _asks_to_be_resumable(http: web.Request, request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""The routes that are passed through as they are."""
+"""Serves the routes that are passed to an engine as they are."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from aiohttp import web
 from backends import errors
 from backends.backend import Backend
 from backends.client import EngineClient
-from middleware.apis.chat.encode import frame
+from middleware.apis.relayed import error_event
 from middleware.errors import ApiError
 from proxy.caller import Caller
 from proxy.http import auth
@@ -25,7 +25,7 @@ _MAX_WHOLE = 1 << 30
 
 
 def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
-    """The engine gets `path`, never the client's spelling of it."""
+    """Returns the handler for one route. The engine gets `path`, never the path as the client wrote it."""
 
     async def relay(http: web.Request) -> web.StreamResponse:
         service, record = http.app[SERVICE], http[RECORD]
@@ -54,6 +54,7 @@ def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]
 
 
 async def _merged_models(backends: list[Backend], caller: Caller) -> web.Response:
+    """Lists the models of all the backends that answer, each once."""
     backends = [backend for backend in backends if backend.healthy] or backends
     asked = (backend.model_cards(caller.headers_for(backend)) for backend in backends)
     replies = await asyncio.gather(*asked, return_exceptions=True)
@@ -80,7 +81,7 @@ async def _pass_on(http: web.Request, upstream: aiohttp.ClientResponse, client: 
             await response.write(data)
     except ApiError as error:
         http[RECORD].error = error.code
-        await response.write((b"" if between_events else b"\n\n") + b"event: error\n" + frame(error.body()))
+        await response.write((b"" if between_events else b"\n\n") + error_event(error))
     return response
 
 

@@ -3,7 +3,10 @@
 import orjson
 from aiohttp import web
 
+from middleware.apis.base import Api
 from middleware.types import Json
+
+API = web.RequestKey("api", Api)  # the request's errors take the shape of this API
 
 
 def json_response(body: Json, status: int = 200) -> web.Response:

@@ -1,4 +1,4 @@
-"""GET and DELETE /v1/streams/{id}: any replica serves the rest of a resumable stream."""
+"""Serves GET and DELETE /v1/streams/{id}, with which any replica resumes or cancels a resumable stream."""
 
 import asyncio
 import re
@@ -6,13 +6,14 @@ import time
 
 from aiohttp import web
 
-from middleware.apis.chat.encode import DONE, frame
+from middleware.apis.base import Api
 from middleware.errors import ApiError, invalid
 from proxy.caller import Caller
 from proxy.http import auth
-from proxy.http.responses import json_response
+from proxy.http.responses import API, json_response
 from proxy.resumable import owner
 from proxy.resumable.recorder import cancelled
+from proxy.resumable.stored import api_of_stream
 from proxy.service import SERVICE, Service, shutting_down
 from proxy.telemetry.logs import RECORD, as_api_error
 from proxy.transport.client import ClientStream
@@ -36,15 +37,15 @@ async def get_stream(request: web.Request) -> web.StreamResponse:
     if seen == page.last_event and page.status is Status.DONE:
         return web.Response(status=204)
 
-    spout = ClientStream(request)
-    spout.response.headers["X-Stream-Id"] = name
-    await spout.open()
+    client = ClientStream(request)
+    client.response.headers["X-Stream-Id"] = name
+    await client.open()
     try:
-        await _follow(service, caller, name, page, seen, spout)
+        await _follow(service, caller, request[API], name, page, seen, client)
     except (ApiError, Unavailable) as error:
-        spout.send(frame(as_api_error(error, request[RECORD]).body()) + DONE)
-    await spout.drain()
-    return spout.response
+        client.send(request[API].stream_error(as_api_error(error, request[RECORD])))
+    await client.drain()
+    return client.response
 
 
 async def delete_stream(request: web.Request) -> web.Response:
@@ -54,14 +55,17 @@ async def delete_stream(request: web.Request) -> web.Response:
     return json_response({"id": name, "object": "stream", "deleted": True})
 
 
-async def _follow(service: Service, caller: Caller, name: str, page: Page, seen: int, spout: ClientStream) -> None:
+async def _follow(
+    service: Service, caller: Caller, api: Api, name: str, page: Page, seen: int, client: ClientStream
+) -> None:
+    """Sends the SSE events after the id `seen` until the stream ends, and takes it over if its owner is gone."""
     batches = 0
     while True:
         batches += len(page.events)
         for events in page.events:
             if rest := _after(events, seen):
-                spout.send(rest)
-        await spout.drain()
+                client.send(rest)
+        await client.drain()
         if batches >= page.batches:
             if page.status is Status.CANCELLED:
                 raise cancelled()
@@ -70,7 +74,7 @@ async def _follow(service: Service, caller: Caller, name: str, page: Page, seen:
             if page.status is Status.DONE:
                 return
             if page.orphaned and not service.draining:
-                await owner.take_over(service, caller, name)
+                await owner.take_over(service, caller, api, name)
             await asyncio.sleep(_POLL)
         if service.leaving.is_set() or (page.orphaned and service.draining):
             raise shutting_down()
@@ -78,6 +82,7 @@ async def _follow(service: Service, caller: Caller, name: str, page: Page, seen:
 
 
 async def _next_page(service: Service, caller: Caller, name: str, first_batch: int) -> Page:
+    """Reads on from a batch, and waits for a while if the store is down."""
     deadline = time.monotonic() + _PATIENCE
     while True:
         try:
@@ -93,16 +98,17 @@ async def _next_page(service: Service, caller: Caller, name: str, first_batch: i
 
 
 def _after(events: bytes, seen: int) -> bytes:
-    """A batch's events are numbered in order."""
+    """Returns the SSE events of a batch that come after the id `seen`. They are numbered in order."""
     skipped = seen + 1 - int(events[len(b"id: ") : events.index(b"\n")])
     return events if skipped <= 0 else b"\n\n".join(events.split(b"\n\n")[skipped:])
 
 
 async def _reader(request: web.Request) -> tuple[Caller, str]:
-    """Callers with no key may read too: unlike a session's name, a stream's cannot be guessed."""
+    """Returns the caller and the stream's name. Callers with no key may read too, as the name cannot be guessed."""
     service, name = request.app[SERVICE], request.match_info["id"]
-    if not re.fullmatch(r"[0-9a-f]{32}", name):
+    if (api := api_of_stream(name)) is None:
         raise _not_found()
+    request[API] = api
     await auth.confirm_key(request, service)
     return auth.caller_of(request, service.settings), name
 

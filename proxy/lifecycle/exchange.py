@@ -1,145 +1,169 @@
-"""The life of one chat request. However it goes, it ends in one place."""
+"""Runs the life of one request, whichever API it came through. However it goes, it ends in `serve`."""
 
 import asyncio
+import contextlib
 
 from backends.errors import EngineError
 from backends.model import ModelClient
-from backends.probe import limits
-from backends.requests import fitting
+from backends.requests import context, fitting
+from backends.requests.abilities import ModelAbilities
+from middleware.apis.base import Api
 from middleware.errors import ApiError
+from middleware.events import Ended
+from middleware.output.journal import Progress
+from middleware.output.output import Output
 from middleware.request.model import Request
-from middleware.types import Json
+from middleware.request.plan import Plan, make_plan
 from proxy.caller import Caller
+from proxy.config.policy import policy_for
 from proxy.lifecycle.generation import Generation
 from proxy.lifecycle.memory import Memory
-from proxy.lifecycle.plan import Plan, make_plan
-from proxy.lifecycle.reply import Reply
+from proxy.lifecycle.reply import Outlet, Reply
+from proxy.lifecycle.resumable import Resumable
 from proxy.lifecycle.routing import Routing
 from proxy.service import Service
-from proxy.telemetry.logs import Record, as_api_error
+from proxy.telemetry.logs import as_api_error
+from proxy.telemetry.record import RequestRecord
 
 
 class Exchange:
+    """Chooses a backend, restores remembered thinking, makes a plan, and starts generations until one has tokens."""
+
     def __init__(
         self,
         service: Service,
         caller: Caller,
+        api: Api,
         request: Request,
-        reply: Reply,
-        record: Record,
-        earlier: tuple[Json, list[Json]] | None = None,
+        outlet: Outlet,
+        record: RequestRecord,
+        resumable: Resumable | None = None,
     ) -> None:
-        self.memory = Memory(service, caller, record)
         self._settings = service.settings
-        self._routing = Routing(service, caller, request, record)
         self._request = request
-        self._reply = reply
         self._record = record
-        self._earlier = earlier
-        self._flush = service.reporter.flush
+        self._resumable = resumable
+        self._inherited = inherited = resumable.inherited if resumable else None
+        # After a takeover, this proxy's default model may differ from the one that the stream began with.
+        model = request.model or (inherited.model if inherited else None)
+        self._routing = Routing(service, caller, request, record, model)
+        self._memory = Memory(service, caller, request, record, resumable)
+        self._reply = Reply(api, request, record.request_id, outlet, inherited=inherited is not None)
         self._generation: Generation | None = None
 
     async def serve(self) -> ApiError | None:
-        """Returns the error, if there was one before anything was sent."""
-        reply = self._reply
-        heartbeat = asyncio.create_task(reply.keep_alive(self._settings.heartbeat, self._open_choice))
+        """Writes the whole reply to the outlet. Returns an error only if it came before anything was written."""
+        heartbeat = asyncio.create_task(self._keep_alive()) if self._request.stream else None
         try:
             try:
-                generation = await self._generate()
+                output = await self._generate()
                 # The next request may reach another replica the moment that the client sees the end.
-                if self.memory.end():
-                    await self._flush()
+                await self._memory.store()
             finally:
-                heartbeat.cancel()
-                self.memory.end()
+                if heartbeat:
+                    heartbeat.cancel()
+                self._memory.end()
                 self._routing.close()
-            generation.finish()
+            await self._reply.end([*output.take_endings(), Ended(output.usage())])
         except ConnectionError:
             raise
         except Exception as error:
-            if self._generation:
-                self._generation.write_endings()  # of the choices that did finish
-            return await reply.fail(as_api_error(error, self._record))
-        await reply.close()
+            endings = self._generation.output.take_endings() if self._generation else []
+            return await self._reply.fail(endings, as_api_error(error, self._record))
         return None
 
-    def checkpoint(self) -> Json:
-        return {
-            **(self._generation.checkpoint() if self._generation else {}),
-            "writer": self._reply.writer.checkpoint(),
-        }
+    def take_progress(self) -> Progress:
+        """Returns the journal entries since the last call, with the rest of what another proxy would need."""
+        progress = Progress(model=self._routing.served_model, encoder=self._reply.encoder.checkpoint())
+        if self._generation:
+            output = self._generation.output
+            progress.entries, progress.engine_usage = output.take_journal(), output.engine_usage.extra
+            progress.prompt_tokens, progress.estimated = output.prompt_tokens, output.estimated
+        return progress
+
+    def leave_to_another_proxy(self) -> None:
+        """Notes that another proxy will finish the request, and so will report it."""
+        self._memory.abandon()
 
     @property
-    def _accepted(self) -> bool:
-        return self._generation is not None and self._generation.has_tokens
+    def _has_tokens(self) -> bool:
+        return self._generation is not None and self._generation.output.has_tokens
 
-    async def _generate(self) -> Generation:
-        link = await self._routing.link()
+    async def _generate(self) -> Output:
+        model = await self._routing.choose()
         while True:
             try:
-                return await self._with_memory(link)
+                return await self._generate_on(model)
             except ApiError as error:
-                if self._accepted:
+                if self._has_tokens:
                     raise
-                link = await self._routing.instead_of(link, error)
+                model = await self._routing.instead_of(model, error)
 
-    async def _with_memory(self, link: ModelClient) -> Generation:
-        request = await fitting.with_keep_variable(fitting.with_thinking_gathered(self._request, link), link)
-        restored = await self.memory.restore(request, link)
-        versions = [request] if restored is request else [restored, request]
+    async def _generate_on(self, model: ModelClient) -> Output:
+        """Runs the request on one backend, and again with no `max_tokens` if that does not fit the context."""
+        request = await fitting.with_keep_variable(fitting.with_thinking_gathered(self._request, model), model)
+        restored = await self._memory.restore(request, model)
         try:
-            return await self._first_accepted(versions, link)
+            return await self._run_restored_or_plain(restored, request, model)
         except EngineError as error:
-            if self._accepted or not (request.max_tokens and limits.asks_too_much(error)):
+            if self._has_tokens or not (request.max_tokens and context.asks_too_much(error)):
                 raise
-        return await self._first_accepted([limits.without_limit(version) for version in versions], link)
+        restored = restored and context.without_limit(restored)
+        return await self._run_restored_or_plain(restored, context.without_limit(request), model)
 
-    async def _first_accepted(self, versions: list[Request], link: ModelClient) -> Generation:
-        """Runs the request with its restored thinking, if there is such a version, and else as the client sent it."""
-        if len(versions) > 1:
-            self._count_restored_as("restored")
+    async def _run_restored_or_plain(self, restored: Request | None, plain: Request, model: ModelClient) -> Output:
+        """Runs the request with its restored thinking, if it has any and the engine takes it, and else without."""
+        if restored:
+            self._memory.note_restored(fits=True)
             try:
-                return await self._run(versions[0], link)
+                return await self._run(restored, model)
             except EngineError as error:
                 # Engines word a full context in many ways, so any refusal earns a try without.
-                if error.status not in (400, 413) or self._accepted:
+                if error.status not in (400, 413) or self._has_tokens:
                     raise
-            self._count_restored_as("overflow")
-        return await self._run(versions[-1], link)
+            self._memory.note_restored(fits=False)
+        return await self._run(plain, model)
 
-    def _count_restored_as(self, outcome: str) -> None:
-        outcomes = self._record.restore or {}
-        outcomes[outcome] = outcomes.pop("restored", 0) + outcomes.pop("overflow", 0)
-
-    async def _run(self, request: Request, link: ModelClient) -> Generation:
-        # This comes after the restoring, which recognises turns by the messages as the client has them.
-        request = await fitting.with_instructions_fitted(request, link)
-        plan = await make_plan(request, link, self._settings)
-        self._record.skipped = ",".join(plan.skipped) or None
-        streams_calls = request.has_tools and not (request.stream or plan.may_cut or link.profile.garbles_calls)
-        generation = await self._run_plan(plan, link)
-        if streams_calls and self._has_garbled_call(generation, request, link):
-            # The client did not ask for a stream, so it must not suffer from the engine's streaming tool parser.
-            link.profile.garbles_calls = True
+    async def _run(self, request: Request, model: ModelClient) -> Output:
+        profile, plan = model.profile, await self._make_plan(request, model)
+        # The engine streams even a reply that the client wants whole, so its streaming tool parser runs.
+        checks_calls = request.has_tools and not (request.stream or plan.may_cut or profile.garbles_calls)
+        checks_calls &= profile.capabilities.parses_tools is not False
+        output = await self._run_plan(plan, model, transcribed=checks_calls)
+        if checks_calls and output.has_garbled_call(profile.table):
+            profile.note_garbled_call()  # from now on, the engine is asked for such replies in one piece
             self._reply.start_again()
-            return await self._run_plan(plan, link)
-        return generation
+            return await self._run_plan(plan, model)
+        return output
 
-    def _has_garbled_call(self, generation: Generation, request: Request, link: ModelClient) -> bool:
-        """Whether the engine's tool parser has left a call's arguments incomplete, or lost a call that was begun."""
-        choices, openers = generation.choices, link.profile.table.tool_ids
-        if link.profile.capabilities.parses_tools is False or any(choice.finish == "length" for choice in choices):
-            return False
-        lost = any(not (choice.called or openers.isdisjoint(choice.ids)) for choice in choices)
-        broken = (not request.could_be_arguments(*call) for call in self._reply.calls())
-        return lost or (any(choice.called for choice in choices) and any(broken))
+    async def _make_plan(self, request: Request, model: ModelClient) -> Plan:
+        # This comes after the restoring, which recognises turns by the messages as the client has them.
+        request = context.within_context(await fitting.with_instructions_fitted(request, model), model.profile)
+        policy = policy_for(self._settings, model.profile.model)
+        plan = await make_plan(request, ModelAbilities(model), policy, may_fail_over=self._routing.has_spare)
+        if plan.defer_grammar and plan.request.constrained:
+            await model.check_grammar(plan.request)
+        self._record.skipped = ",".join(plan.skipped) or None
+        return plan
 
-    async def _run_plan(self, plan: Plan, link: ModelClient) -> Generation:
-        listener = self.memory.hear if self.memory.writes or self._reply.journal else None
-        self._generation = Generation(plan, self._routing, self._reply, self._record, listener)
-        self.memory.follow(self._generation)
-        await self._generation.run(link, self._earlier)
-        return self._generation
+    async def _run_plan(self, plan: Plan, model: ModelClient, *, transcribed: bool = False) -> Output:
+        memory, resumable = self._memory, self._resumable is not None
+        output = Output(
+            plan,
+            journaled=resumable and self._settings.redis is not None,  # only Redis lets another proxy take over
+            transcribed=transcribed or memory.stores_thinking,
+            holds_endings=resumable or memory.stores_anything,
+        )
+        self._generation = Generation(output, self._routing, self._reply, self._record)
+        memory.follow(self._generation)
+        await self._generation.run(model, self._inherited)
+        return output
 
-    def _open_choice(self) -> int | None:
-        return self._generation.open_choice() if self._generation else 0
+    async def _keep_alive(self) -> None:
+        """Sends a heartbeat whenever the stream is quiet, since load balancers and clients would give up on it."""
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await self._reply.wait_until_quiet(self._settings.heartbeat)
+                choice = self._generation.output.open_choice() if self._generation else 0
+                if choice is not None:
+                    await self._reply.send_heartbeat(choice)

@@ -1,167 +1,232 @@
-"""One chat request's choices, run to their end and summed up."""
+"""Makes one attempt at a plan, by running legs until every choice has finished."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import asyncio
+from array import array
+from collections.abc import Sequence
 
+from backends import errors
 from backends.model import ModelClient
-from middleware.apis.chat.encode import usage_report
-from middleware.output import cuts
+from backends.requests import continuation
+from backends.requests.base import EngineRequest
+from backends.requests.final_ids import final_id_events
+from backends.requests.first import first_request
+from backends.stream.chunks import read_usage
+from middleware.errors import ApiError
+from middleware.events import FinishReason, Usage
 from middleware.output.choice import Choice
 from middleware.output.gate import Cause
-from middleware.output.journal import Replay
+from middleware.output.journal import Progress
+from middleware.output.output import Output
+from middleware.output.replay import Replay
+from middleware.request.model import Request
 from middleware.split.splitter import Splitter
-from middleware.steps import Delta
-from middleware.types import Json
-from proxy.cycles import weakly
-from proxy.lifecycle.driver import Driver, together
-from proxy.lifecycle.job import Job
-from proxy.lifecycle.plan import Plan
+from proxy.lifecycle.handover import Handover, measure_closing
+from proxy.lifecycle.leg import Leg
+from proxy.lifecycle.pipeline import IdsIgnored, Pipeline
 from proxy.lifecycle.reply import Reply
 from proxy.lifecycle.routing import Routing
-from proxy.telemetry.logs import Record
+from proxy.telemetry.record import RequestRecord
+
+_MAX_CUTS = 6  # a model that keeps returning to its thinking is not given legs for ever
 
 
 class Generation:
-    def __init__(
-        self, plan: Plan, routing: Routing, reply: Reply, record: Record, listener: Callable[[Delta], None] | None
-    ) -> None:
-        """A `listener` hears each delta. The finish reasons then wait for `finish`, so that it can act first."""
-        self._job = Job(plan, reply, routing, weakly(self._show), reply.journal)
-        self._request = plan.request
-        self._writer = reply.writer
+    """Runs the legs of one output.
+
+    An ordinary request has one leg for all its choices. If a choice may be cut, or has lost its engine, each choice
+    runs apart, with legs of its own.
+    """
+
+    def __init__(self, output: Output, routing: Routing, reply: Reply, record: RequestRecord) -> None:
+        self.output = output
+        self._plan = output.plan
+        self._routing = routing
+        self._reply = reply
         self._record = record
-        self._listener = listener
-        self._endings: list[tuple[Delta, Json | None]] = []  # each with its running usage
+        self._running: set[Pipeline] = set()
+        self._legs = 0
+        self._evidence: str | None = None  # this is the first leg's
 
-    @property
-    def choices(self) -> list[Choice]:
-        return [track.choice for _, track in sorted(self._job.tracks.items())]
-
-    @property
-    def has_tokens(self) -> bool:
-        return self._job.has_tokens
-
-    def open_choice(self) -> int | None:
-        finished = {choice.index for choice in self.choices if choice.finish and not self._listener}
-        return next((index for index in range(self._request.n) if index not in finished), None)
-
-    async def run(self, link: ModelClient, earlier: tuple[Json, list[Json]] | None = None) -> None:
-        """`earlier` is the checkpoint and the journal of a proxy that could not finish."""
-        job, n = self._job, self._request.n
-        self._record.served_model = link.profile.model
-        job.has_final_ids = link.profile.capabilities.has_final_ids
+    async def run(self, model: ModelClient, progress: Progress | None = None) -> None:
+        """Generates all the choices. `progress` is that of another proxy, which could not finish them."""
+        output, plan = self.output, self._plan
+        self._record.served_model = model.profile.model
         try:
-            if job.plan.budget is not None or job.plan.reserve:
-                await self._measure_insertions(link)
-            if earlier:
-                await self._replay(link, *earlier)
-            resuming = job.has_tokens
-            if not resuming:
-                job.tracks.clear()
-            if n > 1 and (job.plan.may_cut or resuming):
-                await together(Driver(job, link, [index]).run(resuming=resuming) for index in range(n))
+            if plan.budget is not None or plan.reserve:
+                limit = model.profile.output_limit(0, plan.request.max_tokens)
+                output.allow_for_closing(await measure_closing(model, plan), limit)
+            if progress:
+                await self._replay(model, progress)
+            if plan.request.n > 1 and (plan.may_cut or output.has_tokens):
+                await self._run_apart(model, recovering=output.has_tokens)
             else:
-                await Driver(job, link, range(n)).run(resuming=resuming)
-            await self._write_final_ids(link)
+                await self._run_choices(model, range(plan.request.n), recovering=output.has_tokens)
+            await self._reply.send(await final_id_events(output, model.dialect, self._routing.model))
         finally:
             self._write_record()
 
-    def write_endings(self) -> None:
-        while self._endings:
-            self._writer.write(*self._endings.pop(0))
+    def live_usage(self) -> Usage:
+        """Returns the usage so far, including the tokens that a fast lane has not handed to their choice yet."""
+        usage = self.output.usage()
+        for completion, thinking in (pipeline.unread_tokens() for pipeline in self._running):
+            usage.completion_tokens += completion
+            usage.reasoning_tokens += thinking
+        return usage
 
-    def finish(self) -> None:
-        self.write_endings()
-        self._writer.finish(self.usage())
+    async def _replay(self, model: ModelClient, progress: Progress) -> None:
+        output, profile, tokens = self.output, model.profile, progress.prompt_tokens
+        output.note_engine_usage(read_usage(progress.engine_usage))
+        output.note_prompt(tokens, profile.output_limit(tokens, self._plan.request.max_tokens))
+        events = await model.resolve(Replay(progress.entries, output, profile.format, model.token_text).run)
+        self._reply.catch_up(events, progress.encoder)
+        if not output.has_tokens:
+            output.forget_choices()
+        for choice in output.choices.values() if progress.estimated else ():
+            choice.mark_estimated()
 
-    def counts(self) -> tuple[int, int, int]:
-        """Of prompt, completion and reasoning tokens."""
-        job = self._job
-        completion, thinking = job.uncounted, 0
-        for track in job.tracks.values():
-            completion += track.choice.tokens
-            thinking += track.choice.thinking_tokens
-        for lane in job.lanes:  # nearly always a token an event, and settled before the end
-            completion += lane.unsettled
-            thinking += lane.unsettled * lane.track.choice.reader.thinking
-        return job.prompt_tokens, completion, min(thinking, completion)
+    async def _run_apart(self, model: ModelClient, *, recovering: bool) -> None:
+        """Runs each choice by itself, all at the same time. The first to fail ends them all."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                for index in range(self._plan.request.n):
+                    group.create_task(self._run_choices(model, [index], recovering=recovering))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
-    def usage(self) -> Json:
-        return usage_report(self._job.usage, *self.counts(), estimated=self._estimated())
+    async def _run_choices(self, model: ModelClient, indexes: Sequence[int], *, recovering: bool) -> None:
+        """Runs either all the choices or one of them to the end, moving to another backend if one fails.
 
-    def checkpoint(self) -> Json:
-        """What the journal of the choices does not hold."""
-        job = self._job
-        return {"usage": job.usage, "prompt_tokens": job.prompt_tokens, "estimated": self._estimated()}
+        With `recovering`, the one choice goes on from output that another backend or proxy made.
+        """
+        request = self._plan.request.for_choice(indexes[0]) if len(indexes) == 1 else self._plan.request
+        while True:
+            try:
+                leg = await (self._recover if recovering else self._open)(model, request, indexes)
+                await self._run_legs(model, request, indexes, leg)
+                break
+            except ApiError as error:
+                choices = self._choices(indexes)
+                await self._send(choices)
+                if choices and all(choice.finish for choice in choices):  # only the usage is missing
+                    for choice in choices:
+                        if not choice.traits.has_ids:
+                            choice.mark_estimated()
+                    break
+                if not self.output.has_tokens:
+                    raise  # the exchange can simply send the request again
+                model, recovering = await self._routing.instead_of(model, error), True
+                if len(indexes) > 1:
+                    await self._run_apart(model, recovering=True)
+                    return
+        for choice in self._choices(indexes):
+            await Handover(choice, model, self.output).settle_count()
 
-    async def _replay(self, link: ModelClient, checkpoint: Json, entries: list[Json]) -> None:
-        job = self._job
-        job.usage, job.prompt_tokens = checkpoint.get("usage", {}), checkpoint.get("prompt_tokens", 0)
-        job.apply_reserve(link.profile)
-        replay = Replay(
-            entries, link.profile.format, link.token_text, lambda *start: job.begin(*start).choice, self._show
-        )
-        await link.resolve(replay.run)
-        self._writer.restore(checkpoint["writer"])
-        job.reply.caught_up()
-        for track in job.tracks.values():
-            track.estimated = checkpoint["estimated"]
+    async def _open(self, model: ModelClient, request: Request, indexes: Sequence[int]) -> EngineRequest:
+        """Returns the first leg. If its stream will not begin with the prompt's ids, the choices begin here."""
+        first = first_request(model, self._plan, request)
+        self._evidence = self._evidence or first.traits.evidence.value
+        if self._plan.start_from_ids or not first.traits.has_ids:
+            await self._begin(model, request, indexes, first)
+        if self._plan.start_from_ids:
+            return await self._next_leg(model, request, self.output.choices[indexes[0]])
+        return first
 
-    async def _measure_insertions(self, link: ModelClient) -> None:
-        job, table = self._job, link.profile.table
-        assert table.format is not None
-        closing = cuts.closing(Splitter.new(table), link.profile.closing)
-        closer = await link.encode_own(closing.marker, table)
-        openers = table.in_use(table.format.start)
-        opener = await link.encode_own(table.mark(openers[0]), table) if openers else closer
-        job.markers = len(opener) + len(closer) + len(await link.encode_own(closing.after, table))
-        job.newlines = len(await link.encode_own(closing.before, table))
-        job.wrap_up = len(await link.encode_own(cuts.last_words(job.plan.wrap_up, closing), table))
-        job.apply_reserve(link.profile)
+    async def _recover(self, model: ModelClient, request: Request, indexes: Sequence[int]) -> EngineRequest | None:
+        """Returns the leg that continues a choice on another backend, or None if the choice needs no more."""
+        if not self._choices(indexes):
+            await self._begin(model, request, indexes, first_request(model, self._plan, request))
+        (choice,) = self._choices(indexes)
+        handover = Handover(choice, model, self.output)
+        await handover.end_at_stop()
+        if not choice.finish:
+            continuation.check_portable(model, request, choice)
+            await handover.recover()
+        return None if choice.finish else await self._next_leg(model, request, choice)
 
-    def _show(self, choice: Choice, deltas: list[Delta]) -> None:
-        job, running = self._job, None
-        if self._request.view.running_usage:
-            running = usage_report(job.usage, job.prompt_tokens, choice.tokens, choice.thinking_tokens)
-        for delta in deltas:
-            if self._listener:
-                self._listener(delta)
-                if delta.finish:
-                    ending = Delta(delta.index, finish=delta.finish, choice_fields=delta.choice_fields)
-                    self._endings.append((ending, running))
-                    delta = replace(delta, finish=None, choice_fields={})
-            self._writer.write(delta, running)
-        self._record.mark(token=choice.tokens > 0, answer=choice.answered)
+    async def _begin(self, model: ModelClient, request: Request, indexes: Sequence[int], first: EngineRequest) -> None:
+        if first.forced_state:
+            start = Splitter.new(first.table, first.forced_state)
+        else:
+            start = await model.expected_start(request, first.table)
+        for index in indexes:
+            self.output.begin(index, start, first.traits)
 
-    async def _write_final_ids(self, link: ModelClient) -> None:
-        """Ids that the client asked for in SGLang's ways, which come only at the end."""
-        body, choices = self._request.body, self.choices
-        in_choices = self._request.view.ids and link.dialect.ids_field != "token_ids"
-        if not (in_choices or body.get("return_output_ids_in_sglext") or body.get("return_prompt_token_ids")):
+    async def _run_legs(
+        self, model: ModelClient, request: Request, indexes: Sequence[int], leg: EngineRequest | None
+    ) -> None:
+        """Runs `leg` and all that must follow it. Only a choice that runs by itself can need more than one."""
+        while leg:
+            await self._send(self._choices(indexes))
+            try:
+                await self._run_leg(model, indexes, leg)
+            except IdsIgnored:
+                model.profile.note_ids_ignored()
+            choice = self.output.choices[indexes[0]]
+            handover = Handover(choice, model, self.output)
+            if choice.gate.cause and not choice.stop_hit:
+                await handover.close_thinking()
+                if (self._plan.ends_at_cut or len(choice.causes) > _MAX_CUTS) and not choice.finish:
+                    await handover.finish(FinishReason.LENGTH)
+            await handover.end_at_stop()
+            leg = None if choice.finish else await self._next_leg(model, request, choice)
+        await self._send(self._choices(indexes))
+
+    async def _run_leg(self, model: ModelClient, indexes: Sequence[int], leg: EngineRequest) -> None:
+        headers = dict(model.headers)
+        if self._legs:  # some releases of vLLM refuse an id that is running
+            headers["X-Request-Id"] += f"-{self._legs}"
+        self._legs += 1
+        pipeline = Pipeline(leg, model.profile, self.output, indexes, self._reply.encoder)
+        before = sum(choice.tokens for choice in pipeline.choices)
+        self._running.add(pipeline)
+        try:
+            await Leg(leg, model, pipeline, self._reply.outlet, self.output, self._record).run(headers)
+        finally:
+            self._running.discard(pipeline)
+
+        choices = pipeline.choices
+        if pipeline.first and choices:
+            self._evidence = choices[0].traits.evidence.value
+        if pipeline.interrupted:
             return
-        visible = await link.resolve(lambda: [choice.visible_ids(link.profile.table) for choice in choices])
-        if body.get("return_output_ids_in_sglext"):
-            self._writer.adopt({"sglext": {"output_ids": visible}})
-        for choice, ids in zip(choices, visible, strict=True):
-            fields = {link.dialect.ids_field: ids} if in_choices else {}
-            prompt = self._job.prompts.get(link.profile.fingerprint)
-            if prompt and self._job.plan.may_cut and not self._request.stream:
-                fields["prompt_token_ids"] = list(prompt)
-            unsent = ids if in_choices and not choice.view.ids else []
-            self._writer.write(Delta(choice.index, ids=unsent, choice_fields=fields))
+        for choice in choices:
+            await model.resolve(choice.stop_waiting)
+        if not choices or not all(choice.finish for choice in choices):
+            raise errors.ConnectionLost()
+        for choice in choices:
+            choice.keep_leg_ids()
+        if pipeline.usage and (reported := pipeline.usage.completion_tokens):
+            self.output.note_uncounted(before + reported - sum(choice.tokens for choice in choices))
 
-    def _estimated(self) -> bool:
-        return any(track.estimated for track in self._job.tracks.values())
+    async def _next_leg(self, model: ModelClient, request: Request, choice: Choice) -> EngineRequest:
+        output, vocabulary = self.output, model.profile.fingerprint
+        if vocabulary not in output.prompts and not request.has_media:
+            ids = await model.prompt_ids(first_request(model, self._plan, request))
+            output.keep_prompt(vocabulary, array("I", ids))
+        handover, prompt = Handover(choice, model, output), output.prompts.get(vocabulary, ())
+        leg = await continuation.next_request(model, self._plan, request, choice, prompt, handover.room())
+        await handover.attach(leg.traits, leg.table, leg.forced_state)
+        return leg
+
+    def _choices(self, indexes: Sequence[int]) -> list[Choice]:
+        return [self.output.choices[index] for index in indexes if index in self.output.choices]
+
+    async def _send(self, choices: list[Choice]) -> None:
+        """Sends the events that the choices have made between legs."""
+        events = [event for choice in choices for event in self.output.collect(choice)]
+        if events:
+            self._record.note_output(token=self.output.has_tokens, answer=self.output.has_answer)
+            await self._reply.send(events)
 
     def _write_record(self) -> None:
-        record, job, choices = self._record, self._job, self.choices
-        causes = [cause for track in job.tracks.values() for cause in track.causes]
-        record.evidence = job.evidence
-        record.legs = job.legs
+        record, choices = self._record, self.output.choices.values()
+        causes = [cause for choice in choices for cause in choice.causes]
+        finishes = [choice.finish for choice in choices if choice.finish]
+        record.evidence = self._evidence
+        record.legs = self._legs
         record.leg_causes = ",".join(sorted(set(causes))) or None
         record.budget_cuts = causes.count(Cause.BUDGET)
-        record.finished = sum(bool(choice.finish) for choice in choices)
-        record.finish_reason = ",".join(sorted({choice.finish for choice in choices if choice.finish})) or None
+        record.finished = len(finishes)
+        record.finish_reason = ",".join(sorted(set(finishes))) or None
         record.unanswered = sum(bool(choice.finish) and not choice.answered for choice in choices) or None
-        record.estimated = self._estimated()
-        record.count(self.usage())
+        record.note_usage(self.output.usage())

@@ -1,85 +1,115 @@
-"""One request's dealings with the store: thinking put back, thinking kept, and its session's counts."""
+"""Handles one request's dealings with the store: it restores earlier thinking, and stores the new and the counts."""
 
 import secrets
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 
 from backends.model import ModelClient
 from backends.requests.rendering import rendering_for
 from middleware.errors import ApiError
+from middleware.output.choice import Phase
+from middleware.output.thoughts import NextTurn
 from middleware.request import turns
 from middleware.request.history import with_thinking
 from middleware.request.model import Request
-from middleware.request.naming import Name, Question, Turn, questions_of
-from middleware.request.turns import Answer, Position
-from middleware.steps import Delta
-from middleware.types import Json
+from middleware.request.naming import Question, Turn, questions_of
+from middleware.request.turns import Rendering
 from proxy.caller import Caller
 from proxy.lifecycle.generation import Generation
 from proxy.lifecycle.recall import recall
+from proxy.lifecycle.resumable import Resumable
 from proxy.service import Service
-from proxy.telemetry.logs import Record
-from state.store import COUNTS, Miss, Report, Unavailable
-
-_PHASES = ("thinking", "answer", "tool_call")
-# With `echo`, vLLM gives the prompt's logprobs too.
-_SHOW_PROMPT = (
-    "return_token_ids",
-    "return_prompt_token_ids",
-    "return_prompt_text",
-    "return_input_ids_in_sglext",
-    "prompt_logprobs",
-    "echo",
-)
+from proxy.telemetry.record import RequestRecord
+from state.store import Miss, Report, Unavailable
 
 
 class Memory:
-    def __init__(self, service: Service, caller: Caller, record: Record) -> None:
-        self.id = secrets.token_hex(16)
-        self.owner: str | None = None
-        self.handed_over = False  # another proxy will finish the request, and report it
+    def __init__(
+        self, service: Service, caller: Caller, request: Request, record: RequestRecord, stream: Resumable | None
+    ) -> None:
         self._service = service
         self._caller = caller
         self._record = record
+        self._request_id, self._model_name = record.request_id, request.model
+        # A stream's reports carry its name and its owner, so that they count once whichever proxy finishes it.
+        self._id = stream.name if stream else secrets.token_hex(16)
+        self._owner = stream.owner if stream else None
         self._began = time.monotonic()
-        self._positions: frozenset[Position] = frozenset()  # at which its reply would be rendered with its thinking
-        self._model = ""
-        self._question = Question([], {})
         # Callers with no key share their turns, so they must know the whole question to get one.
         self._trusted = not caller.anonymous
-        self._answers: defaultdict[int, Answer] = defaultdict(Answer)
+        self._outcomes: dict[str, int] = {}  # how many earlier turns had each outcome
+        self._next_turn: NextTurn | None = None  # this is set if the reply's thinking is to be stored
         self._generation: Generation | None = None
 
     @property
-    def writes(self) -> bool:
-        return bool(self._positions or self._caller.session)
+    def stores_thinking(self) -> bool:
+        return self._next_turn is not None
 
-    async def restore(self, request: Request, link: ModelClient) -> Request:
-        """Returns the same object if nothing was put back."""
+    @property
+    def stores_anything(self) -> bool:
+        return self.stores_thinking or bool(self._caller.session)
+
+    async def restore(self, request: Request, model: ModelClient) -> Request | None:
+        """Returns the request with the thinking that its client has dropped, or None if there is none to put back."""
         if not self._service.settings.remember:
-            return request
+            return None
         try:
-            self._model, rendering = link.profile.model, await rendering_for(link, request)
+            rendering = await rendering_for(model, request)
         except ApiError:  # the request itself may well succeed
-            return request
-        questions = questions_of(request.messages)
-        if not request.continued:  # or what is generated is only the end of a turn
-            self._positions, self._question = rendering.positions, questions[-1]
-            if not (request.has_tools or any(message.get("role") == "tool" for message in request.messages)):
-                self._positions -= {Position.TEXT_CALL}  # or every answer would be stored
-        if self._caller.anonymous and _shows_prompt(request.body):  # it could read another caller's thinking
-            return request
+            return None
+        name, questions = model.profile.model, questions_of(request.messages)
+        positions = turns.positions_to_store(request, rendering)
+        self._next_turn = NextTurn(name, questions[-1], positions, self._trusted) if positions else None
+        if self._caller.anonymous and request.view.shows_prompt:  # it could read another caller's thinking
+            return None
+        return await self._with_earlier_thinking(request, name, questions, rendering)
+
+    def note_restored(self, *, fits: bool) -> None:
+        """Records whether the engine is given the restored thinking, or has refused the longer prompt."""
+        count = self._outcomes.pop("restored", 0) + self._outcomes.pop("overflow", 0)
+        self._record.restore = self._outcomes = {**self._outcomes, "restored" if fits else "overflow": count}
+
+    def follow(self, generation: Generation) -> None:
+        """Makes a generation the one that is reported, both while it runs and at its end."""
+        self._generation = generation
+        if self._caller.session:
+            self._service.reporter.watch(self._caller.scope, self._report)
+
+    def abandon(self) -> None:
+        """Drops the generation, so that nothing more is reported of it."""
+        self._generation = None
+
+    async def store(self) -> None:
+        """Ends the request, and waits until its report is in the store."""
+        if self.end():
+            await self._service.reporter.flush()
+
+    def end(self) -> bool:
+        """Gives the reporter the last report, and returns whether there was one. A second call does nothing."""
+        report = self._report() if self.stores_anything else None
+        if report and self._generation:
+            report.ended = True
+            if self._next_turn:
+                report.thoughts, report.thoughtless = self._next_turn.records_for(self._generation.output)
+        worth_it = bool(report and (report.session or report.thoughts or report.thoughtless))
+        self._service.reporter.end(self._caller.scope, self._report, report if worth_it else None)
+        self._generation = None
+        return worth_it
+
+    async def _with_earlier_thinking(
+        self, request: Request, model: str, questions: list[Question], rendering: Rendering
+    ) -> Request | None:
         messages = list(request.messages)
         wanted = turns.rendered_turns(messages[:-1] if request.continued else messages, rendering)
         if not wanted:
-            return request
-        outcomes: Counter[str] = Counter()
-        earlier = [Turn(self._model, questions[at], messages[at]) for at in wanted]
+            return None
+        earlier = [Turn(model, questions[at], messages[at]) for at in wanted]
         try:
             found = await recall(self._service.store, self._caller.scope, earlier, trusted=self._trusted)
         except Unavailable:
             self._record.restore = {"unavailable": len(wanted)}
-            return request
+            return None
+        outcomes: Counter[str] = Counter()
         for at, thought in zip(wanted, found, strict=True):
             if isinstance(thought, Miss):
                 outcomes["client" if messages[at].get("reasoning_content") else thought.value] += 1
@@ -88,63 +118,22 @@ class Memory:
                 outcomes["restored"] += 1
             else:
                 outcomes["client"] += 1
-        self._record.restore = dict(outcomes)
-        return request.with_body({**request.body, "messages": messages}) if outcomes["restored"] else request
+        self._record.restore = self._outcomes = dict(outcomes)
+        return request.with_fields(messages=messages) if outcomes["restored"] else None
 
-    def follow(self, generation: Generation) -> None:
-        self._generation = generation
-        self._answers.clear()
-        if self._caller.session:
-            self._service.reporter.watch(self._caller.scope, self._look)
-
-    def hear(self, delta: Delta) -> None:
-        if self._positions and not (delta.thinking and not delta.tool_calls):
-            self._answers[delta.index].add(delta)
-
-    def end(self) -> bool:
-        """Hands over the last report, once. Returns whether there was one."""
-        report = None if self.handed_over else self._look()
-        if report:
-            report.ended = True
-            self._add_thoughts(report)
-        worth_it = bool(report and (report.session or report.thoughts or report.thoughtless))
-        self._service.reporter.end(self._caller.scope, self._look, report if worth_it else None)
-        self._generation = None
-        return worth_it
-
-    def _look(self) -> Report | None:
-        """Nothing is stored for a request that no engine has accepted."""
+    def _report(self) -> Report | None:
+        """Returns how the generation stands, or None if no engine has given it a token."""
         generation = self._generation
-        if generation is None or not generation.has_tokens:
+        if generation is None or not generation.output.has_tokens:
             return None
-        choices = generation.choices
-        phases = [choice.phase for choice in choices if not choice.finish] or [choices[0].phase]
-        status: Json = {
-            "request_id": self._record.request_id,
-            "model": self._record.model,
-            "phase": min(phases, key=_PHASES.index),
+        choices, usage = generation.output.choices, generation.live_usage()
+        phases = [choice.phase for choice in choices.values() if not choice.finish] or [choices[min(choices)].phase]
+        status = {
+            "request_id": self._request_id,
+            "model": self._model_name,
+            "phase": min(phases, key=list(Phase).index).value,
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "reasoning_tokens": usage.reasoning_tokens,
         }
-        status.update(zip(COUNTS, generation.counts(), strict=True))
-        return Report(self.id, self._caller.session_name, status, owner=self.owner, began=self._began)
-
-    def _add_thoughts(self, report: Report) -> None:
-        assert self._generation is not None
-        seen: defaultdict[Name, set[str]] = defaultdict(set)
-        for choice in self._generation.choices:
-            if not (choice.finish and choice.index in self._answers):
-                continue
-            message, thought = self._answers[choice.index].message(), choice.thought.decode()
-            kinds = self._positions & turns.CALLS if message["tool_calls"] else self._positions - turns.CALLS
-            if kinds and (message["tool_calls"] or message["content"]):
-                for name in Turn(self._model, self._question, message).names_to_store(trusted=self._trusted):
-                    seen[name].add(thought if thought.strip() else "")
-        for name, thoughts in seen.items():
-            if thoughts == {""}:
-                report.thoughtless.append(name.key)
-            else:  # an empty thought marks choices that gave one answer for different reasons
-                report.thoughts[name.key] = name.record(thoughts.pop()) if len(thoughts) == 1 else ""
-
-
-def _shows_prompt(body: Json) -> bool:
-    """By identity, since `prompt_logprobs: 0` does show it."""
-    return any(body.get(name) is not None and body[name] is not False for name in _SHOW_PROMPT)
+        return Report(self._id, self._caller.session_name, status, owner=self._owner, began=self._began)

@@ -1,111 +1,222 @@
-"""Takes one leg's updates in: checks its prompt, and hands each step to its choice."""
+"""Turns one leg's bytes into the client's bytes. This runs for every token, so nothing here waits or does I/O."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 
 from backends import errors
-from backends.dialects import echo
-from backends.model import ModelClient
-from backends.requests.first import EngineRequest
+from backends.profile import Profile
+from backends.requests.base import EngineRequest
 from backends.stream.chunks import Chunk
+from backends.stream.sse import SseReader
+from middleware.apis.base import Encoder
+from middleware.events import EngineFields, Event, FinishReason, Usage
+from middleware.output.choice import Choice
+from middleware.output.output import Output
+from middleware.split.splitter import Splitter
+from middleware.split.token_text import NeedsText
 from middleware.steps import Step
 from middleware.types import Json
-from proxy.lifecycle.handover import Track
-from proxy.lifecycle.job import Job
 from proxy.lifecycle.lane import Lane
+
+_FRUITLESS_LANES = 16  # an engine whose chunks never repeat a layout is left to the general path
 
 
 class IdsIgnored(Exception):
-    """The engine has begun again from the messages."""
+    """The engine has begun again from the messages, though it was given its prompt as ids."""
 
 
-class Intake:
+class Pipeline:
+    """Passes bytes through the SSE reader, the chunk reader, the choices and the encoder.
+
+    If a choice needs the text of some ids, the pipeline sets `question` and only queues further bytes. Its owner
+    fetches the text and calls `proceed`.
+    """
+
     def __init__(
-        self,
-        job: Job,
-        link: ModelClient,
-        call: EngineRequest,
-        tracks: list[Track],
-        begin: Callable[[Sequence[int]], None],
-        *,
-        first: bool,
+        self, request: EngineRequest, profile: Profile, output: Output, indexes: Sequence[int], encoder: Encoder
     ) -> None:
-        """If `tracks` is empty, `begin` fills it from the prompt's ids."""
-        self.usage: Json = {}  # the leg's final one
-        self._job = job
-        self._link = link
-        self._call = call
-        self._tracks = tracks
-        self._begin = begin
-        self._first = first
-        self._finished = False
-        self._last: Track | None = None
-        self._sample: tuple[Json, Step] | None = None  # the last update, if it was a single step
-        self.may_open_lane = call.streamed and call.body.get("n") in (None, 1) and not call.body.get("logprobs")
+        """The leg serves the choices with these indexes. If they do not exist yet, they begin with its first step."""
+        self.question: NeedsText | None = None
+        self.done = False  # the engine has ended its stream
+        self.finished = False  # the engine has sent a finish reason
+        self.usage: Usage | None = None  # the engine's usage at the end of the leg
+        self.only_lane = False  # the fast lane has carried all of the last bytes
+        self._request = request
+        self._profile = profile
+        self._output = output
+        self._indexes = indexes
+        self._encoder = encoder
+        self.choices = [output.choices[index] for index in indexes if index in output.choices]
+        self.first = not any(choice.tokens or choice.causes for choice in self.choices)
+        self._expected_prompt = request.prompt_length
+
+        self._sse = SseReader()
+        self._unread: deque[bytes] = deque()  # the data of SSE events
+        self._chunk: Chunk | None = None  # what is left of the chunk that is being applied
+        self._last: Choice | None = None  # the choice that had the last step
+        self._events: list[Event] = []
+        self._unsent: list[bytes] = []
+
+        self._lane: Lane | None = None
+        self._lanes_left = _FRUITLESS_LANES if request.has_plain_chunks else 0
+        self._sample: tuple[Json, Step] | None = None  # the last chunk, if it had a single step
 
     @property
     def interrupted(self) -> bool:
+        """Whether a choice wants no more of this leg."""
         return self._last is not None and self._last.interrupted
 
-    async def wind_down(self) -> bool:
-        """Returns whether the rest of an interrupted stream is worth reading, for its ids and usage."""
-        rid = self._call.body.get("rid") if self._link.dialect.aborts_by_id else None
-        return self._finished or (rid is not None and await self._link.abort(rid))
+    def unread_tokens(self) -> tuple[int, int]:
+        """Estimates the completion and thinking tokens that the lane has carried and the choice has not read yet."""
+        lane = self._lane
+        return (lane.unread, lane.unread * lane.choice.reader.thinking) if lane else (0, 0)
 
-    def apply(self, update: Chunk) -> None:
-        """May raise `NeedsText`, and is then called again with what is left of the update."""
-        if update.usage or update.prompt_ids:
-            self._note_prompt(update)
-        if not self._tracks and update.steps:
-            self._begin(update.prompt_ids or ())
-        self._job.reply.writer.adopt(update.envelope)
-        self._sample = (update.envelope, update.steps[0]) if len(update.steps) == 1 else None
-        if self._last:
-            self._last.drain()
-        while update.steps:
-            step = update.steps[0]
-            if not 0 <= step.index < len(self._tracks):
+    def feed(self, data: bytes) -> bytes:
+        """Takes any part of the engine's stream, and returns what the client is to get for it."""
+        if lane := self._lane:
+            sent, data = lane.carry(data)
+            if not (data or lane.full):
+                self.only_lane = True
+                return sent
+            self._unsent.append(sent)
+        self.only_lane = False
+        while data:
+            self.close_lane()
+            data = self._feed_general(data)
+            if self._lane and data:
+                sent, data = self._lane.carry(data)
+                self._unsent.append(sent)
+        if self._lane and self._lane.full:
+            self._read_lane(self._lane)
+        return self.take_unsent()
+
+    def feed_whole(self, body: bytes) -> bytes:
+        """Takes an engine's reply that was not streamed."""
+        self._unread.append(body)
+        return self.proceed()
+
+    def proceed(self) -> bytes:
+        """Goes on once the text for `question` has been fetched, and returns what the client is to get."""
+        self.question = None
+        self._apply_unread()
+        return self.take_unsent()
+
+    def take_unsent(self) -> bytes:
+        """Returns the bytes that have not been returned yet. There can be some after a method has raised."""
+        self._encode()
+        unsent, self._unsent = self._unsent, []
+        return b"".join(unsent)
+
+    def close_lane(self) -> None:
+        if lane := self._lane:
+            self._lane = None
+            self._lanes_left -= 1
+            self._read_lane(lane)
+
+    def _feed_general(self, data: bytes) -> bytes:
+        """Takes one SSE event down the general path, and opens a lane behind it if it can. Returns the rest."""
+        end = data.find(b"\n\n") + 2 if self._lanes_left > 0 and not self.question else 0
+        data, rest = (data[:end], data[end:]) if end > 1 else (data, b"")
+        self._unread += (payloads := self._sse.feed(data))
+        if not self.question:
+            self._apply_unread()
+        if end > 1 and payloads and self._sample and self._last and self._may_open_lane():
+            self._encode()  # the stencil must see the encoder as the client has it
+            self._lane = Lane.open(payloads[-1], *self._sample, self._last, self._request.chunks, self._encoder)
+        return rest
+
+    def _may_open_lane(self) -> bool:
+        return not (self.question or self.done or self.interrupted or self._expected_prompt)
+
+    def _read_lane(self, lane: Lane) -> None:
+        """Lets the choice read what the lane has carried. The client has that already, so it is not encoded."""
+        for step in lane.take_steps():
+            self._lanes_left = _FRUITLESS_LANES
+            lane.choice.admit(step)
+            lane.choice.read_ready()
+        self._encoder.absorb(self._output.collect(lane.choice))
+
+    def _encode(self) -> None:
+        if self._events:
+            events, self._events = self._events, []
+            self._unsent.append(self._encoder.encode(events))
+
+    def _apply_unread(self) -> None:
+        try:
+            while not self.done and (self._chunk or self._unread):
+                if self._chunk is None:
+                    if (data := self._unread.popleft()) == b"[DONE]":
+                        self.done = True
+                        return
+                    self._chunk = self._request.chunks.read(data)
+                self._apply(self._chunk)
+                self._chunk = None
+        except NeedsText as question:
+            self.question = question
+
+    def _apply(self, chunk: Chunk) -> None:
+        """Gives each of a chunk's steps to its choice. After `NeedsText`, it is called again with what is left."""
+        if chunk.usage or chunk.prompt_ids:
+            self._check_prompt(chunk)
+            self._note_usage(chunk)
+        if not self.choices and chunk.steps:
+            self._begin_choices(chunk.prompt_ids or ())
+        self._events.append(EngineFields(chunk.fields))
+        self._sample = (chunk.fields, chunk.steps[0]) if len(chunk.steps) == 1 else None
+        if self._last and self._last.gate.ready:
+            self._read_ready(self._last)
+        while chunk.steps:
+            step = chunk.steps[0]
+            if not 0 <= step.index < len(self.choices):
                 raise errors.Malformed("a choice that was not asked for")
-            self._last = track = self._tracks[step.index]
-            if not track.interrupted:
-                if step.finish == "abort":
+            self._last = choice = self.choices[step.index]
+            if not choice.interrupted:
+                if step.finish is FinishReason.ABORT:
                     raise errors.Aborted()
-                track.gate.admit(step)
-            self._finished |= bool(step.finish)
-            update.steps.popleft()
-            track.drain()
-        for track, ids in zip(self._tracks, update.output_ids or (), strict=False):
-            track.leg_gave(ids)
+                choice.admit(step)
+            self.finished |= bool(step.finish)
+            chunk.steps.popleft()
+            self._read_ready(choice)
+        for choice, ids in zip(self.choices, chunk.output_ids, strict=False) if chunk.output_ids else ():
+            choice.receive_leg_ids(ids)
+            self._events += self._output.collect(choice)
 
-    def open_lane(self, event: bytes) -> Lane | None:
-        """`event` is the one that was applied last."""
-        if self._sample is None or self._last is None or self._last.interrupted or self._call.prompt_length:
-            return None
-        if lane := Lane.open(event, *self._sample, self._last, self._call, self._job.reply):
-            self._job.lanes.add(lane)
-        return lane
+    def _read_ready(self, choice: Choice) -> None:
+        try:
+            choice.read_ready()
+        finally:
+            self._events += self._output.collect(choice)
 
-    def close_lane(self, lane: Lane) -> None:
-        self._job.lanes.remove(lane)
-        lane.settle()
+    def _begin_choices(self, prompt: Sequence[int]) -> None:
+        leg, request = self._request, self._output.plan.request
+        if leg.forced_state:
+            start = Splitter.new(leg.table, leg.forced_state)
+        else:
+            token_text = leg.traits.token_text
+            start = self._profile.start_from(prompt, request, leg.table, token_text, continued=request.continued)
+        self.choices = [self._output.begin(index, start, leg.traits) for index in self._indexes]
 
-    def _note_prompt(self, update: Chunk) -> None:
-        job, call, usage, length = self._job, self._call, update.usage, update.prompt_length
-        final = not (update.steps and call.streamed)
-        if usage and final:
-            self.usage = usage
-        if call.may_echo and update.prompt_ids:
-            echo.check(update.prompt_ids, self._link.token_text)
-        if length and call.prompt_length is not None:
-            uncounted = self._link.profile.capabilities.uncounted_prompt
-            if call.prompt_length not in (length, length + uncounted) and "messages" in call.body:
+    def _check_prompt(self, chunk: Chunk) -> None:
+        """Raises if the engine's prompt is not the one that was meant, or if the engine would repeat it."""
+        request, capabilities, length = self._request, self._profile.capabilities, chunk.prompt_length
+        if request.may_echo and chunk.prompt_ids:
+            capabilities.dialect.check_echo(chunk.prompt_ids, request.traits.token_text)
+        if length and self._expected_prompt is not None:
+            if self._expected_prompt not in (length, length + capabilities.uncounted_prompt) and request.has_messages:
                 raise IdsIgnored
-            call.prompt_length = None
-        if not self._first:
+            self._expected_prompt = None
+
+    def _note_usage(self, chunk: Chunk) -> None:
+        """Keeps the leg's final usage. Only a first leg tells the output about the prompt, as later ones add to it."""
+        output, plan = self._output, self._output.plan
+        final = not (chunk.steps and self._request.streamed)
+        if chunk.usage and final:
+            self.usage = chunk.usage
+        if not self.first:
             return
-        if usage and (final or not job.usage):
-            job.usage = usage
-        if update.prompt_ids and (job.plan.may_cut or job.routing.has_spare):
-            job.prompts[call.traits.vocabulary] = update.prompt_ids
-        if length and not job.prompt_tokens:
-            job.prompt_tokens = length
-            job.apply_reserve(self._link.profile)
+        if chunk.usage and (final or not output.engine_usage.extra):
+            output.note_engine_usage(chunk.usage)
+        if chunk.prompt_ids and (plan.may_cut or plan.may_fail_over):
+            output.keep_prompt(self._request.traits.vocabulary, chunk.prompt_ids)
+        if not output.prompt_tokens and (length := chunk.prompt_length):
+            output.note_prompt(length, self._profile.output_limit(length, plan.request.max_tokens))

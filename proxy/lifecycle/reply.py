@@ -1,160 +1,93 @@
-"""Where a generation's chunks go: down an event stream, or into one JSON body."""
+"""Sends one request's events to its client, through the encoder of the client's API."""
 
 import asyncio
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Protocol
 
-from middleware.apis.chat.encode import DONE, Writer, frame
-from middleware.apis.chat.fold import Fold
+from middleware.apis.base import Api
 from middleware.errors import ApiError
-from middleware.output.journal import Journal
+from middleware.events import Event, Failed
 from middleware.request.model import Request
-from middleware.steps import Delta
 from middleware.types import Json
-from proxy.cycles import weakly
 
-_CHECKS = 3  # looks at a stream in each heartbeat interval
+_CHECKS = 3  # how often a stream is looked at in each heartbeat interval
 
 
 class Outlet(Protocol):
+    """Takes a reply's bytes: a client's stream, the recorder of a resumable stream, or a `Body`."""
+
     writes: int
 
-    def send(self, data: bytes) -> bool:
-        """Takes whole events. Returns true if the sender should await `drain` before it produces more."""
+    def send(self, data: bytes, *, last: bool = False) -> bool:
+        """Takes whole SSE events. Returns true if the sender should await `drain` before it produces more."""
 
     async def drain(self) -> None: ...
 
 
+class Body:
+    """Takes the bytes of a reply that is not streamed, which all come in the last write."""
+
+    def __init__(self) -> None:
+        self.data = b""
+        self.writes = 0
+
+    def send(self, data: bytes, *, last: bool = False) -> bool:
+        self.data += data
+        self.writes += 1
+        return False
+
+    async def drain(self) -> None:
+        pass
+
+
 class Reply:
-    """A whole reply."""
+    """Joins an encoder to an outlet. Bytes go to the outlet as soon as they are encoded, and never wait here."""
 
-    journal: Journal | None = None
-
-    def __init__(self, request: Request, request_id: str) -> None:
-        self._identity = {
-            "id": f"chatcmpl-{request_id}",
-            "object": "chat.completion.chunk",
-            "created": int(time.time()),
-            "model": request.model or "",
-        }
-        self._view = request.view
-        self.start_again()
+    def __init__(self, api: Api, request: Request, request_id: str, outlet: Outlet, *, inherited: bool = False) -> None:
+        """An `inherited` reply was begun by another proxy."""
+        self.encoder = api.encoder(request, request_id)
+        self.outlet = outlet
+        self._api = api
+        self._request = request
+        self._request_id = request_id
+        self._inherited = inherited
+        self._caught_up = not inherited
 
     def start_again(self) -> None:
-        """Forgets all that was written, which nobody has seen yet if the reply is a whole one."""
-        self.writer = Writer(self._view, self._identity, weakly(self._add))
-        self._fold = Fold()
+        """Forgets all the events so far. That is possible only if the reply is not streamed."""
+        self.encoder = self._api.encoder(self._request, self._request_id)
 
-    def calls(self) -> list[tuple[str, str]]:
-        return self._fold.calls()
+    def catch_up(self, events: Sequence[Event], checkpoint: Json) -> None:
+        """Brings the encoder of an inherited reply to the state that it had in the other proxy."""
+        self.encoder.absorb(events)
+        self.encoder.restore(checkpoint)
+        self._caught_up = True
 
-    def body(self, *, may_think: bool) -> Json:
-        shown = may_think and not self._view.hide_thinking and self._view.field != "inline"
-        return self._fold.reply(always=self._view.field if shown else None)
+    async def send(self, events: Sequence[Event]) -> None:
+        if events and (data := self.encoder.encode(events)) and self.outlet.send(data):
+            await self.outlet.drain()
 
-    def flush(self) -> bool:
-        """Sends what was written. Returns true if the caller should await `drain`."""
-        return False
+    async def send_heartbeat(self, choice: int) -> None:
+        if self._caught_up:
+            self.outlet.send(self.encoder.heartbeat(choice))
+            await self.outlet.drain()
 
-    def preview(self, envelope: Json, delta: Delta) -> bytes:
-        """The bytes that such a delta would be sent as. A whole reply has none, so nothing is sent or queued."""
-        return b""
+    async def end(self, events: Sequence[Event]) -> None:
+        """Sends the last events, which end with `Ended` or `Failed`."""
+        self.outlet.send(self.encoder.encode(events), last=True)
+        await self.outlet.drain()
 
-    def send(self, events: bytes) -> bool:
-        return False
-
-    def queue(self, events: bytes) -> None:
-        pass
-
-    def caught_up(self) -> None:
-        """A replay is over. All that was written until now had been sent by another proxy."""
-
-    async def drain(self) -> None:
-        pass
-
-    async def keep_alive(self, interval: float, open_choice: Callable[[], int | None]) -> None:
-        pass
-
-    async def close(self) -> None:
-        pass
-
-    async def fail(self, error: ApiError) -> ApiError | None:
-        """Returns the error if it is not too late for an HTTP status."""
-        return error
-
-    def _add(self, chunk: Json) -> None:
-        self._fold.add(chunk)
-
-
-class StreamedReply(Reply):
-    def __init__(
-        self,
-        request: Request,
-        request_id: str,
-        outlet: Outlet,
-        journal: Journal | None = None,
-        *,
-        replaying: bool = False,
-    ) -> None:
-        super().__init__(request, request_id)
-        self.journal = journal
-        self._outlet = outlet
-        self._frames: list[bytes] = []
-        self._replaying = self._inherited = replaying
-
-    def flush(self) -> bool:
-        if not self._frames:
-            return False
-        data = b"".join(self._frames)
-        self._frames.clear()
-        return self._outlet.send(data)
-
-    def preview(self, envelope: Json, delta: Delta) -> bytes:
-        return frame(self.writer.preview(envelope, delta))
-
-    def send(self, events: bytes) -> bool:
-        return self._outlet.send(events)
-
-    def queue(self, events: bytes) -> None:
-        if events:
-            self._frames.append(events)
-
-    def caught_up(self) -> None:
-        self._replaying = False
-        if self.journal:
-            self.journal.entries.clear()
-
-    async def drain(self) -> None:
-        self.flush()
-        await self._outlet.drain()
-
-    async def keep_alive(self, interval: float, open_choice: Callable[[], int | None]) -> None:
-        """Load balancers and clients give up on a quiet stream, and comments crash some of them."""
-        quiet, writes = 0, self._outlet.writes
-        while True:
-            await asyncio.sleep(interval / _CHECKS)
-            quiet = quiet + 1 if writes == self._outlet.writes else 0
-            if quiet >= _CHECKS and not self._replaying and (index := open_choice()) is not None:
-                self.writer.heartbeat(index)
-                try:
-                    await self.drain()
-                except ConnectionError:
-                    return
-                quiet = 0
-            writes = self._outlet.writes
-
-    async def close(self) -> None:
-        self._frames.append(DONE)
-        await self.drain()
-
-    async def fail(self, error: ApiError) -> ApiError | None:
-        if not (self._frames or self._outlet.writes or self._inherited):
+    async def fail(self, events: Sequence[Event], error: ApiError) -> ApiError | None:
+        """Ends the reply with some events and an error, or returns the error if it can still be an HTTP status."""
+        if not (self.outlet.writes or self._inherited):
             return error
-        self._frames.append(frame(error.body()))
-        await self.close()
+        await self.end([*events, Failed(error)])
         return None
 
-    def _add(self, chunk: Json) -> None:
-        if not self._replaying:
-            self._frames.append(frame(chunk))
+    async def wait_until_quiet(self, seconds: float) -> None:
+        """Returns once nothing has been sent for that long. It polls, so that no token has to read the clock."""
+        quiet = 0
+        while quiet < _CHECKS:
+            writes = self.outlet.writes
+            await asyncio.sleep(seconds / _CHECKS)
+            quiet = quiet + 1 if writes == self.outlet.writes else 0

@@ -1,93 +1,84 @@
-"""Runs a resumable stream's generation apart from any connection: from its start, or from another proxy's work."""
+"""Runs a resumable stream's exchange apart from any connection, either from its start or from another proxy's work."""
 
 import asyncio
 import contextlib
 import logging
-import secrets
 
-import orjson
-from aiohttp import web
-
-from middleware.apis.chat.encode import DONE, frame
+from middleware.apis.base import Api
 from middleware.errors import ApiError
-from middleware.request.model import Request, parse
-from middleware.types import Json
+from middleware.output.journal import Progress
 from proxy.caller import Caller
-from proxy.http.responses import json_response
 from proxy.lifecycle.exchange import Exchange
-from proxy.lifecycle.reply import StreamedReply
+from proxy.lifecycle.resumable import Resumable
 from proxy.resumable.recorder import Recorder
+from proxy.resumable.stored import StoredRequest, new_stream_name, progress_of
 from proxy.service import Service, shutting_down
-from proxy.telemetry.logs import Record
+from proxy.telemetry.logs import write_record
+from proxy.telemetry.record import RequestRecord
 from proxy.transport.client import ClientStream
-from state.store import FORMAT
 from state.streams import Inheritance
 
 
 async def start(
-    http: web.Request, service: Service, caller: Caller, body: Json, request: Request, record: Record
-) -> web.StreamResponse:
-    client, view = ClientStream(http), request.view
-    recorder = Recorder(service, caller, secrets.token_hex(16), client)
-    options = {"field": view.field, "exact_text": view.exact_text, "always_usage": view.usage}
-    stored = {"v": FORMAT, "body": body, "options": options, "session": caller.session, "request_id": record.request_id}
-    recorder.describe(stored)
-    task = service.spawn(_own(service, caller, request, record, recorder, None))
+    service: Service, caller: Caller, stored: StoredRequest, client: ClientStream, record: RequestRecord
+) -> ApiError | None:
+    """Serves a new stream, which goes on if its client leaves. Returns an error that the client has not been sent."""
+    recorder = Recorder(service, caller, stored.api, new_stream_name(stored.api), client, stored.to_bytes())
+    task = service.spawn(_own(service, caller, stored, record, recorder, None))
     try:
-        error = await asyncio.shield(task)
+        return await asyncio.shield(task)
     except asyncio.CancelledError:
         recorder.detach()
-        record.deferred = True  # the generation goes on, and logs the request when it ends
-        task.add_done_callback(lambda _: record.write(logging.INFO))
+        service.count_as_request(task)
+        record.deferred = True
+        task.add_done_callback(lambda _: write_record(record, logging.INFO))
         raise
-    if error and not client.writes:
-        return json_response(error.body(), error.status)
-    if error:
-        client.send(frame(error.body()) + DONE)
-    await client.drain()
-    return client.response
 
 
-async def take_over(service: Service, caller: Caller, name: str) -> None:
-    """Does nothing if another replica is quicker."""
-    recorder = Recorder(service, caller, name, None)
+async def take_over(service: Service, caller: Caller, api: Api, name: str) -> None:
+    """Claims a stream whose owner is gone, and goes on with it. This does nothing if another replica is quicker."""
+    recorder = Recorder(service, caller, api, name, None)
 
-    async def claim() -> None:
-        if inheritance := await service.store.streams.claim(caller.scope, name, recorder.owner):
-            recorder.inherit(inheritance)
-            service.spawn(_carry_on(service, caller, recorder, inheritance))
+    async def claim() -> bool:
+        if (inheritance := await service.store.streams.claim(caller.scope, name, recorder.owner)) is None:
+            return True
+        recorder.inherit(inheritance)
+        if (stored := StoredRequest.from_bytes(inheritance.request)) is None:
+            await recorder.release()
+            return False
+        service.count_as_request(service.spawn(_carry_on(service, caller, stored, recorder, inheritance)))
+        return True
 
-    await asyncio.shield(claim())  # or a reader that leaves just now would strand the stream for another lease
+    # Without the shield, a reader that leaves just now would strand the stream for another lease.
+    if not await asyncio.shield(claim()):
+        raise ApiError(
+            503, "takeover_refused", "A later release began this stream, so only such a replica can finish it."
+        )
 
 
-async def _carry_on(service: Service, caller: Caller, recorder: Recorder, inheritance: Inheritance) -> None:
-    stored = orjson.loads(inheritance.request)
-    request = parse(stored["body"], **stored["options"])
-    record = Record(stored["request_id"], "POST", "/v1/chat/completions", 200, model=request.model, stream=True)
-    record.session_id, record.taken_over = stored["session"], True
-    checkpoint = orjson.loads(inheritance.checkpoint)
-    record.served_model = checkpoint.get("model")
-    entries = [entry for journal in inheritance.journals for entry in orjson.loads(journal)]
+async def _carry_on(
+    service: Service, caller: Caller, stored: StoredRequest, recorder: Recorder, inheritance: Inheritance
+) -> None:
+    progress = progress_of(inheritance)
+    record = RequestRecord(stored.request_id, "POST", stored.api.route, 200, model=stored.request.model, stream=True)
+    record.session_id, record.served_model, record.taken_over = stored.session, progress.model, True
     try:
-        await _own(service, caller.in_session(stored["session"]), request, record, recorder, (checkpoint, entries))
+        await _own(service, caller.in_session(stored.session), stored, record, recorder, progress)
     finally:
-        record.write(logging.INFO)
+        write_record(record, logging.INFO)
 
 
 async def _own(
     service: Service,
     caller: Caller,
-    request: Request,
-    record: Record,
+    stored: StoredRequest,
+    record: RequestRecord,
     recorder: Recorder,
-    earlier: tuple[Json, list[Json]] | None,
+    inherited: Progress | None,
 ) -> ApiError | None:
-    """Returns an error that the stored events do not hold."""
-    reply = StreamedReply(request, record.request_id, recorder, journal=recorder.journal, replaying=bool(earlier))
-    exchange = Exchange(service, caller, request, reply, record, earlier)
-    exchange.memory.id, exchange.memory.owner = recorder.name, recorder.owner
-    recorder.checkpoint = lambda: {**exchange.checkpoint(), "model": record.served_model}
-    recorder.collect = reply.flush
+    """Generates and records a stream until it ends or this proxy must leave. Returns an error that was not stored."""
+    resumable = Resumable(recorder.name, recorder.owner, inherited)
+    exchange = Exchange(service, caller, stored.api, stored.request, recorder, record, resumable)
 
     async def generate() -> ApiError | None:
         try:
@@ -95,21 +86,24 @@ async def _own(
         finally:
             recorder.end()
 
-    generating, recording = asyncio.create_task(generate()), asyncio.create_task(recorder.run())
+    generating = asyncio.create_task(generate())
+    recording = asyncio.create_task(recorder.run(exchange.take_progress))
     leaving = asyncio.create_task(service.leaving.wait())
     try:
         await asyncio.wait([recording, leaving], return_when=asyncio.FIRST_COMPLETED)
         error = recording.result() if recording.done() else shutting_down()
     finally:
-        # Handing over a stream whose end is on its way to the store would open it again.
-        exchange.memory.handed_over = recorder.resumable and not (recording.done() or recorder.ended)
+        # Releasing a stream whose end is on its way to the store would open it again.
+        if releasing := recorder.resumable and not (recording.done() or recorder.ended):
+            exchange.leave_to_another_proxy()
         for task in (recording, leaving, generating):
             task.cancel()
     unsent = None
     with contextlib.suppress(asyncio.CancelledError):
         unsent = await generating
-    if exchange.memory.handed_over:
-        await recorder.hand_over()
-    recorder.let_go()
-    record.status, record.error = record.status or 200, error.code if error else record.error
+    if releasing:
+        await recorder.release()
+    record.status = 200
+    if error:
+        record.error = error.code
     return error or unsent

@@ -1,4 +1,4 @@
-"""The owner's side of a resumable stream. An event goes to the client only once its batch is in the store."""
+"""Stores a resumable stream for the proxy that owns it. The client gets an SSE event only once it is in the store."""
 
 import asyncio
 import contextlib
@@ -8,38 +8,39 @@ from collections.abc import Callable
 
 import orjson
 
-from middleware.apis.chat.encode import DONE, frame
+from middleware.apis.base import Api
 from middleware.errors import ApiError
-from middleware.output.journal import Journal
-from middleware.types import Json
+from middleware.output.journal import Progress
 from proxy.caller import Caller
+from proxy.resumable.stored import checkpoint_of
 from proxy.service import Service
 from proxy.transport.client import ClientStream
 from state.store import Unavailable
 from state.streams import Batch, Inheritance, Receipt, Status, Verdict
 
-# Added to the ids of events that were not stored. No stream gets this far, so no client can resume from one.
+# This is added to the ids of SSE events that were not stored. No stream gets so far, so none can resume from one.
 UNSAVED = 10**12
-_SPACING = 0.04  # between batches
-_TICK = 0.5  # between renewals of the lease, when there is nothing to store
+_SPACING = 0.04  # seconds between batches
+_TICK = 0.5  # seconds between renewals of the lease, when there is nothing to store
 _MAX_PENDING = 1 << 20
 
 
 class Recorder:
-    """Stands where a stream's `ClientStream` would, and outlives the client's connection."""
+    """Is the outlet of a resumable stream. It stores the bytes in batches, and outlives the client's connection."""
 
-    def __init__(self, service: Service, caller: Caller, name: str, client: ClientStream | None) -> None:
+    def __init__(
+        self, service: Service, caller: Caller, api: Api, name: str, client: ClientStream | None, request: bytes = b""
+    ) -> None:
+        """`request` is stored with the first batch of a new stream."""
         self.name = name
         self.owner = secrets.token_hex(8)
-        self.journal = Journal()
-        self.checkpoint: Callable[[], Json] = dict
-        self.collect: Callable[[], object] = bool  # makes the reply send what it has written
         self.writes = 0
-        self.saving = True
+        self.saving = True  # this ends when the store fails to take a batch
         self._service = service
         self._caller = caller
         self._client = client
-        self._request = b""
+        self._api = api
+        self._request = request
         self._pending = bytearray()
         self._batches = 0
         self._last_event = 0
@@ -47,7 +48,7 @@ class Recorder:
         self._disowned = float("-inf")  # when the store was last told that it lacks some events
         self._wake = asyncio.Event()
         self._taken = asyncio.Event()
-        self._attended = time.monotonic()
+        self._attended = time.monotonic()  # when someone last read the stream
 
     @property
     def resumable(self) -> bool:
@@ -57,16 +58,14 @@ class Recorder:
     def ended(self) -> bool:
         return self._status is Status.DONE
 
-    def describe(self, request: Json) -> None:
-        self._request = orjson.dumps(request)
-
     def inherit(self, inheritance: Inheritance) -> None:
+        """Goes on numbering from where the stream's last owner stopped."""
         self._batches, self._last_event = len(inheritance.journals), inheritance.last_event
 
-    def send(self, data: bytes) -> bool:
+    def send(self, data: bytes, *, last: bool = False) -> bool:
         self.writes += 1
         self._pending += data
-        if data.endswith(DONE):  # in the same batch, or a proxy that took over between the two would end it again
+        if last:  # the status goes in the same batch, or a proxy that took over in between would end the stream again
             self._status = Status.DONE
         self._wake.set()
         return len(self._pending) > _MAX_PENDING or (self._client is not None and self._client.congested)
@@ -78,20 +77,20 @@ class Recorder:
                 async with asyncio.timeout(_SPACING):
                     await self._taken.wait()
 
-    def let_go(self) -> None:
-        """Of the generation, which holds the recorder in turn."""
-        self.checkpoint, self.collect = dict, bool
-
     def detach(self) -> None:
+        """Notes that the client's own connection is gone."""
         self._client, self._attended = None, time.monotonic()
 
     def end(self) -> None:
-        """All events have been sent here."""
+        """Notes that nothing more will be sent."""
         self._status = Status.DONE
         self._wake.set()
 
-    async def run(self) -> ApiError | None:
-        """Until the stream is whole in the store, or until the generation must stop, for the reason returned."""
+    async def run(self, take_progress: Callable[[], Progress]) -> ApiError | None:
+        """Stores batches until the stream is whole in the store, or returns the reason why its generation must stop.
+
+        `take_progress` gives what another proxy would need to go on from the bytes that have been sent here.
+        """
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TICK):
@@ -99,36 +98,36 @@ class Recorder:
             self._wake.clear()
             if self._pending or self._batches:
                 ending = self.ended
-                if reason := await self._commit():
+                if reason := await self._commit(take_progress):
                     return reason
                 if ending:
                     return None
             elif self.ended:
                 return None
             if self._unattended():
-                return await self._abandon()
+                return await self._abandon(take_progress)
             await asyncio.sleep(_SPACING if self.saving and not self.ended else 0)
 
-    async def hand_over(self) -> None:
+    async def release(self) -> None:
         """Gives up the lease, so that the next replica need not wait for it."""
         await self._append(Batch(self._batches, lease=0))
 
     def _unattended(self) -> bool:
+        """Whether nobody has read the stream for so long that it should end."""
         grace = self._service.settings.resume_grace if self.resumable else 0
         return self._client is None and time.monotonic() - self._attended >= grace
 
-    async def _commit(self) -> ApiError | None:
-        self.collect()  # so that the events and the journal end at the same point
+    async def _commit(self, take_progress: Callable[[], Progress]) -> ApiError | None:
+        """Stores the pending bytes as one batch, and passes them to the client. An empty batch renews the lease."""
         events = bytes(self._pending).split(b"\n\n")[:-1]
         batch = Batch(self._batches, last_event=self._last_event + len(events), status=self._status)
         self._pending.clear()
         self._taken.set()
-        if events and self.saving:
+        progress = take_progress() if events else None
+        if progress and self.saving:
             batch.events, batch.session = _numbered(events, self._last_event), self._caller.session_name
-            batch.journal, batch.checkpoint = orjson.dumps(self.journal.entries), orjson.dumps(self.checkpoint())
+            batch.journal, batch.checkpoint = orjson.dumps(progress.entries), checkpoint_of(progress)
             batch.request = b"" if self._batches else self._request
-        if events:
-            self.journal.entries.clear()
 
         if self.saving:
             receipt = await self._append(batch)
@@ -144,7 +143,7 @@ class Recorder:
             if receipt and self.saving:
                 self._batches += bool(events)
                 self._note_reader(receipt.unread_seconds)
-        elif self._batches and time.monotonic() - self._disowned >= _TICK:  # again and again, to hear of a DELETE
+        elif self._batches and time.monotonic() - self._disowned >= _TICK:  # repeating it also shows a DELETE
             if receipt := await self._append(Batch(self._batches, status=Status.BROKEN)):
                 self._disowned = time.monotonic()
             if receipt and receipt.verdict is Verdict.CANCELLED:
@@ -174,13 +173,12 @@ class Recorder:
             self._client.abort()  # the client has moved on, and its old connection would hold the engine back
             self.detach()
 
-    async def _abandon(self) -> ApiError:
+    async def _abandon(self, take_progress: Callable[[], Progress]) -> ApiError:
         error = ApiError(410, "stream_abandoned", "Nobody read the stream for `resume_grace` seconds, so it was ended.")
         if self.resumable:
-            self.collect()
             if not self.ended:
-                self.send(frame(error.body()) + DONE)
-            await self._commit()
+                self.send(self._api.stream_error(error), last=True)
+            await self._commit(take_progress)
         return error
 
     async def _append(self, batch: Batch) -> Receipt | None:
@@ -195,4 +193,5 @@ def cancelled() -> ApiError:
 
 
 def _numbered(events: list[bytes], before: int) -> bytes:
+    """Returns the SSE events joined, each with its `id` line. The first one follows the id `before`."""
     return b"".join(b"id: %d\n%b\n\n" % pair for pair in enumerate(events, before + 1))

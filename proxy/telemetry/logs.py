@@ -1,4 +1,4 @@
-"""Structured logs. Prompts, thinking, credentials and engines' error texts never enter them."""
+"""Writes the structured log. Prompts, thinking, credentials and engines' error texts never enter it."""
 
 import logging
 import sys
@@ -12,7 +12,7 @@ from middleware.types import Json
 from proxy.cycles import drop_frames
 from proxy.routes import OPEN
 from proxy.telemetry import metrics
-from proxy.telemetry.record import Facts
+from proxy.telemetry.record import RequestRecord
 from state.store import Unavailable
 
 log = structlog.get_logger()
@@ -20,19 +20,18 @@ log = structlog.get_logger()
 _MAX_TEXT = 256
 
 
-class Record(Facts):
-    __slots__ = ()
-
-    def write(self, level: int) -> None:
-        log.log(level, "request", **self.end())
-        if self.route not in OPEN:
-            metrics.observe(self)
+RECORD = web.RequestKey("record", RequestRecord)
 
 
-RECORD = web.RequestKey("record", Record)
+def write_record(record: RequestRecord, level: int) -> None:
+    """Writes a request's one log line, and counts it in the metrics."""
+    log.log(level, "request", **record.end())
+    if record.route not in OPEN:
+        metrics.observe(record)
 
 
-def as_api_error(error: Exception, record: Record) -> ApiError:
+def as_api_error(error: Exception, record: RequestRecord) -> ApiError:
+    """Returns what the client is told of any failure. One that was not expected is logged as the proxy's own fault."""
     if isinstance(error, ApiError):
         told = error
     elif isinstance(error, Unavailable):
@@ -64,7 +63,7 @@ def configure(level: str, style: str) -> None:
 
 
 class _LibraryLogs(logging.Handler):
-    """aiohttp's messages may quote a request, so only their fixed wording is kept."""
+    """Passes on what libraries log. Only a message's fixed wording is kept, since aiohttp's may quote a request."""
 
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
@@ -73,6 +72,6 @@ class _LibraryLogs(logging.Handler):
 
 
 def _describe(error: BaseException) -> Json:
-    """Where it happened, without the message, which may hold a user's text."""
+    """Returns an error's type and where it happened, but not its message, which may hold a user's text."""
     frames = traceback.extract_tb(error.__traceback__)
     return {"error_type": type(error).__name__, "stack": "\n".join(f"{f.filename}:{f.lineno} {f.name}" for f in frames)}

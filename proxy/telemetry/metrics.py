@@ -7,7 +7,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from proxy.telemetry.record import Facts
+from proxy.telemetry.record import RequestRecord
 
 # The supervisor sets this variable for its workers, which then count in files that any of them can add up.
 DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
@@ -43,7 +43,7 @@ BACKEND_UP = Gauge(
 )
 
 
-def observe(record: Facts) -> None:
+def observe(record: RequestRecord) -> None:
     """Adds a request that has ended to the counters and histograms."""
     model = record.served_model or ""
     REQUESTS.labels(record.route or "", model, record.status, record.error or "").inc()

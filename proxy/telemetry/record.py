@@ -1,16 +1,18 @@
-"""What is known of one request, for its log line and the metrics."""
+"""Gathers what is known of one request, for its log line and the metrics."""
 
 import time
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
+from middleware.events import Usage
 from middleware.types import Json
 
 _MAX_TEXT = 256
-_UNLOGGED = ("served_model", "finished", "budget_cuts", "deferred", "_began")
 
 
 @dataclass(slots=True)
-class Facts:
+class RequestRecord:
+    """Holds the facts about one request. The lifecycle only writes them, and decides nothing by them."""
+
     request_id: str
     method: str
     route: str | None
@@ -39,34 +41,69 @@ class Facts:
     first_token_ms: float | None = None
     first_answer_ms: float | None = None
     duration_ms: float | None = None
-    served_model: str | None = None  # as the engine lists it
+
+    # These are not logged.
+    served_model: str | None = None  # the name that the engine lists, which is safe as a metric's label
     finished: int = 0
     budget_cuts: int = 0
-    deferred: bool = False  # someone else will write it
+    deferred: bool = False  # the client has left a resumable stream, whose generation will write the record
     _began: float = field(default_factory=time.perf_counter)
 
-    def mark(self, *, token: bool, answer: bool) -> None:
+    def note_output(self, *, token: bool, answer: bool) -> None:
+        """Takes the time if this is the first that has been seen of a token, or of the answer."""
         if self.first_token_ms is None and (token or answer):
             self.first_token_ms = self._elapsed()
         if self.first_answer_ms is None and answer:
             self.first_answer_ms = self._elapsed()
 
-    def count(self, usage: Json) -> None:
-        self.prompt_tokens = usage["prompt_tokens"]
-        self.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        self.completion_tokens = usage["completion_tokens"]
-        self.reasoning_tokens = usage["completion_tokens_details"]["reasoning_tokens"]
+    def note_failover(self) -> None:
+        self.failovers = (self.failovers or 0) + 1
+
+    def note_usage(self, usage: Usage) -> None:
+        self.prompt_tokens, self.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+        self.completion_tokens, self.reasoning_tokens = usage.completion_tokens, usage.reasoning_tokens
+        self.estimated = usage.estimated
 
     def end(self) -> Json:
-        """The fields of its log line."""
+        """Takes the request's duration, and returns the fields of its log line that have a value."""
         self.duration_ms = self._elapsed()
-        values = ((name, getattr(self, name)) for name in LOGGED)
+        fields = self.log_fields().items()
         return {
-            name: value[:_MAX_TEXT] if isinstance(value, str) else value for name, value in values if value is not None
+            name: value[:_MAX_TEXT] if isinstance(value, str) else value for name, value in fields if value is not None
+        }
+
+    def log_fields(self) -> Json:
+        """Returns every field of the log line. Operators rely on these keys, so they are written out by hand."""
+        return {
+            "request_id": self.request_id,
+            "method": self.method,
+            "route": self.route,
+            "status": self.status,
+            "error": self.error,
+            "session_id": self.session_id,
+            "traceparent": self.traceparent,
+            "model": self.model,
+            "backend": self.backend,
+            "stream": self.stream,
+            "format": self.format,
+            "evidence": self.evidence,
+            "legs": self.legs,
+            "leg_causes": self.leg_causes,
+            "skipped": self.skipped,
+            "failovers": self.failovers,
+            "taken_over": self.taken_over,
+            "restore": self.restore,
+            "finish_reason": self.finish_reason,
+            "unanswered": self.unanswered,
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
+            "completion_tokens": self.completion_tokens,
+            "reasoning_tokens": self.reasoning_tokens,
+            "estimated": self.estimated,
+            "first_token_ms": self.first_token_ms,
+            "first_answer_ms": self.first_answer_ms,
+            "duration_ms": self.duration_ms,
         }
 
     def _elapsed(self) -> float:
         return round((time.perf_counter() - self._began) * 1000, 1)
-
-
-LOGGED = tuple(each.name for each in fields(Facts) if each.name not in _UNLOGGED)

@@ -23,7 +23,7 @@ class ClientStream:
         self._early: list[bytes] = []  # what is held until the headers are sent
         self._lock = asyncio.Lock()
 
-    def send(self, data: bytes) -> bool:
+    def send(self, data: bytes, *, last: bool = False) -> bool:
         """Writes bytes, or holds them if the headers have not been sent.
 
         Returns whether the sender should await `drain` before it produces more.

@@ -1,4 +1,4 @@
-"""The fast paths give what the general ones give, and pump.py's hold on aiohttp is sound."""
+"""The fast paths give what the general ones give, and the transport's hold on aiohttp is sound."""
 
 import asyncio
 import codecs
@@ -18,7 +18,7 @@ from backends.stream.splice import Banned, shape_of
 from proxy.config import catalogue
 from proxy.lifecycle.lane import Lane
 from proxy.transport.engine import EngineStream
-from tests.core.test_batching import OPENINGS
+from tests.core.support import OPENINGS
 from tests.support.harness import CHAT, answering, scripted, sent
 from tests.support.scripted import Model, Tokenizer
 from tests.support.scripted.harmony import ANALYSIS, FINAL, NEXT, harmony_model

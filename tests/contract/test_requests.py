@@ -6,9 +6,10 @@ import json
 import pytest
 from aiohttp import web
 
+from middleware.apis.base import Options
+from middleware.apis.chat.decode import decode
 from middleware.errors import ApiError
 from middleware.request.controls import Controls, read_controls
-from middleware.request.model import parse
 from middleware.request.returned import gathered
 from tests.support.harness import (
     CHAT,
@@ -33,7 +34,7 @@ RESULT = {"role": "tool", "tool_call_id": "a1b2c3d4e", "content": "Sun"}
 
 
 def parsed(**fields):
-    return parse(chat_body(**fields), field="reasoning_content", exact_text=False, always_usage=False)
+    return decode(chat_body(**fields), Options())
 
 
 def system(content, role="system"):

@@ -1,6 +1,5 @@
 """However the same tokens and bytes are batched, the result is the same."""
 
-import codecs
 import itertools
 
 import pytest
@@ -14,20 +13,16 @@ from middleware.output.choice import Choice
 from middleware.request.model import View
 from middleware.split.readers import StreamTraits
 from middleware.split.splitter import Splitter
-from middleware.split.token_text import NeedsText, TokenText
-from middleware.steps import Evidence, Step
+from middleware.split.token_text import TokenText
+from middleware.steps import Evidence
 from proxy.config import catalogue
+from tests.core.support import OPENINGS, ids_of, parts_of, resolved, split_of, steps_of
 from tests.support.scripted import Tokenizer
 
 THINK = Format(name="think", start="<think>", end="</think>", tool_start="<tool_call>")
 WORDS = ["a", " b", "\n", "\n\n", " ", "<", "🦜", " 你", "x y z"]
 AGAIN = "</think>\0\n\0<think>"
 HEADER_WORDS = ["analysis", "final", " to=functions.f", "long " * 60]
-OPENINGS = {
-    "harmony": "<|channel|>analysis<|message|>",
-    "muse": " to=self<|message|>",
-    "inkling": "<|content_thinking|>",
-}
 LAGS = st.sampled_from([0, 0, 3, 20])
 sizes = st.lists(st.integers(1, 7), min_size=1, max_size=6)
 
@@ -40,48 +35,24 @@ def outputs(*parts):
     return st.lists(st.sampled_from([*WORDS, *parts]), max_size=14).map("\0".join)
 
 
-def steps_of(tokenizer, ids, batches, evidence, lag=0, skip_special=False):
-    """As an engine sends them: whole characters only, `lag` characters late, and no text for the stop token."""
-    decoder, waiting, at = codecs.getincrementaldecoder("utf-8")("replace"), "", 0
-    for size in itertools.cycle(batches):
-        part, at = ids[at : at + size], at + size
-        last = at >= len(ids)
-        waiting += decoder.decode(b"".join(tokenizer.piece(t, skip_special) for t in part[: -1 if last else None]))
-        ready = len(waiting) if last else max(len(waiting) - lag, 0)
-        step = Step(text=waiting[:ready], tokens=len(part), ids=part if evidence is Evidence.IDS else None)
-        waiting = waiting[ready:]
-        if last:
-            step.finish, step.end_of_turn = "stop", True
-        yield step
-        if last:
-            return
-
-
 def split(format, tokenizer, script, batches, evidence, tools=True, **options):
     """Returns the thinking, the answer, the calls and the settled count."""
     ids = [*tokenizer.script(script), tokenizer.add("<|stop|>", special=True)]
     token_text = TokenText({})
 
-    def resolve(call, *arguments):
-        while True:
-            try:
-                return call(*arguments)
-            except NeedsText as need:
-                for run in need.runs:
-                    token_text.record(run, tokenizer.decode(run))
-
     table = MarkerTable(format, {} if evidence is Evidence.TEXT else tokenizer.ids)
     stream = StreamTraits(evidence, token_text, evidence is Evidence.IDS, lagging=bool(options.get("lag")))
     choice = Choice(0, Splitter.new(table, reading=Reading(tools)), stream, View(ids=True))
-    deltas = [d for step in steps_of(tokenizer, ids, batches, evidence, **options) for d in resolve(choice.read, step)]
+    for step in steps_of(tokenizer, ids, batches, evidence, **options):
+        resolved(tokenizer, choice.read, step)
+    events = choice.take_events()
     if evidence is Evidence.IDS:
-        assert [token for delta in deltas for token in delta.ids] == ids
+        assert ids_of(events) == ids
     if not choice.reader.splitter.exact or evidence is Evidence.TEXT:
         choice.learn_ids(ids)
-        resolve(choice.recount, table)
-    thinking, answer = ("".join(d.text for d in deltas if d.thinking == side) for side in (True, False))
-    calls = [call["function"] for delta in deltas for call in delta.tool_calls]
-    return thinking, answer, "".join(f"{c.get('name', '')}{c['arguments']}" for c in calls), choice.thinking_tokens
+        resolved(tokenizer, choice.recount, table)
+    calls = "".join(text for kind, text in parts_of(events) if kind == "tool_call")
+    return *split_of(events), calls, choice.thinking_tokens
 
 
 def by_the_contract(tokenizer, script, tools=True):

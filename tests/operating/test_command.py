@@ -11,6 +11,7 @@ import pytest
 from aiohttp import web
 
 from proxy.telemetry import logs
+from proxy.telemetry.record import RequestRecord
 from tests.support.harness import (
     COMMAND,
     SUM,
@@ -113,6 +114,6 @@ def test_the_console_format_prints_a_stack_without_the_message(capsys):
     try:
         raise ValueError("SECRET")
     except ValueError as error:
-        assert logs.as_api_error(error, logs.Record("r", "GET", None)).status == 500
+        assert logs.as_api_error(error, RequestRecord("r", "GET", None)).status == 500
     printed = capsys.readouterr().err
     assert "test_command.py" in printed and "ValueError" in printed and "SECRET" not in printed

@@ -19,7 +19,7 @@ from proxy.config import sources
 from proxy.http import server
 from proxy.http.app import create_app
 from proxy.service import SERVICE
-from proxy.telemetry.record import LOGGED
+from proxy.telemetry.record import RequestRecord
 from tests.support.harness import (
     CHAT,
     SUM,
@@ -292,7 +292,9 @@ def test_the_manual_lists_every_log_event_and_field():
     manual = (ROOT / "docs/operations.md").read_text()
     source = "".join(path.read_text() for name in ("backends", "proxy", "state") for path in (ROOT / name).glob("*.py"))
     events = re.findall(r'log\.(?:info|warning|error)\(\s*"(\w+)"', source)
-    assert [name for name in (*events, *LOGGED) if f"`{name}`" not in manual] == []
+    assert [
+        name for name in (*events, *RequestRecord("r", "GET", None).log_fields()) if f"`{name}`" not in manual
+    ] == []
 
 
 async def test_sigterm_waits_for_a_reply_that_is_still_being_sent():

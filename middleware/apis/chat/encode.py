@@ -1,47 +1,141 @@
-"""The client's wire format: Chat Completions chunks."""
+"""Turns events into Chat Completions chunks, which are either streamed or folded into one reply."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import orjson
 
-from middleware.request.model import View
-from middleware.steps import Delta
+from middleware.apis.base import GAP, NOTHING_TO_SEND, Encoder, Stencil
+from middleware.apis.chat.fold import Fold
+from middleware.apis.chat.sse import DONE, frame, stream_error
+from middleware.events import (
+    ChoiceEnd,
+    Ended,
+    EngineFields,
+    Event,
+    Failed,
+    FinishReason,
+    Part,
+    PartDelta,
+    PartKind,
+    PartStart,
+    Started,
+    StepEnd,
+    Tokens,
+    Usage,
+)
+from middleware.request.model import Request, View
 from middleware.types import Json
 
-DONE = b"data: [DONE]\n\n"
 _IDENTITY = ("id", "object", "created", "model")
 
 
-def frame(chunk: Json) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(chunk)
+def encoder_for(request: Request, request_id: str) -> Encoder:
+    identity = {
+        "id": f"chatcmpl-{request_id}",
+        "object": "chat.completion.chunk",
+        "created": int(time.time()),
+        "model": request.model or "",
+    }
+    return ChatEncoder(request.view, identity, fold=None if request.stream else Fold())
 
 
-def usage_report(engine: Json, prompt: int, completion: int, thinking: int, *, estimated: bool = False) -> Json:
-    """Our counts over the engine's usage, whose other details are kept."""
-    details = {**(engine.get("completion_tokens_details") or {}), "reasoning_tokens": thinking}
-    if estimated:
-        details["reasoning_tokens_estimated"] = True
-    usage = {**engine, "prompt_tokens": prompt, "completion_tokens": completion}
-    usage.update(total_tokens=prompt + completion, completion_tokens_details=details)
-    if "reasoning_tokens" in usage:
-        usage["reasoning_tokens"] = thinking
-    return usage
+@dataclass(slots=True)
+class _Draft:
+    """Collects what one chunk will carry. A chunk has thinking or an answer, never both."""
+
+    thinking: bool = False
+    text: str = ""
+    tool_calls: list[Json] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+    finish: FinishReason | None = None
 
 
-class Writer:
-    """Gives all chunks one identity: the engine's, or `identity` if a heartbeat has to go first."""
+class ChatEncoder:
+    """Encodes one reply. A step makes one chunk, or more if it holds both thinking and an answer.
 
-    def __init__(self, view: View, identity: Json, emit: Callable[[Json], None]) -> None:
-        self.muted = False  # while it is told of what has been sent another way
+    All chunks share one identity. That is the engine's, unless a heartbeat has to go first with `identity`.
+    With a `fold`, the chunks go there and come out as one body, so streamed and whole replies cannot disagree.
+    """
+
+    def __init__(self, view: View, identity: Json, fold: Fold | None = None) -> None:
         self._view = view
         self._identity = identity
-        self._emit = emit
-        self._fields: Json = {}  # top-level fields of the engine's that no chunk has carried yet
-        self._begun: set[int] = set()
-        self._in_tag: set[int] = set()
+        self._fold = fold
+        self._may_think = False
+        self._fields: Json = {}  # the engine's top-level fields that no chunk has carried yet
+        self._begun: set[int] = set()  # the choices whose role has been sent
+        self._in_tag: set[int] = set()  # the choices whose inline thinking has not been closed
 
-    def adopt(self, envelope: Json) -> None:
-        for name, value in envelope.items():
+    def encode(self, events: Sequence[Event]) -> bytes:
+        chunks, last = self._chunks(events), events[-1] if events else None
+        if self._fold is None:
+            ending = DONE if isinstance(last, Ended) else stream_error(last.error) if isinstance(last, Failed) else b""
+            return b"".join(map(frame, chunks)) + ending
+        for chunk in chunks:
+            self._fold.add(chunk)
+        if not isinstance(last, Ended):
+            return b""
+        shown = self._may_think and not self._view.hide_thinking and self._view.field != "inline"
+        return orjson.dumps(self._fold.reply(always=self._view.field if shown else None))
+
+    def absorb(self, events: Sequence[Event]) -> None:
+        if self._fold is None:
+            self._chunks(events)
+        else:
+            self.encode(events)
+
+    def stencil(self, sample: Sequence[Event]) -> Stencil | None:
+        if self._fold is not None:
+            return NOTHING_TO_SEND
+        twin = ChatEncoder(self._view, self._identity)
+        twin._begun, twin._in_tag = self._begun.copy(), self._in_tag.copy()
+        head, *rest = twin.encode(sample).split(GAP.encode())
+        return Stencil(head, rest[0]) if len(rest) == 1 else None
+
+    def heartbeat(self, choice: int) -> bytes:
+        return frame(self._chunk([_choice(choice, {})]) if choice in self._begun else self._role_chunk(choice))
+
+    def checkpoint(self) -> Json:
+        return {"identity": self._identity, "begun": sorted(self._begun)}
+
+    def restore(self, checkpoint: Json) -> None:
+        self._identity, self._begun = checkpoint["identity"], set(checkpoint["begun"])
+
+    def _chunks(self, events: Sequence[Event]) -> list[Json]:
+        chunks: list[Json] = []
+        drafts: list[_Draft] = []
+        choice_extra: Json = {}
+        for event in events:
+            match event:
+                case PartDelta():
+                    _add_delta(drafts, event)
+                case StepEnd():
+                    self._write_step(chunks, drafts or [_Draft()], event, choice_extra or event.choice_extra)
+                    drafts, choice_extra = [], {}
+                case EngineFields():
+                    self._adopt(event.extra)
+                case PartStart(part) if part.kind is PartKind.TOOL_CALL and not part.parsed_by_engine:
+                    _draft_for_call(drafts).tool_calls.append(_new_call(part))
+                case Tokens():
+                    _last(drafts).ids.extend(event.ids)
+                    _last(drafts).logprobs.extend(event.logprobs)
+                case ChoiceEnd():
+                    _last(drafts).finish, choice_extra = event.reason, event.extra
+                case Started():
+                    self._may_think = event.may_think
+                case Ended() if self._view.usage:
+                    chunks.append(self._chunk([], event.usage))
+                # Some clients fail on empty `choices`, so a fingerprint alone does not earn a chunk.
+                case Ended() if _any_set({**self._fields, "system_fingerprint": None}):
+                    chunks.append(self._chunk([]))
+        return chunks
+
+    def _adopt(self, fields: Json) -> None:
+        """Keeps an engine's top-level fields for the next chunk, and takes its identity until a chunk has gone."""
+        for name, value in fields.items():
             if isinstance(value, dict) and isinstance(self._fields.get(name), dict):
                 self._fields[name].update(value)
             elif name not in _IDENTITY:
@@ -50,74 +144,98 @@ class Writer:
             elif not self._begun and name != "object" and value is not None:
                 self._identity[name] = value
 
-    def write(self, delta: Delta, usage: Json | None = None) -> None:
-        if self.muted:
-            return
-        if delta.index not in self._begun:
-            self._begin(delta.index)
-        view, message = self._view, dict(delta.delta_fields)
-        if text := self._inline(delta) if view.field == "inline" else delta.text:
-            message[view.field if delta.thinking and view.field != "inline" else "content"] = text
-        if delta.tool_calls:
-            message["tool_calls"] = delta.tool_calls
-        logprobs = {"content": delta.logprobs} if delta.logprobs else None
-        choice = {"index": delta.index, "delta": message, "logprobs": logprobs, "finish_reason": delta.finish}
-        choice.update(delta.choice_fields)
-        if delta.ids:
-            choice["token_ids"] = delta.ids
-        if text or delta.finish or logprobs or delta.ids or _any_set(message) or _any_set(delta.choice_fields):
-            self._chunk([choice], usage)
-
-    def preview(self, envelope: Json, delta: Delta) -> Json:
-        """The chunk that such a delta would make in the middle of a stream."""
-        chunks: list[Json] = []
-        twin = Writer(self._view, self._identity, chunks.append)
-        twin._begun, twin._in_tag = {delta.index}, {delta.index} & self._in_tag
-        twin.adopt(envelope)
-        twin.write(delta)
-        return chunks[0]
-
-    def heartbeat(self, index: int) -> None:
+    def _write_step(self, chunks: list[Json], drafts: list[_Draft], end: StepEnd, choice_extra: Json) -> None:
+        """Appends a chunk for each draft that has anything to say. The last one gets the engine's own fields."""
+        index, field = end.choice, self._view.field
         if index not in self._begun:
-            self._begin(index)
-        else:
-            self._chunk([{"index": index, "delta": {}, "logprobs": None, "finish_reason": None}])
+            chunks.append(self._role_chunk(index))
+        for draft in drafts:
+            delta, extra = (dict(end.delta_extra), choice_extra) if draft is drafts[-1] else ({}, {})
+            if text := self._inline(index, draft) if field == "inline" else draft.text:
+                delta[field if draft.thinking and field != "inline" else "content"] = text
+            if draft.tool_calls:
+                delta["tool_calls"] = draft.tool_calls
+            if text or draft.finish or draft.logprobs or draft.ids or _any_set(delta) or _any_set(extra):
+                choice = _choice(index, delta, draft.logprobs, draft.finish)
+                choice.update(extra)
+                if draft.ids:
+                    choice["token_ids"] = draft.ids
+                chunks.append(self._chunk([choice], end.usage))
 
-    def finish(self, usage: Json) -> None:
-        if self._view.usage:
-            self._chunk([], usage)
-        # Some clients fail on empty `choices`, so a fingerprint alone does not earn a chunk.
-        elif _any_set({**self._fields, "system_fingerprint": None}):
-            self._chunk([])
-
-    def checkpoint(self) -> Json:
-        return {"identity": self._identity, "begun": sorted(self._begun)}
-
-    def restore(self, checkpoint: Json) -> None:
-        self._identity, self._begun = checkpoint["identity"], set(checkpoint["begun"])
-
-    def _begin(self, index: int) -> None:
-        self._begun.add(index)
-        role = {"role": "assistant", "content": ""}
-        self._chunk([{"index": index, "delta": role, "logprobs": None, "finish_reason": None}])
-
-    def _inline(self, delta: Delta) -> str:
+    def _inline(self, index: int, draft: _Draft) -> str:
+        """Returns the draft's text with any `<think>` tags that belong before or after it."""
         opener, closer = ("<think>", "</think>") if self._view.exact_text else ("<think>\n", "\n</think>\n\n")
-        text, inside = delta.text, delta.index in self._in_tag
-        if text and delta.thinking != inside:
-            text, inside = (opener if delta.thinking else closer) + text, delta.thinking
+        text, inside = draft.text, index in self._in_tag
+        if text and draft.thinking != inside:
+            text, inside = (opener if draft.thinking else closer) + text, draft.thinking
         # The tag is closed even after a cut, or a client's pattern would take the thinking for the answer.
-        if inside and (delta.finish or delta.tool_calls):
+        if inside and (draft.finish or draft.tool_calls):
             text, inside = text + closer.rstrip("\n"), False
-        (self._in_tag.add if inside else self._in_tag.discard)(delta.index)
+        (self._in_tag.add if inside else self._in_tag.discard)(index)
         return text
 
-    def _chunk(self, choices: list[Json], usage: Json | None = None) -> None:
+    def _role_chunk(self, index: int) -> Json:
+        self._begun.add(index)
+        return self._chunk([_choice(index, {"role": "assistant", "content": ""})])
+
+    def _chunk(self, choices: list[Json], usage: Usage | None = None) -> Json:
         chunk = {**self._identity, "choices": choices, **self._fields}
         if usage:
-            chunk["usage"] = usage
+            chunk["usage"] = _usage(usage)
         self._fields = {}
-        self._emit(chunk)
+        return chunk
+
+
+def _last(drafts: list[_Draft]) -> _Draft:
+    if not drafts:
+        drafts.append(_Draft())
+    return drafts[-1]
+
+
+def _draft_for_call(drafts: list[_Draft]) -> _Draft:
+    if not drafts or drafts[-1].thinking:
+        drafts.append(_Draft())
+    return drafts[-1]
+
+
+def _add_delta(drafts: list[_Draft], delta: PartDelta) -> None:
+    part = delta.part
+    if part.kind is not PartKind.TOOL_CALL:
+        thinking, draft = part.kind is PartKind.THINKING, drafts[-1] if drafts else None
+        if draft is None or draft.tool_calls or (draft.text and draft.thinking != thinking):
+            drafts.append(_Draft(thinking, delta.text))
+        else:
+            draft.thinking, draft.text = thinking, draft.text + delta.text
+        return
+    calls = _draft_for_call(drafts).tool_calls
+    if delta.extra is not None:
+        calls.append(delta.extra)
+    elif calls:
+        calls[-1]["function"]["arguments"] += delta.text
+    else:
+        calls.append({"index": part.call_index, "function": {"arguments": delta.text}})
+
+
+def _new_call(part: Part) -> Json:
+    function = {"name": part.tool, "arguments": ""}
+    return {"index": part.call_index, "id": part.call_id, "type": "function", "function": function}
+
+
+def _choice(index: int, delta: Json, logprobs: list[Json] | None = None, finish: FinishReason | None = None) -> Json:
+    entries = {"content": logprobs} if logprobs else None
+    return {"index": index, "delta": delta, "logprobs": entries, "finish_reason": finish and finish.value}
+
+
+def _usage(usage: Usage) -> Json:
+    """Lays the proxy's counts over the engine's usage, whose other details are kept."""
+    details = {**(usage.extra.get("completion_tokens_details") or {}), "reasoning_tokens": usage.reasoning_tokens}
+    if usage.estimated:
+        details["reasoning_tokens_estimated"] = True
+    fields = {**usage.extra, "prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
+    fields.update(total_tokens=usage.prompt_tokens + usage.completion_tokens, completion_tokens_details=details)
+    if "reasoning_tokens" in fields:
+        fields["reasoning_tokens"] = usage.reasoning_tokens
+    return fields
 
 
 def _any_set(fields: Json) -> bool:

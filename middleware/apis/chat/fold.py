@@ -1,4 +1,4 @@
-"""A whole reply is the stream's chunks folded together, so the two cannot disagree."""
+"""Joins a stream's chunks into the body of a reply that is not streamed."""
 
 from typing import Any
 
@@ -6,10 +6,12 @@ from middleware.types import Json
 
 
 class _Text(list[str]):
-    """Fragments to be joined once, at the end."""
+    """Holds the fragments of a string, which are joined once, at the end."""
 
 
 class Fold:
+    """Takes chunks one at a time. It appends their deltas, and lets any other field replace an earlier value."""
+
     def __init__(self) -> None:
         self._reply: Json = {}
         self._choices: dict[int, Json] = {}
@@ -25,13 +27,8 @@ class Fold:
             _append(choice, {"logprobs": logprobs, "token_ids": ids} if ids else {"logprobs": logprobs})
             _overlay(choice, part)
 
-    def calls(self) -> list[tuple[str, str]]:
-        """Returns the name and the arguments of each tool call so far."""
-        calls = (call for choice in self._choices.values() for call in choice["message"].get("tool_calls", {}).values())
-        return [("".join(call["function"]["name"]), "".join(call["function"]["arguments"])) for call in calls]
-
     def reply(self, always: str | None) -> Json:
-        """`always` names a field that each message has, if only as null."""
+        """Returns the joined reply. `always` names a field that each message must have, if only as null."""
         choices = [_joined(self._choices[index]) for index in sorted(self._choices)]
         for choice in choices:
             message = choice["message"]

@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Self
 
+from middleware.events import FinishReason
 from middleware.formats.table import Atom, MarkerTable
 from middleware.split.splitter import Splitter
 from middleware.split.token_text import TokenText
@@ -86,7 +87,7 @@ class Reader:
         if step.tool_calls:
             self.splitter.tool_call(out)
         if step.finish:
-            self.splitter.finish(out, cut=step.finish == "length")
+            self.splitter.finish(out, cut=step.finish is FinishReason.LENGTH)
             self._end_turn(step, out)
         return out
 

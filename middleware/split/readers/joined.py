@@ -34,7 +34,7 @@ class JoinedReader(Reader):
 
     def _marked(self, step: Step) -> str:
         """Returns the step's text as marked text, leaving its tags as text if the count proves that one was spelled."""
-        if step.tokens > max(step.events, 1) and self._sends_single_tokens:
+        if step.tokens > max(step.chunks, 1) and self._sends_single_tokens:
             text = step.text
             if tag := self.splitter.table.atom_texts.search(text):
                 too_many = step.tokens >= _LEAST_SPELLED and step.tokens > self._most_tokens_if_real(text)

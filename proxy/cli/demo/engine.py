@@ -6,7 +6,7 @@ import time
 
 from aiohttp import web
 
-from middleware.apis.chat.encode import DONE, frame
+from middleware.apis.chat.sse import DONE, frame
 from middleware.types import Json
 
 MODEL = "demo"

@@ -1,0 +1,67 @@
+"""Answers a plan's questions about one model on one backend."""
+
+from backends.model import ModelClient
+from backends.requests import binding, continuation
+from middleware.request.abilities import ToolGrammar
+from middleware.request.model import Request
+from middleware.split.splitter import Splitter
+
+_FROM_FINAL_IDS = ("return_token_ids", "return_prompt_token_ids")  # the proxy can give these from a stream's final ids
+
+
+class ModelAbilities:
+    """Implements `Abilities`, where each member is described."""
+
+    def __init__(self, model: ModelClient) -> None:
+        profile, capabilities = model.profile, model.profile.capabilities
+        self._model = model
+        self._profile = profile
+        self.format = profile.format
+        self.switch = profile.switch
+        self.efforts = profile.efforts
+        self.off_by_default = profile.off_by_default
+        self.refuses_chat = profile.refuses_chat
+        self.may_think_unseen = profile.unsplit or capabilities.splits
+        self.parses_thinking = capabilities.parses_thinking
+        self.joins = capabilities.joins
+        self.has_final_ids = capabilities.has_final_ids
+        self.appends_continuation = model.dialect.appends_continuation
+
+    def output_limit(self, request: Request) -> int | None:
+        return self._profile.output_limit(0, request.max_tokens)
+
+    def loses_thinking(self, request: Request) -> bool:
+        return self._profile.chat_loses_thinking(tools=request.has_tools)
+
+    def would_drop_grammar(self, request: Request) -> bool:
+        return continuation.would_drop_grammar(self._model, request)
+
+    def option_in_one_piece(self, request: Request) -> str | None:
+        options = () if request.stream else self._model.dialect.unstreamable(request.body)
+        return next((name for name in options if name not in _FROM_FINAL_IDS or not self.has_final_ids), None)
+
+    def why_no_later_leg(self, request: Request) -> str | None:
+        return continuation.why_no_later_leg(self._model, request)
+
+    async def why_no_cut(self, request: Request, *, start_from_ids: bool) -> str | None:
+        profile = self._profile
+        if not (profile.tokenizes and profile.renders):
+            return "the engine does not tokenize chats"
+        if not profile.table.recountable or (profile.format and profile.format.engine_only):
+            return "this format's markers cannot be found among its tokens"
+        if option := self.option_in_one_piece(request):
+            return f"`{option}` needs the reply in one piece"
+        if request.has_structural_tag:
+            return "a structural tag cannot be resumed"
+        if request.has_media and (start_from_ids or not await continuation.continues_by_message(self._model, request)):
+            return "this model cannot be continued with its images"
+        return None
+
+    async def expected_start(self, request: Request) -> Splitter:
+        return await self._model.expected_start(request, self._profile.table)
+
+    async def tool_grammar(self, request: Request) -> ToolGrammar:
+        return await binding.tool_grammar_for(self._model, request)
+
+    async def schema_waits(self) -> bool:
+        return await binding.schema_waits(self._model)

@@ -1,0 +1,34 @@
+"""Defines one request to an engine, together with all that is needed to read its reply."""
+
+from dataclasses import dataclass
+
+from backends.stream.chunks import ChunkReader
+from middleware.formats.table import MarkerTable, StateName
+from middleware.split.readers import StreamTraits
+from middleware.types import Json
+
+
+@dataclass(slots=True)
+class EngineRequest:
+    path: str
+    body: Json
+    chunks: ChunkReader
+    traits: StreamTraits
+    table: MarkerTable
+    may_echo: bool = False  # the prompt must be checked before any text is believed
+    prompt_length: int | None = None  # this is set if the prompt is given as ids
+    forced_state: StateName | None = None  # the splitter starts the leg here, whatever came before
+
+    @property
+    def streamed(self) -> bool:
+        return bool(self.body["stream"])
+
+    @property
+    def has_plain_chunks(self) -> bool:
+        """Whether the stream's chunks will all be for one choice, and hold no logprobs."""
+        return self.streamed and self.body.get("n") in (None, 1) and not self.body.get("logprobs")
+
+    @property
+    def has_messages(self) -> bool:
+        """Whether the engine could make its prompt from messages, instead of the ids that it was given."""
+        return "messages" in self.body

@@ -1,0 +1,74 @@
+"""Defines what an API must supply. The lifecycle knows an API only through these types."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from middleware.errors import ApiError
+from middleware.events import Event
+from middleware.request.model import ReasoningField, Request
+from middleware.types import Json
+
+GAP = "\ue000"  # stands for the text in the sample from which a stencil is made
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """Holds what decides a client's view of the output, apart from the request's body."""
+
+    default_field: ReasoningField = "reasoning_content"
+    asked_field: ReasoningField | None = None  # the client named this one in a header
+    exact_text: bool = False
+    always_usage: bool = False
+
+
+class Stencil:
+    """Holds the fixed bytes that surround a part's next text, so that the fast lane can send text with no encoder."""
+
+    def __init__(self, head: bytes, tail: bytes) -> None:
+        self._head = head
+        self._tail = tail
+        self._between = tail + head
+
+    def fill(self, texts: list[bytes]) -> bytes:
+        """Returns the client's bytes for some texts, each of which is already escaped for a JSON string."""
+        return self._head + self._between.join(texts) + self._tail if self._head else b""
+
+
+NOTHING_TO_SEND = Stencil(b"", b"")
+
+
+class Encoder(Protocol):
+    """Turns the events of one reply into the bytes of one API."""
+
+    def encode(self, events: Sequence[Event]) -> bytes:
+        """Returns what the client is to get now, as whole SSE events.
+
+        For a reply that is not streamed, that is nothing until `Ended`, and then the whole body.
+        """
+
+    def absorb(self, events: Sequence[Event]) -> None:
+        """Takes note of events that the fast lane, or another proxy, has already dealt with."""
+
+    def stencil(self, sample: Sequence[Event]) -> Stencil | None:
+        """Returns a stencil for steps like `sample`, whose one text is `GAP`. Without one, the fast lane stays shut."""
+
+    def heartbeat(self, choice: int) -> bytes:
+        """Returns bytes that keep a quiet stream open and change nothing. `choice` has not ended yet."""
+
+    def checkpoint(self) -> Json:
+        """Returns the state that another proxy could not work out from the events alone."""
+
+    def restore(self, checkpoint: Json) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    """Bundles all that is particular to one API."""
+
+    name: str  # resumable streams store it, so it must not change
+    route: str
+    decode: Callable[[Json, Options], Request]  # raises a 400 for a bad body, which it does not change
+    encoder: Callable[[Request, str], Encoder]  # takes the request and its id
+    error_body: Callable[[ApiError], Json]  # for an error that has an HTTP status of its own
+    stream_error: Callable[[ApiError], bytes]  # ends a stream whose encoder is not at hand

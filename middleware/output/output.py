@@ -1,0 +1,195 @@
+"""Holds all that one generation has produced: its choices, and their usage."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from middleware.events import (
+    ChoiceEnd,
+    Event,
+    FinishReason,
+    PartDelta,
+    PartKind,
+    PartStart,
+    Started,
+    StepEnd,
+    Usage,
+)
+from middleware.formats.table import TAG, MarkerTable
+from middleware.output.choice import Choice
+from middleware.output.closing import ClosingSizes
+from middleware.output.gate import GateRules
+from middleware.output.journal import Journal
+from middleware.output.stops import StopRules
+from middleware.output.transcript import Transcript
+from middleware.request.plan import Plan
+from middleware.split.readers import StreamTraits
+from middleware.split.splitter import Splitter
+from middleware.steps import Evidence
+from middleware.types import Json
+
+
+class Output:
+    """Makes the choices that a plan calls for, and hands their events on."""
+
+    def __init__(
+        self, plan: Plan, *, journaled: bool = False, transcribed: bool = False, holds_endings: bool = False
+    ) -> None:
+        """With `holds_endings`, each choice's end waits for `take_endings`, so that state can be stored before it."""
+        self.plan = plan
+        self.journaled = journaled
+        self.choices: dict[int, Choice] = {}
+        self.transcripts: defaultdict[int, Transcript] = defaultdict(Transcript)  # without the thinking
+        self.has_answer = False
+        self.prompt_tokens = 0
+        self.prompts: dict[str, Sequence[int]] = {}  # the prompt's ids, by the fingerprint of their vocabulary
+        self.engine_usage = Usage()  # this is the first leg's
+        self.uncounted = 0  # how many tokens the engines' usage had that their streams did not show
+        self._budget = plan.budget  # a reserve may lower it
+        self._sizes = ClosingSizes()
+        self._transcribed = transcribed
+        self._holds_endings = holds_endings
+        self._endings: list[Event] = []
+        self._journal: list[Json] = []
+        self._started = False
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether any choice has read a token. Until then, the request can simply be sent again."""
+        return any(choice.tokens for choice in self.choices.values())
+
+    @property
+    def estimated(self) -> bool:
+        return any(choice.estimated for choice in self.choices.values())
+
+    def begin(self, index: int, start: Splitter, traits: StreamTraits) -> Choice:
+        """Makes a choice, from the state in which its prompt leaves the model."""
+        request = self.plan.request
+        if not (request.has_tools or start.reading.legacy):
+            start = start.with_reading(start.reading._replace(tools=False))
+        view = request.view if traits.has_ids or not request.view.ids else replace(request.view, ids=False)
+        stops = StopRules(self.plan.stops, request.stops, request.min_tokens)
+        journal = Journal(index) if self.journaled else None
+        choice = self.choices[index] = Choice(index, start, traits, view, self._gate_rules(traits), stops, journal)
+        return choice
+
+    def forget_choices(self) -> None:
+        self.choices.clear()
+        self.transcripts.clear()
+
+    def collect(self, choice: Choice) -> list[Event]:
+        """Returns the events that a choice has made since the last call. The caller must encode them at once.
+
+        The choice's journal entries are taken at the same time, so that the stored journal ends where the stored
+        bytes do.
+        """
+        events = choice.take_events()
+        if choice.journal:
+            self._journal += choice.journal.take()
+        if not events:
+            return events
+        self.has_answer |= choice.answered
+        if self._transcribed:
+            self._transcribe(choice.index, events)
+        if choice.view.running_usage:
+            events = [self._with_prompt_usage(event) for event in events]
+        if choice.finish and self._holds_endings:
+            events = self._without_ending(events)
+        if not self._started:
+            self._started = True
+            events.insert(0, Started(self.prompt_tokens, may_think=choice.table.format is not None))
+        return events
+
+    def take_endings(self) -> list[Event]:
+        endings, self._endings = self._endings, []
+        return endings
+
+    def take_journal(self) -> list[Json]:
+        entries, self._journal = self._journal, []
+        return entries
+
+    def open_choice(self) -> int | None:
+        """Returns a choice whose end the client has not been sent, if there is one."""
+        ended = () if self._holds_endings else {index for index, choice in self.choices.items() if choice.finish}
+        return next((index for index in range(self.plan.request.n) if index not in ended), None)
+
+    def usage(self) -> Usage:
+        completion = self.uncounted + sum(choice.tokens for choice in self.choices.values())
+        thinking = min(sum(choice.thinking_tokens for choice in self.choices.values()), completion)
+        engine = self.engine_usage
+        return Usage(self.prompt_tokens, completion, thinking, engine.cached_tokens, self.estimated, engine.extra)
+
+    def note_engine_usage(self, usage: Usage) -> None:
+        self.engine_usage = usage
+
+    def note_uncounted(self, tokens: int) -> None:
+        self.uncounted += tokens
+
+    def note_prompt(self, tokens: int, output_limit: int | None) -> None:
+        """Takes the prompt's length, and the most tokens that a choice may have beside it."""
+        self.prompt_tokens = tokens
+        self._keep_reserve(output_limit)
+
+    def keep_prompt(self, vocabulary: str, ids: Sequence[int]) -> None:
+        self.prompts[vocabulary] = ids
+
+    def allow_for_closing(self, sizes: ClosingSizes, output_limit: int | None) -> None:
+        """Takes the sizes of what a cut writes. This must come before the first choice begins."""
+        self._sizes = sizes
+        self._keep_reserve(output_limit)
+
+    def has_garbled_call(self, table: MarkerTable) -> bool:
+        """Whether the engine's tool parser has left a call's arguments incomplete, or lost a call that was begun."""
+        choices = self.choices.values()
+        if any(choice.finish is FinishReason.LENGTH for choice in choices):
+            return False
+        if any(not (choice.called or table.tool_ids.isdisjoint(choice.ids)) for choice in choices):
+            return True
+        calls = (call for each in self.transcripts.values() for call in each.parts(PartKind.TOOL_CALL))
+        broken = (not self.plan.request.could_be_arguments(call.tool, arguments) for call, arguments in calls)
+        return any(choice.called for choice in choices) and any(broken)
+
+    def _gate_rules(self, traits: StreamTraits) -> GateRules:
+        plan, request = self.plan, self.plan.request
+        # Nobody sees a whole reply before its end, so its calls and constrained answers can always start again.
+        can_start_again = plan.may_fail_over and not request.stream
+        # A stop string that holds a tag can make the engine send a spelled tag in one step, like a real one.
+        joins_tags = traits.evidence is Evidence.COUNTS and any(TAG.search(stop) for stop in request.stops)
+        return GateRules(
+            limit=self._budget,
+            wrap_up=self._sizes.wrap_up,
+            newlines=self._sizes.newlines,
+            until_answer=plan.defer_grammar,
+            must_answer=bool(plan.reserve),
+            stop_tokens=request.stop_tokens,
+            hold_calls=plan.hold_calls or can_start_again,
+            hold_answer=can_start_again and request.constrained,
+            wait_for_ids=joins_tags and plan.has_final_ids and not (request.stream or plan.may_cut),
+        )
+
+    def _keep_reserve(self, output_limit: int | None) -> None:
+        """Lowers the budget until the reserve and the markers fit within a choice's limit."""
+        if self.plan.reserve and output_limit is not None:
+            room = output_limit - self.plan.reserve - self._sizes.markers
+            self._budget = max(room if self._budget is None else min(room, self._budget), 0)
+            for choice in self.choices.values():
+                choice.gate.set_limit(self._budget)
+
+    def _transcribe(self, index: int, events: list[Event]) -> None:
+        """Adds to the choice's transcript all but the thinking, which the choice keeps itself."""
+        for event in events:
+            if isinstance(event, PartDelta | PartStart) and event.part.kind is not PartKind.THINKING:
+                self.transcripts[index].add(event)
+
+    def _with_prompt_usage(self, event: Event) -> Event:
+        if isinstance(event, StepEnd) and event.usage:
+            event.usage.prompt_tokens, event.usage.extra = self.prompt_tokens, self.engine_usage.extra
+        return event
+
+    def _without_ending(self, events: list[Event]) -> list[Event]:
+        """Sets each `ChoiceEnd` aside, as a step of its own with the running usage of the step that it was in."""
+        for event, following in pairwise(events):
+            if isinstance(event, ChoiceEnd) and isinstance(following, StepEnd):
+                self._endings += event, StepEnd(event.choice, usage=following.usage)
+        return [event for event in events if not isinstance(event, ChoiceEnd)]

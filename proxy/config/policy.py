@@ -1,0 +1,20 @@
+"""Works out the operator's policy for one model, from its entry in the config and the general settings."""
+
+from middleware.request.plan import Policy
+from proxy.config.settings import Settings
+
+
+def policy_for(settings: Settings, model: str) -> Policy:
+    rule = settings.rule_for(model)
+    schema_after_thinking = rule.schema_after_thinking
+    return Policy(
+        budget=rule.budget,
+        max_budget=rule.max_budget,
+        effort_budgets={str(level): tokens for level, tokens in rule.effort_budgets.items()},
+        wrap_up=settings.wrap_up if rule.wrap_up is None else rule.wrap_up,
+        answer_reserve=settings.answer_reserve if rule.answer_reserve is None else rule.answer_reserve,
+        schema_after_thinking=settings.schema_after_thinking
+        if schema_after_thinking is None
+        else schema_after_thinking,
+        hold_tool_calls=settings.hold_tool_calls,
+    )

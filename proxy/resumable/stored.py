@@ -1,0 +1,95 @@
+"""Defines how a resumable stream is named, and how its request and its checkpoint are stored.
+
+Other replicas read these, and they may run an earlier or a later release. The keys are therefore written out by hand.
+"""
+
+import re
+import secrets
+from dataclasses import dataclass
+from typing import Self
+
+import orjson
+
+from middleware.apis import APIS
+from middleware.apis.base import Api, Options
+from middleware.output.journal import Progress
+from middleware.request.model import Request
+from middleware.types import Json
+from state.store import FORMAT
+from state.streams import Inheritance
+
+# The first release had only this API. It takes any stream whose name is 32 hex digits for one of that API, and looks
+# for no other. So the streams of every other API have that API's name in front.
+_UNNAMED_API = "chat"
+_NAME = re.compile(r"(?:([a-z]+)_)?[0-9a-f]{32}")
+
+
+def new_stream_name(api: Api) -> str:
+    return ("" if api.name == _UNNAMED_API else f"{api.name}_") + secrets.token_hex(16)
+
+
+def api_of_stream(name: str) -> Api | None:
+    """Returns the API whose bytes a stream holds, or None if this release knows no stream with such a name."""
+    found = _NAME.fullmatch(name)
+    return APIS.get(found[1] or _UNNAMED_API) if found else None
+
+
+@dataclass(frozen=True, slots=True)
+class StoredRequest:
+    """Holds all that another proxy needs to run a request again."""
+
+    api: Api
+    body: Json  # as the client sent it
+    request: Request
+    session: str | None
+    request_id: str
+
+    def to_bytes(self) -> bytes:
+        view = self.request.view
+        return orjson.dumps(
+            {
+                "v": FORMAT,
+                "api": self.api.name,
+                "body": self.body,
+                "options": {"field": view.field, "exact_text": view.exact_text, "always_usage": view.usage},
+                "session": self.session,
+                "request_id": self.request_id,
+            }
+        )
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self | None:
+        """Returns None if a later release stored the request, in a format or for an API that this one does not know."""
+        stored = orjson.loads(data)
+        api = APIS.get(stored.get("api", _UNNAMED_API))
+        if api is None or stored["v"] > FORMAT:
+            return None
+        given = stored["options"]
+        options = Options(exact_text=given["exact_text"], always_usage=given["always_usage"])
+        request = api.decode(stored["body"], options).with_reasoning_field(given["field"])
+        return cls(api, stored["body"], request, stored["session"], stored["request_id"])
+
+
+def checkpoint_of(progress: Progress) -> bytes:
+    """Returns all of `progress` but its journal entries, which are stored apart."""
+    return orjson.dumps(
+        {
+            "usage": progress.engine_usage,
+            "prompt_tokens": progress.prompt_tokens,
+            "estimated": progress.estimated,
+            "writer": progress.encoder,
+            "model": progress.model,
+        }
+    )
+
+
+def progress_of(inheritance: Inheritance) -> Progress:
+    checkpoint = orjson.loads(inheritance.checkpoint)
+    return Progress(
+        entries=[entry for journal in inheritance.journals for entry in orjson.loads(journal)],
+        engine_usage=checkpoint.get("usage", {}),
+        prompt_tokens=checkpoint.get("prompt_tokens", 0),
+        estimated=checkpoint.get("estimated", False),
+        model=checkpoint.get("model"),
+        encoder=checkpoint["writer"],
+    )
