@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.harness import OFF, SCHEMA, TOOLS, pair, scripted
+from tests.support.harness import OFF, SCHEMA, TOOLS, scripted
+from tests.support.pools import pair
 from tests.support.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
 
 

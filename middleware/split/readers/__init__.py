@@ -32,7 +32,8 @@ def reader_for(
     `said` is the output of earlier legs, as `Reader.said` holds it. `stops` are the stop strings that the engine was
     given.
     """
-    closers = start.table.format.end if start.table.format else ()
+    format = start.table.format
+    closers = format.end + format.message_end if format else ()
     holds_closer = any(closer in stop for stop in stops for closer in closers)
     if traits.evidence is Evidence.COUNTS and holds_closer and not start.reading.legacy:
         return JoinedReader(start.copy(), traits, bytearray(said), stops)
