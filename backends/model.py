@@ -9,10 +9,10 @@ import orjson
 
 from backends.backend import Backend
 from backends.client import CHAT, Headers
+from backends.engine_request import EngineRequest
 from backends.probe import standin
 from backends.probe.trial import Trials
 from backends.profile import Profile
-from backends.requests.base import EngineRequest
 from backends.samples import QUESTION
 from backends.tokenizer import Tokenizer
 from middleware.errors import ApiError

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from backends.engine_request import EngineRequest
 from backends.errors import CannotContinue, EngineError, Unsuited
 from backends.model import ModelClient
 from backends.probe.standin import switches_of
-from backends.requests.base import EngineRequest
 from backends.requests.first import chat_request
 from backends.samples import QUESTION
 from backends.stream.chunks import ChunkReader

@@ -1,9 +1,9 @@
 """Builds the request for a choice's first leg, and any other request for an engine's chat route."""
 
 from backends.client import CHAT
+from backends.engine_request import EngineRequest
 from backends.model import ModelClient
 from backends.profile import Profile
-from backends.requests.base import EngineRequest
 from backends.stream.chunks import ChunkReader
 from middleware.formats.table import StateName
 from middleware.request.history import moved_to

@@ -5,9 +5,9 @@ from array import array
 from collections.abc import Sequence
 
 from backends import errors
+from backends.engine_request import EngineRequest
 from backends.model import ModelClient
 from backends.requests import continuation
-from backends.requests.base import EngineRequest
 from backends.requests.final_ids import final_id_events
 from backends.requests.first import first_request
 from backends.stream.chunks import read_usage

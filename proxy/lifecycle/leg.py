@@ -7,8 +7,8 @@ import orjson
 
 from backends import errors
 from backends.client import Headers
+from backends.engine_request import EngineRequest
 from backends.model import ModelClient
-from backends.requests.base import EngineRequest
 from middleware.errors import ApiError
 from middleware.output.output import Output
 from proxy.lifecycle.pipeline import Pipeline

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from backends import errors
+from backends.engine_request import EngineRequest
 from backends.profile import Profile
-from backends.requests.base import EngineRequest
 from backends.stream.chunks import Chunk
 from backends.stream.sse import SseReader
 from middleware.apis.base import Encoder

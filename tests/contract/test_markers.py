@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.harness import OFF, SCHEMA, TOOLS, scripted
 from tests.support.pools import pair
-from tests.support.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
+from tests.support.scripted.harmony import ANALYSIS, CALL, FINAL, NEXT, harmony_model
 
 
 async def thinking_of(client, thought, answer="Yes.", **fields):
@@ -59,6 +59,14 @@ async def test_a_stop_string_that_holds_the_closer_does_not_make_a_spelled_one_r
     async with scripted(dialect) as client:
         reply = await thinking_of(client, "It is </\0think> spelled", stop=["</think>never"])
         assert (reply.split, reply.reasoning_tokens) == (("It is </think> spelled", "Yes."), 6)
+
+
+async def test_the_same_holds_for_a_spelled_end_of_a_message():
+    async with scripted("sglang", harmony_model()) as client:
+        await client.chat()
+        client.engine.model.reply = f"{ANALYSIS}It is <|\0end|> spelled{NEXT}{FINAL}Yes."
+        reply = await client.both(stop=["<|end|>never"])
+        assert reply.split == ("It is <|end|> spelled", "Yes.")
 
 
 @pytest.mark.parametrize("step", [2, 5, 100])

@@ -56,8 +56,9 @@ async def _run_checks(set_up, engine, checks, judge_the_command):
         for check in checks:
             if check.needs_quiet:
                 cells[check.name] = await run_quietly(check)
-            elif (busy := cells[check.name]).verdict == FAILED:
+            if (busy := cells[check.name]).verdict == FAILED:
                 # A busy engine joins tokens by chance, which upsets its parsers, and may answer an abort too late.
+                # The other engine shares the machine, so that can happen even to a check that runs alone.
                 cells[check.name] = quiet = await run_quietly(check)
                 quiet.under_load = busy.details if quiet.verdict != FAILED else []
     cells = list(cells.values())
