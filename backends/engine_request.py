@@ -10,6 +10,8 @@ from middleware.types import Json
 
 @dataclass(slots=True)
 class EngineRequest:
+    """Holds what one leg sends, and how its reply is to be read."""
+
     path: str
     body: Json
     chunks: ChunkReader

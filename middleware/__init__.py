@@ -1,1 +1,1 @@
-"""The pure core: formats, the splitter, policies and the writer. No I/O and no engine quirks."""
+"""Holds the logic: formats, splitting, controls and each API's bytes. It does no I/O, and knows no engine."""

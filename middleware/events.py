@@ -41,6 +41,8 @@ class Usage:
 
 
 class PartKind(Enum):
+    """Says what a part holds."""
+
     THINKING = "thinking"
     TEXT = "text"
     TOOL_CALL = "tool_call"
@@ -77,6 +79,8 @@ class EngineFields:
 
 @dataclass(slots=True)
 class PartStart:
+    """A part has begun."""
+
     part: Part
 
 
@@ -110,6 +114,8 @@ class Tokens:
 
 @dataclass(slots=True)
 class ChoiceEnd:
+    """A choice has ended, and all its parts before it."""
+
     choice: int
     reason: FinishReason
     stop_string: str | None = None  # the one that ended the choice, if any did

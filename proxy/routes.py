@@ -1,6 +1,7 @@
-"""Lists the routes that need no key, and those that are relayed to an engine."""
+"""Lists the routes that are treated specially: those that need no key, that of streams, and the relayed ones."""
 
 OPEN = ("/health", "/ready", "/metrics")
+STREAM = "/v1/streams/{id}"
 
 # Each key is the name by which an operator can turn those routes off, and each route is a method and a path.
 RELAYED: dict[str, tuple[tuple[str, str], ...]] = {

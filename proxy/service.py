@@ -45,6 +45,7 @@ class Service:
     arriving: int = 0  # the bytes of the request bodies that are being received
     connections: Connections = field(default_factory=Connections)
     _deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each request in flight
+    _readers: int = 0  # how many of those only read or cancel a stream
     _detached: set[asyncio.Task[Any]] = field(default_factory=set)  # the tasks that no open request waits for
     _gauges: metrics.Gauges = field(default_factory=metrics.Gauges)
 
@@ -54,13 +55,18 @@ class Service:
         return len(self._deadlines) + len(self._detached)
 
     @contextlib.asynccontextmanager
-    async def admitted(self) -> AsyncIterator[None]:
-        """Counts a request as open, or refuses it. A shutdown ends the block with an error once its time is up."""
+    async def admitted(self, *, reader: bool = False) -> AsyncIterator[None]:
+        """Counts a request as open, or refuses it. A shutdown ends the block with an error once its time is up.
+
+        A `reader` only reads or cancels a stream. Readers have a limit of their own, or a client that comes back would
+        be refused because of its own stream.
+        """
         if self.draining:
             raise shutting_down()
-        if self.open_requests >= self.settings.max_streams:
+        if (self._readers if reader else self.open_requests - self._readers) >= self.settings.max_streams:
             raise ApiError(503, "too_many_streams", f"{self.settings.max_streams} requests are open (`max_streams`).")
         deadline = asyncio.timeout(None)
+        self._readers += reader
         try:
             async with deadline:
                 self._deadlines.add(deadline)
@@ -70,6 +76,7 @@ class Service:
                 raise shutting_down() from None
             raise
         finally:
+            self._readers -= reader
             self._deadlines.discard(deadline)
 
     async def drain(self, sending: Callable[[], bool]) -> None:

@@ -14,6 +14,8 @@ from middleware.types import Json
 
 
 class Dialect(ABC):
+    """Describes one kind of engine: the fields that it takes, and the habits that the proxy must allow for."""
+
     name: str  # a model's `owned_by` begins with this
     version_path: str
     complete_since: str  # the oldest release with every feature

@@ -52,7 +52,7 @@ class ModelAbilities:
         if option := self.option_in_one_piece(request):
             return f"`{option}` needs the reply in one piece"
         if request.has_structural_tag:
-            return "a structural tag cannot be resumed"
+            return "a structural tag cannot be continued"
         if request.has_media and (start_from_ids or not await continuation.continues_by_message(self._model, request)):
             return "this model cannot be continued with its images"
         return None

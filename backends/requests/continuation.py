@@ -65,9 +65,9 @@ def check_portable(model: ModelClient, request: Request, choice: Choice) -> None
     if choice.called:
         raise CannotContinue("the client has seen part of a tool call (`hold_tool_calls` prevents that)")
     if choice.answered and request.constrained:
-        raise CannotContinue("the client has seen part of an answer whose grammar cannot be resumed")
+        raise CannotContinue("the client has seen part of an answer whose grammar cannot be continued")
     if request.has_structural_tag:
-        raise CannotContinue("a structural tag cannot be resumed")
+        raise CannotContinue("a structural tag cannot be continued")
     if not profile.tokenizes or format != profile.format:
         raise Unsuited("no other backend has the same format and a tokenizer")
     if choice.view.ids and choice.ids and (request.has_media or not has_ids):

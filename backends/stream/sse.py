@@ -3,6 +3,8 @@
 from backends import errors
 
 MAX_EVENT = 64 << 20
+EVENT_END = b"\n\n"  # as both engines write it
+LAST_DATA = b"[DONE]"  # an engine's stream ends with an SSE event that has only this
 
 
 class SseReader:

@@ -231,15 +231,15 @@ class Choice:
     def recount(self, table: MarkerTable) -> list[Span]:
         """Counts the thinking tokens exactly, from the ids. Returns the spans that give each token its channel."""
         spans = recount(self.start.on(table), self.ids, self._end_of_turn, self.traits.token_text)
-        self.reader.splitter.thinking_tokens = sum(s.tokens for s in spans if s.channel is Channel.THINKING)
-        self.reader.splitter.exact = True
+        thinking = sum(span.tokens for span in spans if span.channel is Channel.THINKING)
+        self.reader.splitter.correct_count(thinking, exact=True)
         return spans
 
     def mark_estimated(self, thinking_tokens: int | None = None) -> None:
         """Notes that the count of thinking tokens is not exact, and replaces it if there is a better estimate."""
         self.estimated = True
         if thinking_tokens is not None:
-            self.reader.splitter.thinking_tokens = thinking_tokens
+            self.reader.splitter.correct_count(thinking_tokens, exact=False)
 
     def visible_ids(self, table: MarkerTable) -> list[int]:
         """Returns the ids that the client may see."""
@@ -261,7 +261,7 @@ class Choice:
         said = self.reader.said_in(table).encode(errors="surrogatepass")
         splitter = splitter.on(table)
         if state:
-            splitter.state, splitter.header = splitter.states[state], ""
+            splitter.move_to(state)
         self.reader, self.traits = reader_for(splitter, traits, said, self._stop_rules.engines), traits
         events = self._events_for(spans, Step())
         if self.tokens:  # otherwise the reply would begin before an engine has accepted the request

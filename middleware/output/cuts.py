@@ -12,11 +12,13 @@ from middleware.formats.table import MarkerTable, any_of
 from middleware.output.choice import Choice
 from middleware.output.gate import GateRules
 from middleware.output.stops import Hit
+from middleware.request.plan import Plan
 from middleware.split.recount import recount
 from middleware.split.token_text import BROKEN, TokenText, shown_length
 from middleware.steps import Channel, Step
 from middleware.types import Json
 
+_MAX_CUTS = 6  # a model that keeps returning to its thinking is not given legs for ever
 _CHARACTER = 4  # tokens, at most
 _OVERLAP = 32
 _SEARCHED = 16  # places to try for a cut, for each question to the engine
@@ -129,3 +131,8 @@ def before_unseen_call(choice: Choice, table: MarkerTable) -> int:
         if atom and atom.text in openers and atom.text not in choice.reader.text().translate(table.names):
             return at
     return len(choice.ids)
+
+
+def may_go_on(choice: Choice, plan: Plan) -> bool:
+    """Whether a choice that has just been cut may have another leg."""
+    return not plan.ends_at_cut and len(choice.causes) <= _MAX_CUTS

@@ -79,7 +79,7 @@ class Output:
         self.transcripts.clear()
 
     def collect(self, choice: Choice) -> list[Event]:
-        """Returns the events that a choice has made since the last call. The caller must encode them at once.
+        """Takes the events that a choice has made. The caller must encode them at once.
 
         The choice's journal entries are taken at the same time, so that the stored journal ends where the stored
         bytes do.

@@ -53,9 +53,10 @@ class Parts:
             tokens = [unplaced.popleft() for _ in range(min(span.tokens, len(unplaced)))] if unplaced else None
             if view.hide_thinking and span.channel in PRIVATE:
                 continue
-            if span.channel is Channel.TOOL and (span.tool or span.text) and not span.padding:
+            shown = view.exact_text or not span.padding
+            if shown and span.channel is Channel.TOOL and (span.tool or span.text):
                 self._add_to_own_call(span, events)
-            elif span.text and span.channel is not Channel.MARKUP and (view.exact_text or not span.padding):
+            elif shown and span.text and span.channel is not Channel.MARKUP:
                 self._add_text(
                     PartKind.THINKING if span.channel is Channel.THINKING else PartKind.TEXT, span.text, events
                 )

@@ -1,6 +1,7 @@
 """Replays a journal, which brings an output to the state that it had in another proxy."""
 
 from collections import deque
+from dataclasses import replace
 
 from middleware.events import Event, FinishReason
 from middleware.formats.schema import Format
@@ -45,8 +46,8 @@ class Replay:
         rules = given.get("reading")
         reading = Reading(tools=rules["tools"], legacy=rules["legacy"]) if rules else Reading(legacy=True)
         start = Splitter.new(table, StateName(given["state"]), reading)
-        start.after_marker, start.opener = given["after_marker"], given["opener"]
-        start.header = table.mark(given["header"])
+        header = table.mark(given["header"])
+        start = replace(start, after_marker=given["after_marker"], opener=given["opener"], header=header)
         self._output.begin(index, start, traits)
 
     def _apply(self, entry: Json) -> None:

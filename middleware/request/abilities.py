@@ -19,7 +19,10 @@ class ToolGrammar(Enum):
 
 
 class Abilities(Protocol):
-    """The asynchronous methods may have to ask the engine, so a plan calls them only when it needs their answer."""
+    """Answers a plan's questions about one model on one backend.
+
+    The asynchronous methods may have to ask the engine, so a plan uses them only when it needs their answer.
+    """
 
     format: Format | None
     switch: Switch | None

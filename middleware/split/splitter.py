@@ -101,6 +101,15 @@ class Splitter:
         if self.state.name in (StateName.CLOSED, StateName.WRAPPING, StateName.ANSWER) and StateName.CUT in self.states:
             self.state = self.states[StateName.CUT]
 
+    def move_to(self, state: StateName) -> None:
+        """Enters a state with no marker, and drops any header that was being read."""
+        self.state, self.header = self.states[state], ""
+
+    def correct_count(self, thinking_tokens: int, *, exact: bool) -> None:
+        """Replaces the count of thinking tokens. If the new one is `exact`, no recount is needed any more."""
+        self.thinking_tokens = thinking_tokens
+        self.exact |= exact
+
     def for_output(self) -> "Splitter":
         """Returns a fresh splitter for what the model writes next, once this one has read the end of the prompt."""
         self._scan([], final=True)

@@ -9,13 +9,13 @@ import uuid
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from middleware.apis import APIS, DEFAULT_API
+from middleware.apis import APIS, DEFAULT_API, relayed
 from middleware.errors import ApiError
 from proxy.http import auth, cors
 from proxy.http.responses import API, json_response
-from proxy.routes import OPEN, RELAYED_PATHS
+from proxy.routes import OPEN, RELAYED_PATHS, STREAM
 from proxy.service import SERVICE, Service
-from proxy.telemetry.logs import RECORD, as_api_error, write_record
+from proxy.telemetry.logs import LOGGED_LATER, RECORD, as_api_error, write_record
 from proxy.telemetry.record import RequestRecord
 
 _BEGUN = web.RequestKey("begun", web.StreamResponse)
@@ -35,7 +35,7 @@ async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
         response = await _admit(request, handler, service, route)
         record.status = response.status
     except (asyncio.CancelledError, ConnectionError) as error:
-        record.status, record.error = _CLIENT_LEFT, None if record.deferred else "client_left"
+        record.status, record.error = _CLIENT_LEFT, None if LOGGED_LATER in request else "client_left"
         if isinstance(error, asyncio.CancelledError):
             raise
         response = web.Response(status=_CLIENT_LEFT)
@@ -43,7 +43,7 @@ async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
         response = await _fail(request, as_api_error(error, record))
         record.status = response.status
     finally:
-        if not record.deferred:
+        if LOGGED_LATER not in request:
             write_record(record, _level(record))
     return response
 
@@ -79,7 +79,7 @@ async def _admit(request: web.Request, handler: Handler, service: Service, route
     if route in OPEN:
         return await handler(request)
     auth.check_caller(request, service.settings)
-    async with service.admitted():
+    async with service.admitted(reader=route == STREAM):
         return await handler(request)
 
 
@@ -88,10 +88,9 @@ async def _fail(request: web.Request, error: ApiError) -> web.StreamResponse:
     if _BEGUN not in request:
         return json_response(request[API].error_body(error), error.status)
     response: web.StreamResponse = request[_BEGUN]
-    # A relayed stream may have stopped inside an event.
-    lead = b"\n\nevent: error\n" if _route_of(request) in RELAYED_PATHS else b""
+    is_relayed = _route_of(request) in RELAYED_PATHS
     with contextlib.suppress(ConnectionError):
-        await response.write(lead + request[API].stream_error(error))
+        await response.write(relayed.interruption(error) if is_relayed else request[API].stream_error(error))
     return response
 
 

@@ -15,7 +15,7 @@ from proxy.http.relay import relay_to
 from proxy.http.responses import json_response
 from proxy.http.sessions import delete_session, get_session
 from proxy.http.streams import delete_stream, get_stream
-from proxy.routes import RELAYED
+from proxy.routes import RELAYED, STREAM
 from proxy.service import SERVICE
 from proxy.telemetry import metrics
 
@@ -44,8 +44,8 @@ def _routes(settings: Settings) -> Iterator[tuple[str, str, Handler]]:
     for api in APIS.values():
         yield "POST", api.route, generate
     yield "DELETE", "/v1/sessions/{id:[^/]+}", delete_session
-    yield "GET", "/v1/streams/{id}", get_stream
-    yield "DELETE", "/v1/streams/{id}", delete_stream
+    yield "GET", STREAM, get_stream
+    yield "DELETE", STREAM, delete_stream
     for name, routes in RELAYED.items():
         if name not in settings.disable_route:
             for method, path in routes:

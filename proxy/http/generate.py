@@ -1,5 +1,6 @@
 """Serves the route on which an API generates. This one handler serves every API."""
 
+import asyncio
 from typing import cast, get_args
 
 from aiohttp import web
@@ -15,7 +16,7 @@ from proxy.lifecycle.reply import Body
 from proxy.resumable import owner
 from proxy.resumable.stored import StoredRequest
 from proxy.service import SERVICE
-from proxy.telemetry.logs import RECORD
+from proxy.telemetry.logs import LOGGED_LATER, RECORD
 from proxy.transport.client import ClientStream
 
 
@@ -31,7 +32,12 @@ async def generate(http: web.Request) -> web.StreamResponse:
 
     if _asks_to_be_resumable(http, request):
         client, stored = ClientStream(http), StoredRequest(api, body, request, caller.session, record.request_id)
-        if error := await owner.start(service, caller, stored, client, record):
+        try:
+            error = await owner.start(service, caller, stored, client, record)
+        except asyncio.CancelledError:
+            http[LOGGED_LATER] = True
+            raise
+        if error:
             if not client.writes:
                 raise error
             client.send(api.stream_error(error))

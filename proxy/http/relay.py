@@ -81,7 +81,7 @@ async def _pass_on(http: web.Request, upstream: aiohttp.ClientResponse, client: 
             await response.write(data)
     except ApiError as error:
         http[RECORD].error = error.code
-        await response.write((b"" if between_events else b"\n\n") + error_event(error))
+        await response.write(error_event(error, inside_event=not between_events))
     return response
 
 

@@ -73,7 +73,7 @@ class Exchange:
         return None
 
     def take_progress(self) -> Progress:
-        """Returns the journal entries since the last call, with the rest of what another proxy would need."""
+        """Returns the journal entries that have not been taken yet, with the rest of what another proxy would need."""
         progress = Progress(model=self._routing.served_model, encoder=self._reply.encoder.checkpoint())
         if self._generation:
             output = self._generation.output

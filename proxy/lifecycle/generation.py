@@ -13,6 +13,7 @@ from backends.requests.first import first_request
 from backends.stream.chunks import read_usage
 from middleware.errors import ApiError
 from middleware.events import FinishReason, Usage
+from middleware.output import cuts
 from middleware.output.choice import Choice
 from middleware.output.gate import Cause
 from middleware.output.journal import Progress
@@ -26,8 +27,6 @@ from proxy.lifecycle.pipeline import IdsIgnored, Pipeline
 from proxy.lifecycle.reply import Reply
 from proxy.lifecycle.routing import Routing
 from proxy.telemetry.record import RequestRecord
-
-_MAX_CUTS = 6  # a model that keeps returning to its thinking is not given legs for ever
 
 
 class Generation:
@@ -46,6 +45,7 @@ class Generation:
         self._running: set[Pipeline] = set()
         self._legs = 0
         self._evidence: str | None = None  # this is the first leg's
+        self._logged_causes: dict[int, int] = {}  # for each choice, how many causes came from another proxy's work
 
     async def run(self, model: ModelClient, progress: Progress | None = None) -> None:
         """Generates all the choices. `progress` is that of another proxy, which could not finish them."""
@@ -81,6 +81,7 @@ class Generation:
         self._reply.catch_up(events, progress.encoder)
         if not output.has_tokens:
             output.forget_choices()
+        self._logged_causes = {index: len(choice.causes) for index, choice in output.choices.items()}
         for choice in output.choices.values() if progress.estimated else ():
             choice.mark_estimated()
 
@@ -165,22 +166,22 @@ class Generation:
             handover = Handover(choice, model, self.output)
             if choice.gate.cause and not choice.stop_hit:
                 await handover.close_thinking()
-                if (self._plan.ends_at_cut or len(choice.causes) > _MAX_CUTS) and not choice.finish:
+                if not (choice.finish or cuts.may_go_on(choice, self._plan)):
                     await handover.finish(FinishReason.LENGTH)
             await handover.end_at_stop()
             leg = None if choice.finish else await self._next_leg(model, request, choice)
         await self._send(self._choices(indexes))
 
-    async def _run_leg(self, model: ModelClient, indexes: Sequence[int], leg: EngineRequest) -> None:
+    async def _run_leg(self, model: ModelClient, indexes: Sequence[int], request: EngineRequest) -> None:
         headers = dict(model.headers)
         if self._legs:  # some releases of vLLM refuse an id that is running
             headers["X-Request-Id"] += f"-{self._legs}"
         self._legs += 1
-        pipeline = Pipeline(leg, model.profile, self.output, indexes, self._reply.encoder)
+        pipeline = Pipeline(request, model.profile, self.output, indexes, self._reply.encoder)
         before = sum(choice.tokens for choice in pipeline.choices)
         self._running.add(pipeline)
         try:
-            await Leg(leg, model, pipeline, self._reply.outlet, self.output, self._record).run(headers)
+            await Leg(request, model, pipeline, self._reply.outlet, self.output, self._record).run(headers)
         finally:
             self._running.discard(pipeline)
 
@@ -220,7 +221,7 @@ class Generation:
 
     def _write_record(self) -> None:
         record, choices = self._record, self.output.choices.values()
-        causes = [cause for choice in choices for cause in choice.causes]
+        causes = [cause for choice in choices for cause in choice.causes[self._logged_causes.get(choice.index, 0) :]]
         finishes = [choice.finish for choice in choices if choice.finish]
         record.evidence = self._evidence
         record.legs = self._legs

@@ -1,7 +1,7 @@
 """Takes a choice from the end of one leg to the start of the next, or to its own end.
 
-The decisions are made in `middleware.output`. What is left here is to ask the engine for the ids and the text that
-those decisions need.
+`middleware.output` decides where to cut and what to write. This module puts those steps in order, and asks the engine
+for the ids and the text that they need.
 """
 
 import contextlib

@@ -23,6 +23,8 @@ _LINGER = 0.5  # after [DONE], the end of the body is worth this wait, because i
 
 
 class Leg:
+    """Sends one request to an engine, feeds the reply to a pipeline, and gives the result to the client's outlet."""
+
     def __init__(
         self,
         request: EngineRequest,

@@ -24,6 +24,8 @@ from state.store import Miss, Report, Unavailable
 
 
 class Memory:
+    """Restores a request's earlier thinking, and reports its generation to the store while it runs and at its end."""
+
     def __init__(
         self, service: Service, caller: Caller, request: Request, record: RequestRecord, stream: Resumable | None
     ) -> None:
@@ -85,7 +87,7 @@ class Memory:
             await self._service.reporter.flush()
 
     def end(self) -> bool:
-        """Gives the reporter the last report, and returns whether there was one. A second call does nothing."""
+        """Gives the reporter the last report, and returns whether there was one. Repeating this does nothing."""
         report = self._report() if self.stores_anything else None
         if report and self._generation:
             report.ended = True

@@ -7,7 +7,7 @@ from backends import errors
 from backends.engine_request import EngineRequest
 from backends.profile import Profile
 from backends.stream.chunks import Chunk
-from backends.stream.sse import SseReader
+from backends.stream.sse import EVENT_END, LAST_DATA, SseReader
 from middleware.apis.base import Encoder
 from middleware.events import EngineFields, Event, FinishReason, Usage
 from middleware.output.choice import Choice
@@ -115,7 +115,7 @@ class Pipeline:
 
     def _feed_general(self, data: bytes) -> bytes:
         """Takes one SSE event down the general path, and opens a lane behind it if it can. Returns the rest."""
-        end = data.find(b"\n\n") + 2 if self._lanes_left > 0 and not self.question else 0
+        end = data.find(EVENT_END) + len(EVENT_END) if self._lanes_left > 0 and not self.question else 0
         data, rest = (data[:end], data[end:]) if end > 1 else (data, b"")
         self._unread += (payloads := self._sse.feed(data))
         if not self.question:
@@ -145,7 +145,7 @@ class Pipeline:
         try:
             while not self.done and (self._chunk or self._unread):
                 if self._chunk is None:
-                    if (data := self._unread.popleft()) == b"[DONE]":
+                    if (data := self._unread.popleft()) == LAST_DATA:
                         self.done = True
                         return
                     self._chunk = self._request.chunks.read(data)

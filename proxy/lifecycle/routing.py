@@ -24,6 +24,8 @@ def affinity_of(caller: Caller, messages: object) -> bytes:
 
 
 class Routing:
+    """Holds one request's backend, those that have failed it, and the retries that it has left."""
+
     def __init__(
         self, service: Service, caller: Caller, request: Request, record: RequestRecord, model: str | None
     ) -> None:

@@ -22,7 +22,10 @@ from state.streams import Inheritance
 async def start(
     service: Service, caller: Caller, stored: StoredRequest, client: ClientStream, record: RequestRecord
 ) -> ApiError | None:
-    """Serves a new stream, which goes on if its client leaves. Returns an error that the client has not been sent."""
+    """Serves a new stream, which goes on if its client leaves. Returns an error that the client has not been sent.
+
+    If this is cancelled, the stream writes `record` to the log when it ends.
+    """
     recorder = Recorder(service, caller, stored.api, new_stream_name(stored.api), client, stored.to_bytes())
     task = service.spawn(_own(service, caller, stored, record, recorder, None))
     try:
@@ -30,7 +33,6 @@ async def start(
     except asyncio.CancelledError:
         recorder.detach()
         service.count_as_request(task)
-        record.deferred = True
         task.add_done_callback(lambda _: write_record(record, logging.INFO))
         raise
 
@@ -103,7 +105,7 @@ async def _own(
         unsent = await generating
     if releasing:
         await recorder.release()
-    record.status = 200
+    record.status = record.status or 200
     if error:
         record.error = error.code
     return error or unsent

@@ -26,7 +26,7 @@ _MAX_PENDING = 1 << 20
 
 
 class Recorder:
-    """Is the outlet of a resumable stream. It stores the bytes in batches, and outlives the client's connection."""
+    """Stores a resumable stream's bytes in batches, and then sends them. It outlives the client's connection."""
 
     def __init__(
         self, service: Service, caller: Caller, api: Api, name: str, client: ClientStream | None, request: bytes = b""

@@ -21,6 +21,8 @@ _MAX_TEXT = 256
 
 
 RECORD = web.RequestKey("record", RequestRecord)
+# This is set if the client has left a resumable stream, whose generation will write the record when it ends.
+LOGGED_LATER = web.RequestKey("logged_later", bool)
 
 
 def write_record(record: RequestRecord, level: int) -> None:

@@ -46,7 +46,6 @@ class RequestRecord:
     served_model: str | None = None  # the name that the engine lists, which is safe as a metric's label
     finished: int = 0
     budget_cuts: int = 0
-    deferred: bool = False  # the client has left a resumable stream, whose generation will write the record
     _began: float = field(default_factory=time.perf_counter)
 
     def note_output(self, *, token: bool, answer: bool) -> None:

@@ -68,6 +68,15 @@ async def test_a_stream_keeps_the_order_of_thinking_text_and_calls(dialect):
             assert parts == [("thinking", "a"), ("call", "f1"), ("text", "b"), ("call", "g2"), ("call", "h3")]
 
 
+async def test_exact_text_keeps_a_calls_newlines_in_its_arguments():
+    async with scripted("sglang", harmony_model(), settings={"exact_text": True}) as client:
+        await client.chat()
+        for arguments in ('\n{"a":1}', '{"a":1}\n'):
+            client.engine.model.reply = f"<|channel|>commentary to=functions.f<|message|>{arguments}<|call|>"
+            reply = await client.both(tools=TOOLS)
+            assert (reply.calls, reply.content) == ([["f", arguments]], "")
+
+
 @pytest.mark.parametrize("step", [1, 4])
 async def test_vllm_parses_and_we_count(step, log, subtests):
     async with scripted("vllm", harmony_model(), reasoning_parser="harmony", tool_parser=True, step=step) as client:
