@@ -2,11 +2,17 @@
 
 import codecs
 import itertools
+import random
 
 from middleware.apis.base import Options
 from middleware.apis.chat import CHAT
 from middleware.events import FinishReason, PartDelta, PartKind, PartStart, Tokens
-from middleware.split.token_text import NeedsText
+from middleware.formats.table import MarkerTable, Reading
+from middleware.output.choice import Choice
+from middleware.request.model import View
+from middleware.split.readers import StreamTraits
+from middleware.split.splitter import Splitter
+from middleware.split.token_text import NeedsText, TokenText
 from middleware.steps import Evidence, Step
 
 OPENINGS = {
@@ -14,6 +20,22 @@ OPENINGS = {
     "muse": " to=self<|message|>",
     "inkling": "<|content_thinking|>",
 }
+_TABLES = {}
+
+
+def seeded(cases, name=""):
+    """Yields a source of randomness for each case of a property. It costs far less than Hypothesis does."""
+    return (random.Random(f"{name}{number}") for number in range(cases))
+
+
+def any_batches(rng):
+    """Returns the sizes of an engine's steps, which repeat."""
+    return [rng.randint(1, 7) for _ in range(rng.randint(1, 6))]
+
+
+def any_script(rng, pieces):
+    """Returns up to 14 pieces with a token boundary between each two. Short scripts are the more likely."""
+    return "\0".join(rng.choices(pieces, k=min(rng.randint(0, 14), rng.randint(0, 20))))
 
 
 def steps_of(tokenizer, ids, batches, evidence, lag=0, skip_special=False):
@@ -66,3 +88,31 @@ def ids_of(events):
 
 def request_for(**fields):
     return CHAT.decode({"model": "m", "messages": [{"role": "user", "content": "Hi"}], **fields}, Options())
+
+
+def table_for(format, tokenizer, evidence=Evidence.IDS):
+    """Returns the marker table for a stream. Tests share it, since compiling one takes longer than most scripts."""
+    ids = {} if evidence is Evidence.TEXT else tokenizer.ids
+    key = id(format), *ids.items()  # a format has no hash, and its table keeps it alive
+    if key not in _TABLES:
+        _TABLES[key] = MarkerTable(format, ids)
+    return _TABLES[key]
+
+
+def split(format, tokenizer, script, batches, evidence, tools=True, **options):
+    """Returns the thinking, the answer, the calls and the settled count."""
+    ids = [*tokenizer.script(script), tokenizer.add("<|stop|>", special=True)]
+    token_text = TokenText({})
+    table = table_for(format, tokenizer, evidence)
+    stream = StreamTraits(evidence, token_text, evidence is Evidence.IDS, lagging=bool(options.get("lag")))
+    choice = Choice(0, Splitter.new(table, reading=Reading(tools)), stream, View(ids=True))
+    for step in steps_of(tokenizer, ids, batches, evidence, **options):
+        resolved(tokenizer, choice.read, step)
+    events = choice.take_events()
+    if evidence is Evidence.IDS:
+        assert ids_of(events) == ids
+    if not choice.reader.splitter.exact or evidence is Evidence.TEXT:
+        choice.learn_ids(ids)
+        resolved(tokenizer, choice.recount, table)
+    calls = "".join(text for kind, text in parts_of(events) if kind == "tool_call")
+    return *split_of(events), calls, choice.thinking_tokens

@@ -4,7 +4,7 @@ import pytest
 
 from middleware.steps import Evidence
 from proxy.config import catalogue
-from tests.core.test_batching import split
+from tests.core.support import split
 from tests.support.scripted import Tokenizer
 
 FORMATS = {format.name: format for format in catalogue.built_in()}
