@@ -8,18 +8,25 @@ from middleware.apis.base import Options
 from middleware.apis.chat import CHAT
 from middleware.events import FinishReason, PartDelta, PartKind, PartStart, Tokens
 from middleware.formats.table import MarkerTable, Reading
+from middleware.output import cuts
 from middleware.output.choice import Choice
 from middleware.request.model import View
 from middleware.split.readers import StreamTraits
 from middleware.split.splitter import Splitter
 from middleware.split.token_text import NeedsText, TokenText
 from middleware.steps import Evidence, Step
+from proxy.config import catalogue
+from tests.support.scripted import Tokenizer
 
 OPENINGS = {
     "harmony": "<|channel|>analysis<|message|>",
     "muse": " to=self<|message|>",
     "inkling": "<|content_thinking|>",
 }
+FORMATS = {format.name: format for format in catalogue.built_in()}
+# It has the tags of the `think` formats and of Harmony. A word with its space is one token, and "🦜" is three.
+TOKENIZER = Tokenizer(added=["<think>", "</think>", "<tool_call>", *FORMATS["harmony"].tags])
+END_OF_TURN = TOKENIZER.ids["<|im_end|>"]
 _TABLES = {}
 
 
@@ -38,12 +45,12 @@ def any_script(rng, pieces):
     return "\0".join(rng.choices(pieces, k=min(rng.randint(0, 14), rng.randint(0, 20))))
 
 
-def steps_of(tokenizer, ids, batches, evidence, lag=0, skip_special=False):
+def steps_of(tokenizer, ids, batches, evidence, lag=0, skip_special=False, ends=True):
     """As an engine sends them: whole characters only, `lag` characters late, and no text for the stop token."""
     decoder, waiting, at = codecs.getincrementaldecoder("utf-8")("replace"), "", 0
     for size in itertools.cycle(batches):
         part, at = ids[at : at + size], at + size
-        last = at >= len(ids)
+        last = ends and at >= len(ids)
         waiting += decoder.decode(b"".join(tokenizer.piece(t, skip_special) for t in part[: -1 if last else None]))
         ready = len(waiting) if last else max(len(waiting) - lag, 0)
         step = Step(text=waiting[:ready], tokens=len(part), ids=part if evidence is Evidence.IDS else None)
@@ -51,8 +58,14 @@ def steps_of(tokenizer, ids, batches, evidence, lag=0, skip_special=False):
         if last:
             step.finish, step.end_of_turn = FinishReason.STOP, True
         yield step
-        if last:
+        if at >= len(ids):
             return
+
+
+def steps_for(script, batches=(1,), evidence=Evidence.IDS, *, ends=False):
+    """Returns the steps of a script. With `ends`, the model then ends its turn."""
+    ids = TOKENIZER.script(script) + [END_OF_TURN] * ends
+    return list(steps_of(TOKENIZER, ids, batches, evidence, ends=ends))
 
 
 def resolved(tokenizer, attempt, *arguments):
@@ -97,6 +110,44 @@ def table_for(format, tokenizer, evidence=Evidence.IDS):
     if key not in _TABLES:
         _TABLES[key] = MarkerTable(format, ids)
     return _TABLES[key]
+
+
+def start_for(format="think", evidence=Evidence.IDS):
+    """Returns the splitter and the stream's traits with which a choice begins."""
+    table = table_for(FORMATS[format], TOKENIZER, evidence)
+    return Splitter.new(table), StreamTraits(evidence, TokenText({}), has_ids=evidence is Evidence.IDS)
+
+
+def choice_for(format="think", evidence=Evidence.IDS, *, rules=None, stops=None, **view):
+    return Choice(0, *start_for(format, evidence), View(**view), rules, stops)
+
+
+def feed(choice, steps):
+    """Sends steps through the choice's gate until the choice wants no more, as a leg does. Returns the choice."""
+    for step in steps:
+        if not choice.interrupted:
+            resolved(TOKENIZER, choice.admit, step)
+            resolved(TOKENIZER, choice.read_ready)
+    return choice
+
+
+def cut(choice):
+    """Lets a choice whose gate has closed read up to the cut, and returns the place of that cut."""
+    ids, held, table, token_text = choice.ids_with_held(), choice.gate.held, choice.table, choice.traits.token_text
+    place = resolved(TOKENIZER, cuts.place, choice, ids, table, token_text)
+    choice.attach(choice.traits, table)
+    step = resolved(TOKENIZER, cuts.catch_up, choice, ids[: place.keep], held, table, token_text)
+    resolved(TOKENIZER, choice.read, step)
+    resolved(TOKENIZER, choice.recount, table)
+    return place
+
+
+def end_at_stop(choice):
+    """Ends a choice if it has met a stop string, and discards the tokens after that string. Returns the choice."""
+    if hit := choice.stop_hit:
+        discard = resolved(TOKENIZER, cuts.past_stop, choice.ids, hit, choice.traits.token_text)
+        choice.end_at_stop(Step(finish=FinishReason.STOP, stop_string=hit.stop), discard)
+    return choice
 
 
 def split(format, tokenizer, script, batches, evidence, tools=True, **options):

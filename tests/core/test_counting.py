@@ -3,11 +3,8 @@
 import pytest
 
 from middleware.steps import Evidence
-from proxy.config import catalogue
-from tests.core.support import split
+from tests.core.support import FORMATS, split
 from tests.support.scripted import Tokenizer
-
-FORMATS = {format.name: format for format in catalogue.built_in()}
 
 
 def results(name, script, tags_are_tokens):
