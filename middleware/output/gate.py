@@ -165,7 +165,9 @@ class Gate:
         before, last = self.held[-2:]
         earlier = before.thinking + before.text
         in_time = scout.splitter.thinking_tokens + scout.unplaced <= self.rules.latest_cut - _MARGIN
-        if in_time and earlier and _SENTENCE_END.search(earlier[-1].strip("\n") + last.thinking + last.text):
+        # Any other end in the earlier step may have tokens after it there, which a cut would have to discard.
+        stop = earlier[-1] if earlier.endswith((".", "!", "?")) else ""
+        if in_time and earlier and _SENTENCE_END.search(stop + last.thinking + last.text):
             self.ready += self.held[:-1]
             self.held, self._held_tokens = [last], last.tokens
 
