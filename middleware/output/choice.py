@@ -225,8 +225,10 @@ class Choice:
         del self.ids[max(len(self.ids) - discard, 0) :]
         self.tokens -= discard
         self.parts.discard(discard)
-        self.stops = None
-        self._events += self._events_for([], ending)
+        spans, self.stops = self.stops.left_out if self.stops else [], None
+        channels = [span.channel for span in spans for _ in range(span.tokens)]
+        self.reader.splitter.thinking_tokens -= channels[::-1][:discard].count(Channel.THINKING)
+        self._events += self._events_for(spans, ending)
 
     def recount(self, table: MarkerTable) -> list[Span]:
         """Counts the thinking tokens exactly, from the ids. Returns the spans that give each token its channel."""
@@ -283,17 +285,21 @@ class Choice:
 
     def _events_for(self, spans: list[Span], step: Step) -> list[Event]:
         for span in spans:
-            if span.channel is Channel.THINKING:
-                self.thought += span.text.encode()
-            elif span.tool or span.text.strip():
-                self.answered = True
-            if self._seams and span.text:
-                self._seams.mend(span)
+            if span.channel is not Channel.THINKING:
+                if span.tool or span.text.strip():
+                    self.answered = True
+                if self._seams and span.text:
+                    self._seams.mend(span)
         if self.stops:
             armed, final = self.tokens > self._stop_rules.min_tokens, bool(step.finish or step.tool_calls)
             spans = self.stops.filter(spans, armed=armed, final=final)
             if self.stops.hit:
                 step = replace(step, finish=None, tool_calls=None, choice_fields={})
+        for span in spans:  # any thinking that came after a stop string has been dropped by this point
+            if span.channel is Channel.THINKING and span.text:
+                self.thought += span.text.encode()
+                if self._seams:
+                    self._seams.mend(span)
         current = Channel.THINKING if self.reader.thinking else Channel.ANSWER
         events = self.parts.events_for(spans, step, current, self._running_usage())
         if step.tool_calls:

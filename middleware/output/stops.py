@@ -28,6 +28,7 @@ class StopMatcher:
         """With `keep`, the stop string itself stays in the text."""
         self.hit: Hit | None = None
         self.held = ""
+        self.left_out: list[Span] = []  # the tokens that `hit` counts, each with its channel
         self.firsts = {stop[0] for stop in stops}
         self._stops = stops
         self._keep = keep
@@ -37,7 +38,6 @@ class StopMatcher:
         """Returns what may be shown of one step. Nothing matches unless `armed`, and nothing is held if `final`."""
         out: list[Span] = []
         stop = None
-        left_out = 0
         for span in spans:
             if stop is None and span.channel is Channel.ANSWER and not span.padding:
                 shown, stop = self._match(span.text, armed=armed)
@@ -52,9 +52,10 @@ class StopMatcher:
             return [*out, self._release()] if final and self.held else out
         # Only the ids can tell which of the answer's tokens came before the stop string, so all of them wait.
         for span in out:
-            if left_out or span.channel is Channel.ANSWER:
-                left_out, span.tokens = left_out + span.tokens, 0
-        self.hit = Hit(stop, left_out)
+            if span.tokens and (self.left_out or span.channel is Channel.ANSWER):
+                self.left_out.append(Span(span.channel, tokens=span.tokens))
+                span.tokens = 0
+        self.hit = Hit(stop, sum(span.tokens for span in self.left_out))
         return out
 
     def _match(self, fresh: str, *, armed: bool) -> tuple[str, str | None]:
