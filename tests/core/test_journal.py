@@ -3,7 +3,7 @@
 import orjson
 import pytest
 
-from middleware.events import FinishReason, PartStart, Tokens
+from middleware.events import FinishReason, PartStart, Tokens, Usage
 from middleware.formats.table import StateName
 from middleware.output.gate import Cause
 from middleware.output.output import Output
@@ -135,6 +135,45 @@ def test_the_stored_keys_of_what_an_engines_parsers_send_do_not_change():
 def test_the_stored_names_of_causes_and_evidence_do_not_change():
     assert {cause.value for cause in Cause} >= {"budget", "schema", "no_answer", "failover"}
     assert {evidence.value for evidence in Evidence} >= {"ids", "counts", "text", "engine"}
+
+
+@pytest.mark.parametrize(
+    ("format", "prompt", "script", "parts"),
+    [
+        pytest.param("think", "<think>", "\na</think>b", [("thinking", "a"), ("text", "b")], id="after-a-marker"),
+        pytest.param("harmony", "<|channel|>analysis", "<|message|>a", [("thinking", "a")], id="inside-a-header"),
+    ],
+)
+def test_a_replay_begins_where_the_prompt_left_the_model(format, prompt, script, parts):
+    owner, (splitter, traits) = Owner(Plan(request_for()), format), start_for(format)
+    splitter.push(splitter.table.mark(prompt), 0, [])
+    feed(owner.output.begin(0, splitter.for_output(), traits), steps_for(script, ends=True))
+    assert parts_of(owner.taken_over().events) == parts
+
+
+@pytest.mark.parametrize(
+    ("reading", "parts"),
+    [
+        ({"tools": True, "legacy": False}, [("thinking", "ab"), ("text", "<tool_call>")]),
+        ({"tools": False, "legacy": False}, [("thinking", "ab<tool_call>")]),
+        (None, [("thinking", "a"), ("text", "<think>b<tool_call>")]),
+    ],
+    ids=["tools", "no-tools", "not-recorded"],
+)
+def test_a_replay_reads_by_the_rules_that_the_journal_was_written_under(reading, parts):
+    owner = Owner(Plan(request_for(tools=TOOLS)))
+    feed(owner.begin(), steps_for("<think>a</think><think>b<tool_call>", ends=True))
+    owner.send()
+    del owner.stored[0]["begin"]["reading"]
+    if reading:
+        owner.stored[0]["begin"]["reading"] = reading
+    assert parts_of(owner.taken_over().events) == parts
+
+
+def test_the_token_that_ends_the_turn_is_not_replayed_as_thinking():
+    owner = Owner(Plan(request_for()))
+    feed(owner.begin(), steps_for("<think>a b", ends=True))
+    assert owner.taken_over().output.usage() == Usage(completion_tokens=4, reasoning_tokens=2)
 
 
 def test_a_call_keeps_the_id_that_the_proxy_made_up():

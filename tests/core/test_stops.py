@@ -139,9 +139,9 @@ def test_parts_keep_the_order_and_text_that_the_model_wrote_in_any_batching():
 def test_padding_and_stray_markers_give_the_same_reply_in_any_batching():
     def reply(script, stops, batches, view):
         choice = stopped(script, stops, batches, **view)
-        # A newline is known to be no padding only with a later token, which is then counted.
-        tokens = None if "\n" in "".join(stops) else choice.tokens
-        return parts_and_stop(choice), choice.thought, choice.thinking_tokens, tokens
+        # Only a later step may show that a newline is no padding, and the tokens of that step are then counted.
+        counts = None if "\n" in "".join(stops) else (choice.tokens, choice.thinking_tokens)
+        return parts_and_stop(choice), choice.thought, counts
 
     for rng in seeded(300):
         script = "<think>a</think>" + any_script(rng, ["<think>", "</think>", "a", "b", " ", "\n", "\n\n", "🦜"])
