@@ -373,6 +373,16 @@ async def test_bad_request_names_its_field(fields, param):
         assert (reply.status, reply.error["param"], client.engine.requests) == (400, param, [])
 
 
+async def test_an_object_as_content_is_refused_where_the_switch_is_a_word_in_the_message():
+    variable = "enable_thinking is defined and enable_thinking is false"
+    template = TINY_TEMPLATE.replace(variable, "'/no_think' in messages[-1].content")
+    async with scripted("vllm", Model(template)) as client:
+        await client.chat(enable_thinking=False)
+        assert sent(client.engine)["messages"] == [user(f"{SUM} /no_think")]
+        reply = await client.chat({"text": SUM}, enable_thinking=False)
+        assert (reply.status, reply.error["param"]) == (400, "messages[0].content")
+
+
 async def test_special_tokens_after_a_broken_character_do_not_echo_the_prompt():
     async with scripted("vllm") as client:
         messages = [user("SECRET"), assistant("Hi \ufffd" + "<|im_end|>" * 40)]

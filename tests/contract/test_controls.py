@@ -215,6 +215,23 @@ async def test_each_choice_has_its_own_budget(client):
     assert (reply.reasoning_tokens, sorted(chosen)) == (7, [7, 8])
 
 
+async def test_each_choice_has_its_own_seed_at_the_ends_of_the_range():
+    async with scripted() as client:
+        for seed, least, most in [(-(2**63), -(2**63), 0), (2**63 - 1, 0, 2**63 - 1), (2**64 - 1, 0, 2**64 - 1)]:
+            assert (await client.chat(n=2, seed=seed, thinking_budget=4)).reasoning_tokens == 8
+            seeds = {generation.body["seed"] for generation in client.engine.generations[-4:]}
+            assert len(seeds) == 2 and seed in seeds and least <= min(seeds) and max(seeds) <= most
+
+
+async def test_the_largest_integers_fail_no_request_that_has_several_legs(dialect, subtests):
+    names = ["max_tokens", "max_completion_tokens", "min_tokens", "thinking_budget", "answer_reserve", "top_logprobs"]
+    async with scripted(dialect) as client:
+        for name, value in itertools.product(names, [-(2**63), 2**64 - 1]):
+            with subtests.test(name, value=value):
+                reply = await client.chat(**{"n": 2, "thinking_budget": 4, name: value})
+                assert reply.status in (200, 400)
+
+
 async def test_ids_add_up_across_legs(client):
     reply = await client.chat(thinking_budget=5, return_token_ids=True)
     last = client.engine.generations[-1]
@@ -312,6 +329,16 @@ async def test_stop_strings_match_the_answer_only(client, subtests):
             assert reply.split == (SUM_THOUGHT, content)
             assert (reply.finish, reply.usage["completion_tokens"]) == ("stop", tokens)
             assert len([token for token in reply.logprobs if token != "<|im_end|>"]) == min(tokens, 34)
+
+
+async def test_a_stop_string_leaves_the_parts_of_one_step_in_order(dialect):
+    settings = {**rule(format="think_reopen"), "exact_text": True}
+    async with scripted(dialect, settings=settings) as client:
+        await client.chat()
+        client.engine.model.reply = "<think>a</think>First z<think>b</think>\nSecond"
+        parts = [("thinking", "a"), ("text", "First z"), ("thinking", "b"), ("text", "\nSecond")]
+        for client.engine.step in (1, 50):
+            assert (await client.both(stop=["zzz"])).parts == parts
 
 
 async def test_a_stop_string_stops_the_engine(client):

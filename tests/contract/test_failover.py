@@ -154,6 +154,15 @@ async def test_ids_do_not_move_to_another_vocabulary(dialect, parser):
         assert (await broken(client, 8, return_token_ids=True)).error["code"] == "cannot_continue"
 
 
+async def test_final_ids_are_read_with_the_vocabulary_of_the_backend_that_finished():
+    other = Tokenizer(added={"<think>": 13, "</think>": 14, "<tool_call>": 3, "</tool_call>": 4})
+    async with pool(Engine("sglang"), Engine("sglang", Model(tokenizer=other))) as client:
+        reply = await broken(client, 8, stream=True, include_reasoning=False, return_output_ids_in_sglext=True)
+        tokens = client.spare.generations[-1].tokens
+    extensions = [event["sglext"] for event in reply.events if "sglext" in event]
+    assert extensions == [{"output_ids": [tokens[tokens.index(14) + 1 :]]}]
+
+
 CONTROLS = {
     "n": {"n": 2},
     "budget": {"thinking_budget": 9},
@@ -290,6 +299,14 @@ async def test_a_model_with_one_backend_does_not_spend_the_budget():
         lone.fail_after = 5, "error"
         assert [(await client.chat(model="other")).status for _ in range(10)] == [500] * 10
         assert (await broken(client, 5)).split == (SUM_THOUGHT, SUM_ANSWER)
+
+
+async def test_a_call_is_not_held_for_a_backend_of_another_model(log):
+    """The tokens of a held call count only once it is complete, so the log of a broken reply shows any holding."""
+    async with pool(Engine("vllm", tool_parser=True), Engine("vllm", name="other")) as client:
+        at = (await client.chat(WEATHER, tools=TOOLS)).usage["completion_tokens"] - 4
+        assert (await broken(client, at, WEATHER, tools=TOOLS)).status == 500
+    assert [line["completion_tokens"] for line in log if line.get("status") == 500] == [at]
 
 
 async def test_every_stream_of_a_lost_engine_moves(dialect):

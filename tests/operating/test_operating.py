@@ -157,6 +157,18 @@ async def test_open_streams_are_limited():
         assert (await client.chat()).status == 200
 
 
+async def test_a_resumable_stream_counts_once_with_or_without_its_client():
+    async with scripted(settings={"max_streams": 3}) as client:
+        await client.chat()
+        left = await hanging(client, headers={"X-Resumable": "true"})
+        left.close()
+        responses = [await hanging(client, headers=headers) for headers in ({"X-Resumable": "true"}, None)]
+        assert total(await samples(client), "open_requests") == 3
+        assert (await client.chat(max_tokens=1)).error["code"] == "too_many_streams"
+        client.engine.fail_after = None
+        assert all([(await response.text()).endswith("[DONE]\n\n") for response in responses])
+
+
 async def test_an_endless_event_fails_its_request_alone():
     async with scripted() as client:
         await client.chat()

@@ -1,7 +1,6 @@
 """Resumable streams: a lost client, a lost proxy and a lost Redis."""
 
 import asyncio
-import contextlib
 import itertools
 import re
 import signal
@@ -11,12 +10,20 @@ import openai
 import pytest
 
 from examples import resume
-from proxy.config import sources
-from proxy.http import server
-from proxy.http.app import create_app
-from proxy.service import SERVICE
 from state.redis import streams
-from tests.faults import KEY, LETTERS, RAMBLE, THOUGHT, VARIANTS, Reader, SteeredEngine, check, ramble, rambler
+from tests.faults import (
+    KEY,
+    LETTERS,
+    RAMBLE,
+    THOUGHT,
+    VARIANTS,
+    Reader,
+    SteeredEngine,
+    answer_to,
+    check,
+    ramble,
+    rambler,
+)
 from tests.support.harness import (
     CHAT,
     CHINESE,
@@ -40,23 +47,15 @@ from tests.support.harness import (
 )
 from tests.support.history import prompt_for, sent_back
 from tests.support.redis_servers import load_stored, redis_server
-from tests.support.scripted import Engine
+from tests.support.replicas import RESUMABLE, after, refusal, replica, shared, stream_keys
+from tests.support.scripted import Engine, Model
 from tests.support.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
 
-RESUMABLE = {**KEY, "X-Resumable": "true"}
 SESSION = {"X-Session-Id": "s"}
-
-
-def shared(redis):
-    return {"redis": redis.url, "redis_timeout": 5}
 
 
 def flags(engine, redis):
     return "--backend", engine.url, "--redis", redis.url, "--redis-timeout", "5"
-
-
-def stream_keys(redis):
-    return redis.client.keys("*}:stream:*")
 
 
 def end_leases(redis):
@@ -83,17 +82,8 @@ async def begin_and_outlast_a_stall(client, redis):
     return response, path, seen
 
 
-def after(event):
-    return {**KEY, "Last-Event-ID": str(event)}
-
-
 async def joined(seen, response):
     return read_reply(response.status, response.headers, seen + await response.text())
-
-
-async def refusal(request):
-    async with request as response:
-        return response.status, (await response.json())["error"]["code"]
 
 
 async def held_at(engine, tokens, readers):
@@ -290,14 +280,6 @@ async def test_a_killed_proxy_is_taken_over_twice(dialect, redis, log):
     }
 
 
-@contextlib.asynccontextmanager
-async def replica(engine, redis, **settings):
-    """A proxy in this process, as its URL and the event that makes it leave."""
-    app = create_app(sources.load({"backend": engine.url, **shared(redis), **settings}, {}))
-    async with server.listening(app, "127.0.0.1", 0) as url:
-        yield url, app[SERVICE].leaving
-
-
 @pytest.mark.parametrize("parser", [False, True])
 async def test_a_proxy_that_leaves_hands_over_at_any_token(dialect, parser, redis, log):
     requests = [
@@ -343,6 +325,80 @@ async def test_a_request_that_names_no_model_keeps_its_model_across_a_takeover(r
         engine.fail_after = None
         check(result := await reader.result())
     assert result.error is None and not other.generations
+
+
+async def leave_after_a_heartbeat(engine, reader, leaving):
+    """Makes a replica with a hanging leg leave, once a heartbeat has taken all of its journal to the store."""
+    await until(lambda: not engine.generations[-1].done)
+    chunks = len(reader.chunks)
+    await until(lambda: [chunk["choices"][0]["delta"] for chunk in reader.chunks[chunks:][-2:]] == [{}, {}])
+    leaving.set()
+    await until(lambda: engine.generations[-1].done)
+
+
+async def test_a_takeover_after_a_cut_still_bans_the_opener(redis):
+    settings = {"models": [{"match": "*", "format": "think_reopen"}], "heartbeat": 0.05}
+    async with (
+        Engine("vllm", rambler()) as engine,
+        replica(engine, redis, **settings) as (url, leaving),
+        proxy_before(engine, **shared(redis), **settings) as heir,
+    ):
+        for each in (url, heir.url):
+            await Reader([each], chat_body()).result()
+        engine.fail_after = 8, "hang"  # the first leg is cut before this, and the second gets there
+        reader = Reader([url, heir.url], chat_body(RAMBLE, thinking_budget=2))
+        await until(lambda: any(chunk["choices"][0]["delta"].get("content") for chunk in reader.chunks))
+        await leave_after_a_heartbeat(engine, reader, leaving)
+        engine.fail_after, engine.generations = None, []
+        result = await reader.result()
+    assert result.content == answer_to(result.thinking)
+    assert engine.generations[-1].body["logit_bias"] == {"3": -100}
+
+
+async def test_a_takeover_gives_a_model_that_keeps_reopening_no_more_legs(redis):
+    settings = {"models": [{"match": "*", "format": "think_reopen"}], "heartbeat": 0.05}
+    body = chat_body(thinking_budget=2, seed=1)
+
+    def legs():
+        return sum("seed" in generation.body for generation in engine.generations)
+
+    async def hang_the_fifth_leg(*_):
+        engine.fail_after = (0, "hang") if legs() == 4 else engine.fail_after
+
+    async with (
+        Engine("vllm", Model(reply="<think>a b c</think>d")) as engine,
+        replica(engine, redis, **settings) as (url, leaving),
+        proxy_before(engine, **shared(redis), **settings) as heir,
+    ):
+        await Reader([heir.url], body).result()
+        unbroken, engine.generations, engine.intercept = legs(), [], hang_the_fifth_leg
+        reader = Reader([url, heir.url], body)
+        await until(lambda: legs() == 5)
+        await leave_after_a_heartbeat(engine, reader, leaving)
+        engine.fail_after = None
+        assert (await reader.result()).finish == "length"
+        assert 5 < legs() <= unbroken + 1  # the leg that hung is run again
+
+
+async def test_ids_that_one_takeover_took_back_are_not_sent_again_after_the_next(redis):
+    body = chat_body(CHINESE, return_token_ids=True)
+    async with (
+        Engine("vllm") as engine,
+        replica(engine, redis, heartbeat=0.05) as (first, first_leaving),
+        replica(engine, redis, heartbeat=0.05) as (second, second_leaving),
+        proxy_before(engine, **shared(redis)) as third,
+    ):
+        unbroken, _ = [await Reader([url], body).result() for url in (first, second)]
+        decode = engine.model.tokenizer.decode
+        inside_a_character = next(at for at in itertools.count() if decode(unbroken.ids[:at]).endswith("\ufffd"))
+        engine.fail_after = inside_a_character, "hang"
+        reader = Reader([first, second, third.url], body)
+        await until(lambda: any(chunk["choices"][0].get("token_ids") for chunk in reader.chunks))
+        await leave_after_a_heartbeat(engine, reader, first_leaving)
+        engine.fail_after = 0, "hang"
+        await leave_after_a_heartbeat(engine, reader, second_leaving)
+        engine.fail_after = None
+        assert (await reader.result()).choices == unbroken.choices
 
 
 async def test_a_long_journal_is_inherited_in_pages(redis, monkeypatch):
