@@ -14,6 +14,7 @@ GRAMMAR_FIELDS = ("response_format", "structured_outputs", "regex", "ebnf")
 GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 _TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "refusal")
 _MAX_SEED = 2**63 - 1
+_NO_SEED = -1  # vLLM takes this to ask for a random one
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,7 +161,7 @@ class Request:
         if self.n == 1:
             return self
         request = replace(self.with_fields(n=1), n=1)
-        if self.seed is None:
+        if self.seed is None or self.seed == _NO_SEED:
             return request
         return request.with_fields(seed=self.seed + index if self.seed + self.n <= _MAX_SEED else self.seed - index)
 

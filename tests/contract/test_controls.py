@@ -223,6 +223,12 @@ async def test_each_choice_has_its_own_seed_at_the_ends_of_the_range():
             assert len(seeds) == 2 and seed in seeds and least <= min(seeds) and max(seeds) <= most
 
 
+async def test_a_seed_that_asks_for_a_random_one_does_so_for_every_choice():
+    async with scripted() as client:
+        await client.chat(n=2, seed=-1, thinking_budget=4)
+        assert [generation.body["seed"] for generation in client.engine.generations[-4:]] == [-1] * 4
+
+
 async def test_the_largest_integers_fail_no_request_that_has_several_legs(dialect, subtests):
     names = ["max_tokens", "max_completion_tokens", "min_tokens", "thinking_budget", "answer_reserve", "top_logprobs"]
     async with scripted(dialect) as client:
