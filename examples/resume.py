@@ -12,7 +12,7 @@ import time
 
 import aiohttp
 
-RECONNECT = ("shutting_down", "stream_moved", "store_unavailable", "not_ready", "too_many_streams")
+RECONNECT = ("shutting_down", "stream_moved", "takeover_refused", "store_unavailable", "not_ready", "too_many_streams")
 
 
 class StreamError(Exception):

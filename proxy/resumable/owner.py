@@ -53,9 +53,7 @@ async def take_over(service: Service, caller: Caller, api: Api, name: str) -> No
 
     # Without the shield, a reader that leaves just now would strand the stream for another lease.
     if not await asyncio.shield(claim()):
-        raise ApiError(
-            503, "takeover_refused", "A later release began this stream, so only such a replica can finish it."
-        )
+        raise ApiError(503, "takeover_refused", "Another release began this stream, and this replica cannot finish it.")
 
 
 async def _carry_on(

@@ -12,6 +12,7 @@ import orjson
 
 from middleware.apis import APIS
 from middleware.apis.base import Api, Options
+from middleware.errors import ApiError
 from middleware.output.journal import Progress
 from middleware.request.model import Request
 from middleware.types import Json
@@ -59,14 +60,17 @@ class StoredRequest:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self | None:
-        """Returns None if a later release stored the request, in a format or for an API that this one does not know."""
+        """Returns None if another release stored the request, and this one does not know its format, API or body."""
         stored = orjson.loads(data)
         api = APIS.get(stored.get("api", _UNNAMED_API))
         if api is None or stored["v"] > FORMAT:
             return None
         given = stored["options"]
         options = Options(exact_text=given["exact_text"], always_usage=given["always_usage"])
-        request = api.decode(stored["body"], options).with_reasoning_field(given["field"])
+        try:
+            request = api.decode(stored["body"], options).with_reasoning_field(given["field"])
+        except ApiError:
+            return None
         return cls(api, stored["body"], request, stored["session"], stored["request_id"])
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import re
 import signal
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 from examples import resume
 from state.redis import streams
+from state.store import FORMAT
 from tests.faults import (
     KEY,
     LETTERS,
@@ -38,6 +40,7 @@ from tests.support.harness import (
     WEATHER,
     bearer,
     chat_body,
+    connected,
     proxy_before,
     proxy_process,
     read_reply,
@@ -494,3 +497,67 @@ async def test_streams_of_format_1_can_still_be_taken_over(redis):
             result = await joined("", await client.get(f"/v1/streams/{name}", KEY))
             check(result)
             assert result.error is None and len(result.thinking) == len(THOUGHT)
+
+
+async def orphan(engine, redis):
+    """Leaves a stream whose owner has gone. Returns its path, its first three events, and its stored request."""
+    async with replica(engine, redis) as (url, leaving), connected(url) as owner:
+        await owner.chat()
+        engine.fail_after = 12, "hang"
+        response, path, seen = await begin(owner)
+        leaving.set()
+        await response.read()
+    engine.fail_after = None
+    return path, seen, json.loads(redis.client.hget(stream_keys(redis)[0], "request"))
+
+
+def store_request(redis, request):
+    redis.client.hset(stream_keys(redis)[0], "request", json.dumps(request))
+
+
+async def test_a_stream_is_stored_with_its_api_and_one_without_is_chat(redis):
+    async with Engine("vllm") as engine, proxy_before(engine, **shared(redis)) as heir:
+        path, seen, request = await orphan(engine, redis)
+        assert request.pop("api") == "chat"
+        store_request(redis, request)
+        assert (await joined(seen, await heir.get(path, after(3)))).split == (SUM_THOUGHT, SUM_ANSWER)
+
+
+LATER_RELEASES = {"api": {"api": "later"}, "format": {"v": FORMAT + 1, "options": None}, "body": {"body": {"n": 0}}}
+
+
+@pytest.mark.parametrize("unknown", LATER_RELEASES)
+async def test_a_stream_of_a_later_release_is_left_for_a_replica_that_knows_it(redis, unknown, log):
+    def content():
+        fields = redis.client.hgetall(stream_keys(redis)[0])
+        return {name: value for name, value in fields.items() if name not in (b"owner", b"lease", b"read_at")}
+
+    async with Engine("vllm") as engine, proxy_before(engine, **shared(redis)) as heir:
+        path, seen, request = await orphan(engine, redis)
+        store_request(redis, {**request, **LATER_RELEASES[unknown]})
+        before, generations = content(), len(engine.generations)
+        refused = await joined(seen, await heir.get(path, after(3)))
+        assert (refused.error["code"], refused.error["type"]) == ("takeover_refused", "server_error")
+        assert refused.raw.split("\n\n")[-3].startswith("data: "), "the error has no id, as it is not stored"
+        assert (content(), len(engine.generations)) == (before, generations)
+        seconds, microseconds = redis.client.time()
+        assert int(redis.client.hget(stream_keys(redis)[0], "lease")) <= seconds * 1000 + microseconds // 1000
+
+        store_request(redis, request)
+        assert (await joined(seen, await heir.get(path, after(3)))).split == (SUM_THOUGHT, SUM_ANSWER)
+
+
+async def test_the_example_tries_again_when_a_takeover_is_refused(redis, log):
+    async with Engine("vllm", rambler()) as engine, proxy_before(engine, **shared(redis)) as heir:
+        async with replica(engine, redis) as (url, leaving):
+            engine.fail_after = 35, "hang"
+            reader = ramble([url, heir.url])
+            await held_at(engine, 35, [reader])
+            request = json.loads(redis.client.hget(stream_keys(redis)[0], "request"))
+            store_request(redis, {**request, "api": "later"})
+            leaving.set()
+            await until(lambda: "takeover_refused" in [line.get("error") for line in log])
+        engine.fail_after = None
+        store_request(redis, request)
+        check(result := await reader.result())
+    assert result.error is None
