@@ -22,14 +22,13 @@ _BEGUN = web.RequestKey("begun", web.StreamResponse)
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _CLIENT_LEFT = 499
-_API_BY_ROUTE = {api.route: api for api in APIS.values()}
 
 
 @web.middleware
 async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
     service, route = request.app[SERVICE], _route_of(request)
     record = request[RECORD] = _new_record(request, route)
-    request[API] = _API_BY_ROUTE.get(route or "", DEFAULT_API)
+    request[API] = next((api for api in APIS.values() if api.route == route), DEFAULT_API)
     service.connections.note(request)
     try:
         response = await _admit(request, handler, service, route)
