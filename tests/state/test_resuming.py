@@ -394,7 +394,8 @@ async def test_ids_that_one_takeover_took_back_are_not_sent_again_after_the_next
         unbroken, _ = [await Reader([url], body).result() for url in (first, second)]
         decode = engine.model.tokenizer.decode
         inside_a_character = next(at for at in itertools.count() if decode(unbroken.ids[:at]).endswith("\ufffd"))
-        engine.fail_after = inside_a_character, "hang"
+        # The step has text too, or its ids would wait for the rest of the character.
+        engine.step, engine.fail_after = inside_a_character, (inside_a_character, "hang")
         reader = Reader([first, second, third.url], body)
         await until(lambda: any(chunk["choices"][0].get("token_ids") for chunk in reader.chunks))
         await leave_after_a_heartbeat(engine, reader, first_leaving)
