@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import contextlib
 import json
 import random
 import re
@@ -13,6 +14,7 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from backends.engine_request import EngineRequest
 from backends.stream.prompt_ids import without_prompt
 from backends.stream.splice import Banned, shape_of
 from proxy.config import catalogue
@@ -22,6 +24,7 @@ from tests.core.support import OPENINGS
 from tests.support.harness import CHAT, answering, scripted, sent
 from tests.support.scripted import Model, Tokenizer
 from tests.support.scripted.harmony import ANALYSIS, FINAL, NEXT, harmony_model
+from tests.support.scripted.server import GENERATING
 
 WORDS = [
     " a",
@@ -61,6 +64,30 @@ def prose(rng):
     return "\0".join(rng.choices(WORDS, [30, 30, *[1] * (len(WORDS) - 2)], k=rng.choice([5, 80, 700])))
 
 
+class Repeater:
+    """Makes an engine generate each distinct stream once, and send the same events whenever it is asked again."""
+
+    def __init__(self, client):
+        self.paced = True  # each event has a write of its own
+        self._client, self._streams = client, {}
+
+    async def __call__(self, request, body):
+        if request.path not in GENERATING or not body.get("stream") or "X-Original" in request.headers:
+            return None
+        key = orjson.dumps({**body, "rid": None}, option=orjson.OPT_SORT_KEYS)
+        if key not in self._streams:
+            url = self._client.engine.url + request.path
+            async with self._client.session.post(url, json=body, headers={"X-Original": "true"}) as original:
+                self._streams[key] = await original.read()
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        with contextlib.suppress(ConnectionError):
+            for data in re.findall(b".+\n\n", self._streams[key]) if self.paced else [self._streams[key]]:
+                await response.write(data)
+                await asyncio.sleep(0)
+        return response
+
+
 @pytest.mark.parametrize("seed", range(24))
 async def test_the_lane_agrees_with_the_general_path(dialect, seed, monkeypatch):
     rng = random.Random(seed)
@@ -76,15 +103,17 @@ async def test_the_lane_agrees_with_the_general_path(dialect, seed, monkeypatch)
         await client.chat()
         script = f"{opener}\0 a a a a\0{prose(rng)}\0{closer}\0{prose(rng)}"
         model.reply = lambda prompt, _: " done" if prompt.rstrip().endswith(closer) else script
+        client.engine.intercept = repeater = Repeater(client)
         for request in rng.sample(REQUESTS, 2):
             for stream in (True, False):
                 fast = await client.chat(stream=stream, **request)
                 with monkeypatch.context() as patch:
-                    patch.setattr(Lane, "open", lambda *_: None)
+                    patch.setattr(EngineRequest, "has_plain_chunks", False)
+                    patch.delattr(Lane, "open")
+                    patch.setattr(repeater, "paced", False)
                     general = await client.chat(stream=stream, **request)
                 assert fast.error is None
-                unlike = r'"id":"[^"]+"|"created":\d+'
-                assert re.sub(unlike, "", fast.raw) == re.sub(unlike, "", general.raw)
+                assert fast.raw == general.raw
     assert carried
 
 
