@@ -143,6 +143,18 @@ async def test_a_client_comes_back_and_follows_live(store):
         assert len(client.engine.generations) == before + 1
 
 
+async def test_a_client_comes_back_to_a_proxy_that_its_own_stream_fills(log):
+    async with scripted(settings={"max_streams": 1}) as client:
+        await client.chat()
+        client.engine.fail_after = 12, "hang"
+        response, path, seen = await begin(client)
+        response.close()
+        async with client.get(path, after(3)) as rest:
+            client.engine.fail_after = None
+            assert (await joined(seen, rest)).split == (SUM_THOUGHT, SUM_ANSWER)
+    assert [line["status"] for line in log if line.get("method") == "POST"] == [200, 499]
+
+
 async def test_the_grace_period_runs_only_while_nobody_reads(store):
     async with scripted(settings={**store, "resume_grace": 0.6}, delay=0.01) as client:
         response, path, seen = await begin(client, FOREVER)
@@ -339,7 +351,7 @@ async def leave_after_a_heartbeat(engine, reader, leaving):
     await until(lambda: engine.generations[-1].done)
 
 
-async def test_a_takeover_after_a_cut_still_bans_the_opener(redis):
+async def test_a_takeover_after_a_cut_still_bans_the_opener(redis, log):
     settings = {"models": [{"match": "*", "format": "think_reopen"}], "heartbeat": 0.05}
     async with (
         Engine("vllm", rambler()) as engine,
@@ -356,6 +368,7 @@ async def test_a_takeover_after_a_cut_still_bans_the_opener(redis):
         result = await reader.result()
     assert result.content == answer_to(result.thinking)
     assert engine.generations[-1].body["logit_bias"] == {"3": -100}
+    assert [line["leg_causes"] for line in log if line.get("taken_over")] == ["failover"], "the cut counts only once"
 
 
 async def test_a_takeover_gives_a_model_that_keeps_reopening_no_more_legs(redis):
