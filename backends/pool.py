@@ -58,6 +58,8 @@ class Pool:
         backends = [backend for backend in backends if backend.healthy] or backends
         if not backends:
             raise errors.Unreachable()
+        if len(backends) == 1:
+            return backends[0]
         bound = max(math.ceil(_LOAD_FACTOR * (sum(each.load for each in backends) + 1) / len(backends)), _LOAD_FLOOR)
         below_bound = (backend for backend in backends if backend.load < bound)
         return max(below_bound, key=lambda backend: hashlib.sha256(affinity + backend.url.encode()).digest())

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum
+from enum import StrEnum
 from typing import Self
 
 from middleware.events import FinishReason
@@ -18,7 +18,7 @@ class Evidence(StrEnum):
     ENGINE = "engine"  # the engine's own parser has split the text
 
 
-class Channel(Enum):
+class Channel(StrEnum):
     """Says where a piece of raw output belongs."""
 
     THINKING = "thinking"

@@ -18,7 +18,6 @@ from middleware.types import Json
 
 _LONG = 2048
 _PROMPT_FLAGS = ("return_token_ids", "return_prompt_token_ids", "return_input_ids_in_sglext")
-_THINKING = ("reasoning_content", "reasoning")
 # These fields hold the whole output, and so would give hidden thinking away.
 _REVEALING = ("meta_info", "internal_content")
 
@@ -67,7 +66,7 @@ class ChunkReader:
             if fields.get("error") or fields.get("object") == "error":
                 raise errors.from_chunk(fields)
             chunk = self._chunk(fields)
-            chunk.prompt_ids = prompt or _ids(chunk.prompt_ids or [])
+            chunk.prompt_ids = prompt or (_ids(chunk.prompt_ids) if chunk.prompt_ids else None)
             return chunk
         except (ValueError, TypeError, AttributeError, KeyError, OverflowError):
             raise errors.Malformed("something that is not a chat completion") from None
@@ -107,16 +106,18 @@ class ChunkReader:
         delta.pop("role", None)
         if completions := "text" in choice:  # a leg on the completions route
             delta["content"] = choice.pop("text")
-        thinking = [delta.pop(name, None) for name in _THINKING]
+        thinking = delta.pop("reasoning_content", None), delta.pop("reasoning", None)
+        calls, logprobs = delta.pop("tool_calls", None), choice.pop("logprobs", None)
+        finish = choice.pop("finish_reason", None)
         ids = choice.pop("token_ids", None) or choice.pop("response_token_ids", None)
         step = Step(
             index=_check(choice.pop("index", 0), int),
             text=_check(delta.pop("content", None) or "", str),
             thinking=_check(thinking[0] or thinking[1] or "", str),
             ids=ids and _ids(ids),
-            tool_calls=[_fragment(call) for call in delta.pop("tool_calls", None) or ()] or None,
-            logprobs=_logprobs(choice.pop("logprobs", None) or {}),
-            finish=_finish(choice.pop("finish_reason", None)),
+            tool_calls=[_fragment(call) for call in calls] if calls else None,
+            logprobs=_logprobs(logprobs) if logprobs else None,
+            finish=_finish(finish) if finish else None,
             choice_fields=choice,
             delta_fields=delta,
         )
@@ -149,10 +150,10 @@ def read_usage(fields: Json) -> Usage:
     return Usage(prompt, completion, cached_tokens=cached if isinstance(cached, int) else None, extra=fields)
 
 
-def _finish(reason: object) -> FinishReason | None:
+def _finish(reason: object) -> FinishReason:
     if reason == "server_interrupted":  # this is SGLang's word for it with Kimi K3
         return FinishReason.ABORT
-    return FinishReason(_check(reason, str)) if reason else None
+    return FinishReason(_check(reason, str))
 
 
 def _logprobs(given: Json) -> list[Json] | None:

@@ -20,6 +20,9 @@ class SseReader:
         It copies as little as it can. One SSE event can hold megabytes of ids, and other streams wait while it is
         copied.
         """
+        is_one_line = received.find(b"\n") == len(received) - 2 and not (self._line or self._data)
+        if is_one_line and received.startswith(b"data: {") and received.endswith(b"}\n\n"):  # this is the usual read
+            return [received[6:-2]]
         lines: list[bytes | bytearray] = [*received.split(b"\n")]
         rest = lines.pop()
         if lines and self._line:

@@ -179,7 +179,7 @@ class Output:
     def _transcribe(self, index: int, events: list[Event]) -> None:
         """Adds to the choice's transcript all but the thinking, which the choice keeps itself."""
         for event in events:
-            if isinstance(event, PartDelta | PartStart) and event.part.kind is not PartKind.THINKING:
+            if isinstance(event, (PartDelta, PartStart)) and event.part.kind is not PartKind.THINKING:
                 self.transcripts[index].add(event)
 
     def _with_prompt_usage(self, event: Event) -> Event:

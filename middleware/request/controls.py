@@ -36,6 +36,8 @@ class Controls:
     keep: bool | None = None  # whether the template is to render the thinking of turns before the last question
 
 
+_NO_CONTROLS = Controls()
+
 # A parser takes a field's value and name. It returns the control that the field sets, and the setting.
 # The setting is None if the value expresses no preference.
 _FieldParser = Callable[[Any, str], tuple[str, object]]
@@ -158,7 +160,7 @@ def read_controls(body: Json) -> Controls:
     Raises a 400 if a field in `_CHECKED` has a bad value, or if two such fields contradict each other.
     """
     if _TOP_LEVEL.isdisjoint(body):
-        return Controls()
+        return _NO_CONTROLS
     settings: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for name, *path in _PATHS:
         if (value := _value_at(body, path)) not in _BLANK and not _is_for_engine(body, name):

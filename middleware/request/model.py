@@ -105,7 +105,7 @@ class Request:
         native = body.get("structured_outputs") or {}
         return (
             (body.get("response_format") or {}).get("type") in ("json_object", "json_schema")
-            or any(native.get(name) for name in ("json", "json_object", "regex", "choice", "grammar"))
+            or any(map(native.get, ("json", "json_object", "regex", "choice", "grammar")))
             or bool(body.get("regex") or body.get("ebnf"))
             or self.forces_tool
         )

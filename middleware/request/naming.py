@@ -6,6 +6,7 @@ several. They are listed from the most exact to the loosest, and the first that 
 
 import hashlib
 import re
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -30,7 +31,7 @@ _MAX_DEPTH = 64
 class Name:
     """One key under which a turn's thinking is stored.
 
-    If it has `lines`, the key does not depend on the question. The record then holds the digests of the question's
+    If it has `lines`, the key does not depend on the question. The record then holds the checksums of the question's
     lines, and a look-up compares them with its own.
     """
 
@@ -67,18 +68,19 @@ class Question:
     @cached_property
     def without_notes(self) -> str:
         """The digest of what the user last wrote, with an agent's notes left out."""
-        return _digest([_without_notes(text_of(self.own)), _media(self.own)])
+        text = text_of(self.own)
+        if self.asked and self.own is self.asked[-1] and not _may_have_notes(text):
+            return self.exact  # hashing a long question is a good part of a short request's cost
+        return _digest([_without_notes(text), _media(self.own)])
 
     @cached_property
     def lines(self) -> frozenset[str]:
-        """The short digests of the question's lines and images. The set is empty if there are too many to store."""
-        lines = {
-            line.strip()
-            for message in self.asked
-            for line in _without_notes(text_of(message)).split("\n", _MAX_LINES * 4)
-        }
-        pieces = [*filter(None, lines), *(part for message in self.asked for part in _media(message))]
-        return frozenset(_digest(piece)[:8] for piece in pieces) if len(pieces) <= _MAX_LINES else frozenset()
+        """The checksums of the question's lines and images. The set is empty if there are too many to store."""
+        texts = (_without_notes(text_of(message)).encode() for message in self.asked)
+        lines = [line for text in texts for line in map(bytes.strip, text.split(b"\n", _MAX_LINES * 4)) if line]
+        lines += (_digest(part).encode() for message in self.asked for part in _media(message))
+        checksums = set(map(zlib.crc32, lines))
+        return frozenset(map(str, checksums) if len(checksums) <= _MAX_LINES else ())
 
 
 class Turn:
@@ -169,8 +171,14 @@ def _is_only_notes(message: Json) -> bool:
     return text.startswith("<") and not (_without_notes(text) or _media(message))
 
 
+def _may_have_notes(text: str) -> bool:
+    return "</" in text
+
+
 def _without_notes(text: str) -> str:
     """Returns the text without the notes whose tags are closed. It takes one pass, however many tags are left open."""
+    if not _may_have_notes(text):
+        return text.strip()
     kept, start, opening = [], 0, None
     for tag in _NOTE_TAG.finditer(text):
         if not tag[1]:

@@ -1,13 +1,13 @@
 """Says which of an assistant's earlier turns a template renders with their thinking."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 
 from middleware.request.model import Request
 from middleware.types import Json
 
 
-class Position(Enum):
+class Position(StrEnum):
     """Says where a turn stands in a conversation. Templates decide by this whether they render its thinking."""
 
     PLAIN = "plain"

@@ -11,7 +11,8 @@ The splitter holds back very little: the possible beginning of a marker, a count
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 
 from middleware.formats.table import MarkerTable, Move, Reading, State, StateName, is_symbol
 from middleware.steps import Channel, Span
@@ -74,7 +75,7 @@ class Splitter:
         return not waiting and self.state.channel in (Channel.THINKING, Channel.ANSWER)
 
     def copy(self) -> "Splitter":
-        return replace(self)
+        return Splitter(*_FIELDS_OF(self))
 
     def on(self, table: MarkerTable) -> "Splitter":
         """Returns a copy in the same state that runs on `table`, which is another compilation of the same format."""
@@ -86,7 +87,9 @@ class Splitter:
 
     def with_reading(self, reading: Reading) -> "Splitter":
         """Returns a copy that is in the same state, and reads what follows in another way."""
-        return replace(self, reading=reading, state=self.table.states(reading)[self.state.name])
+        twin = self.copy()
+        twin.reading, twin.state = reading, self.table.states(reading)[self.state.name]
+        return twin
 
     def handover(self, *, tools: bool = False) -> str:
         """Returns the marked text that the proxy writes to end the thinking. With `tools`, a call may follow it."""
@@ -368,3 +371,6 @@ def _channel_of(channels: set[Channel], tokens: int) -> Channel:
         # the safer mistake, since the thinking may have to be hidden.
         return Channel.THINKING if len(channels) == 1 or tokens > 1 else Channel.MARKUP
     return next((channel for channel in (Channel.ANSWER, Channel.TOOL) if channel in channels), Channel.MARKUP)
+
+
+_FIELDS_OF = attrgetter(*(each.name for each in fields(Splitter)))  # this copies much faster than `replace` does

@@ -18,7 +18,7 @@ from middleware.apis.base import GAP, NOTHING_TO_SEND, Encoder, Stencil
 from middleware.events import EngineFields, PartDelta, PartKind, StepEnd
 from middleware.formats.table import is_symbol
 from middleware.output.choice import Choice
-from middleware.steps import Channel, Step
+from middleware.steps import Step
 from middleware.types import Json
 
 _LOG_BYTES = 16 << 10  # once the log is this long, the choice should read it
@@ -29,23 +29,30 @@ _COMMA = b'","'  # the log is the inside of a JSON array of strings, four for ea
 class Lane:
     """Serves one choice, whose state it only reads."""
 
+    @staticmethod
+    def suits(step: Step, choice: Choice, chunks: ChunkReader) -> bool:
+        """Whether more steps like the one that a choice has just read could change nothing but its text and counts."""
+        view = choice.view
+        if view.ids or view.running_usage or choice.journal or choice.parts.unplaced:
+            return False
+        splitter = choice.reader.at_rest()
+        if splitter is None or not (_is_plain(step) and choice.gate.at_rest) or (choice.stops and choice.stops.held):
+            return False
+        if not (splitter.thinking or choice.answered) or not (choice.traits.has_ids or chunks.has_counts):
+            return False
+        return choice.gate.room(choice.reader) > _MARGIN
+
     @classmethod
     def open(
         cls, data: bytes, fields: Json, step: Step, choice: Choice, chunks: ChunkReader, encoder: Encoder
     ) -> "Lane | None":
-        """Returns a lane for chunks like the last one, if the choice allows it. That chunk was `fields` and `step`."""
-        view = choice.view
-        if view.ids or view.running_usage or choice.journal or choice.parts.unplaced or not _is_plain(step):
-            return None
-        splitter = choice.reader.at_rest()
-        if splitter is None or not choice.gate.at_rest or (choice.stops and choice.stops.held):
-            return None
-        thinking = splitter.state.channel is Channel.THINKING
-        if not (thinking or choice.answered) or not (choice.traits.has_ids or chunks.has_counts):
-            return None
-        if choice.gate.room(choice.reader) <= _MARGIN:
-            return None
+        """Returns a lane for chunks like the last one, if they have a layout. That chunk was `fields` and `step`.
 
+        The step and the choice must be such that a lane `suits` them.
+        """
+        splitter = choice.reader.at_rest()
+        assert splitter is not None
+        thinking = splitter.thinking
         # A token's name comes in one chunk. Other markers, and stop strings, can begin at the end of one.
         names = frozenset(choice.table.by_text).union(chunks.unwanted.all if chunks.unwanted else ())
         firsts = {marker[0] for marker in splitter.state.moves if not is_symbol(marker[0])}
@@ -138,4 +145,4 @@ def _stencil(fields: Json, step: Step, choice: Choice, encoder: Encoder, *, thin
 def _is_plain(step: Step) -> bool:
     """Whether a step has text on one side, and nothing else for the client."""
     extras = (*step.choice_fields.values(), *step.delta_fields.values(), step.finish, step.logprobs, step.tool_calls)
-    return bool(step.text) != bool(step.thinking) and step.tokens > 0 and all(extra is None for extra in extras)
+    return bool(step.text) != bool(step.thinking) and step.tokens > 0 and extras.count(None) == len(extras)

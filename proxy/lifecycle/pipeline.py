@@ -120,13 +120,14 @@ class Pipeline:
         self._unread += (payloads := self._sse.feed(data))
         if not self.question:
             self._apply_unread()
-        if end > 1 and payloads and self._sample and self._last and self._may_open_lane():
+        if end > 1 and payloads and self._sample and self._last and self._may_open_lane(self._sample[1], self._last):
             self._encode()  # the stencil must see the encoder as the client has it
             self._lane = Lane.open(payloads[-1], *self._sample, self._last, self._request.chunks, self._encoder)
         return rest
 
-    def _may_open_lane(self) -> bool:
-        return not (self.question or self.done or self.interrupted or self._expected_prompt)
+    def _may_open_lane(self, step: Step, choice: Choice) -> bool:
+        is_busy = self.question or self.done or choice.interrupted or self._expected_prompt
+        return not is_busy and Lane.suits(step, choice, self._request.chunks)
 
     def _read_lane(self, lane: Lane) -> None:
         """Lets the choice read what the lane has carried. The client has that already, so it is not encoded."""

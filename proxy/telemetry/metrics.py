@@ -1,6 +1,7 @@
 """Defines the Prometheus metrics. Labels come from the config and the engines' listings, never from a client."""
 
 import asyncio
+import functools
 import os
 
 from aiohttp import web
@@ -43,24 +44,36 @@ BACKEND_UP = Gauge(
 )
 
 
+class _ModelSeries:
+    """Holds the series that every request of one model adds to, since looking one up costs more than adding to it."""
+
+    def __init__(self, model: str) -> None:
+        self.tokens = [TOKENS.labels(model, kind) for kind in ("prompt", "cached", "completion", "reasoning")]
+        self.counts = [counter.labels(model) for counter in (CHOICES, UNANSWERED, BUDGET_CUTS, FAILOVERS, TAKEOVERS)]
+        self.times = [histogram.labels(model) for histogram in (FIRST_TOKEN, FIRST_ANSWER, DURATION)]
+
+
+_series_of = functools.cache(_ModelSeries)
+
+
 def observe(record: RequestRecord) -> None:
     """Adds a request that has ended to the counters and histograms."""
     model = record.served_model or ""
     REQUESTS.labels(record.route or "", model, record.status, record.error or "").inc()
     if not model:
         return
-    for kind in ("prompt", "cached", "completion", "reasoning"):
-        count = getattr(record, f"{kind}_tokens")
-        TOKENS.labels(model, kind).inc(max(count, 0) if isinstance(count, int) else 0)
+    series = _series_of(model)
+    tokens = record.prompt_tokens, record.cached_tokens, record.completion_tokens, record.reasoning_tokens
     counts = record.finished, record.unanswered, record.budget_cuts, record.failovers, record.taken_over
-    for counter, count in zip((CHOICES, UNANSWERED, BUDGET_CUTS, FAILOVERS, TAKEOVERS), counts, strict=True):
-        counter.labels(model).inc(count or 0)
+    for counter, count in zip(series.tokens + series.counts, tokens + counts, strict=True):
+        if count and count > 0:
+            counter.inc(count)
     for outcome, count in (record.restore or {}).items():
         RESTORES.labels(model, outcome).inc(count)
     times = record.first_token_ms, record.first_answer_ms, record.duration_ms
-    for histogram, milliseconds in zip((FIRST_TOKEN, FIRST_ANSWER, DURATION), times, strict=True):
+    for histogram, milliseconds in zip(series.times, times, strict=True):
         if milliseconds is not None and not record.taken_over:
-            histogram.labels(model).observe(milliseconds / 1000)
+            histogram.observe(milliseconds / 1000)
 
 
 class Gauges:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import countOf
 
 import orjson
 
@@ -28,7 +29,7 @@ from middleware.events import (
 from middleware.request.model import Request, View
 from middleware.types import Json
 
-_IDENTITY = ("id", "object", "created", "model")
+_IDENTITY = frozenset({"id", "object", "created", "model"})
 
 
 def encoder_for(request: Request, request_id: str) -> Encoder:
@@ -82,10 +83,10 @@ class ChatEncoder:
         return orjson.dumps(self._fold.reply(always=self._view.field if shown else None))
 
     def absorb(self, events: Sequence[Event]) -> None:
-        if self._fold is None:
-            self._chunks(events)
-        else:
+        if self._fold is not None:
             self.encode(events)
+        elif self._view.field == "inline" or not self._begun:  # otherwise text changes no state
+            self._chunks(events)
 
     def stencil(self, sample: Sequence[Event]) -> Stencil | None:
         if self._fold is not None:
@@ -109,46 +110,54 @@ class ChatEncoder:
         drafts: list[_Draft] = []
         choice_extra: Json = {}
         for event in events:
-            match event:
-                case PartDelta():
-                    _add_delta(drafts, event)
-                case StepEnd():
-                    self._write_step(chunks, drafts or [_Draft()], event, choice_extra or event.choice_extra)
-                    drafts, choice_extra = [], {}
-                case EngineFields():
-                    self._adopt(event.extra)
-                case PartStart(part) if part.kind is PartKind.TOOL_CALL and not part.parsed_by_engine:
-                    _draft_for_call(drafts).tool_calls.append(_new_call(part))
-                case Tokens():
-                    _last(drafts).ids.extend(event.ids)
-                    _last(drafts).logprobs.extend(event.logprobs)
-                case ChoiceEnd():
-                    _last(drafts).finish, choice_extra = event.reason, event.extra
-                case Started():
-                    self._may_think = event.may_think
-                case Ended() if self._view.usage:
-                    chunks.append(self._chunk([], event.usage))
-                # Some clients fail on empty `choices`, so a fingerprint alone does not earn a chunk.
-                case Ended() if _any_set({**self._fields, "system_fingerprint": None}):
-                    chunks.append(self._chunk([]))
+            # This runs for each event of the general path, where `match` would cost much more.
+            if isinstance(event, EngineFields):
+                self._adopt(event.extra)
+            elif isinstance(event, StepEnd):
+                self._write_step(chunks, drafts, event, choice_extra or event.choice_extra)
+                drafts, choice_extra = [], {}
+            elif isinstance(event, PartDelta):
+                _add_delta(drafts, event)
+            elif isinstance(event, PartStart):
+                if event.part.kind is PartKind.TOOL_CALL and not event.part.parsed_by_engine:
+                    _draft_for_call(drafts).tool_calls.append(_new_call(event.part))
+            elif isinstance(event, Tokens):
+                _last(drafts).ids.extend(event.ids)
+                _last(drafts).logprobs.extend(event.logprobs)
+            elif isinstance(event, ChoiceEnd):
+                _last(drafts).finish, choice_extra = event.reason, event.extra
+            elif isinstance(event, Started):
+                self._may_think = event.may_think
+            elif isinstance(event, Ended):
+                chunks += self._last_chunks(event.usage)
         return chunks
+
+    def _last_chunks(self, usage: Usage) -> list[Json]:
+        if self._view.usage:
+            return [self._chunk([], usage)]
+        # Some clients fail on empty `choices`, so a fingerprint alone does not earn a chunk.
+        return [self._chunk([])] if _any_set({**self._fields, "system_fingerprint": None}) else []
 
     def _adopt(self, fields: Json) -> None:
         """Keeps an engine's top-level fields for the next chunk, and takes its identity until a chunk has gone."""
+        if self._begun and _IDENTITY.issuperset(fields):
+            return
         for name, value in fields.items():
-            if isinstance(value, dict) and isinstance(self._fields.get(name), dict):
+            if name in _IDENTITY:
+                if not self._begun and name != "object" and value is not None:
+                    self._identity[name] = value
+            elif isinstance(value, dict) and isinstance(self._fields.get(name), dict):
                 self._fields[name].update(value)
-            elif name not in _IDENTITY:
-                if value is not None or name not in self._fields:
-                    self._fields[name] = value
-            elif not self._begun and name != "object" and value is not None:
-                self._identity[name] = value
+            elif value is not None or name not in self._fields:
+                self._fields[name] = value
 
     def _write_step(self, chunks: list[Json], drafts: list[_Draft], end: StepEnd, choice_extra: Json) -> None:
         """Appends a chunk for each draft that has anything to say. The last one gets the engine's own fields."""
         index, field = end.choice, self._view.field
         if index not in self._begun:
             chunks.append(self._role_chunk(index))
+        if not drafts and (_any_set(end.delta_extra) or _any_set(choice_extra)):
+            drafts = [_Draft()]
         for draft in drafts:
             delta, extra = (dict(end.delta_extra), choice_extra) if draft is drafts[-1] else ({}, {})
             if text := self._inline(index, draft) if field == "inline" else draft.text:
@@ -239,4 +248,4 @@ def _usage(usage: Usage) -> Json:
 
 
 def _any_set(fields: Json) -> bool:
-    return any(value is not None for value in fields.values())
+    return countOf(fields.values(), None) < len(fields)
