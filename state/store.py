@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Protocol
 
+from state.responses import Responses
 from state.streams import Streams
 
 FORMAT = 1  # the version of the stored records' layout
@@ -82,7 +83,7 @@ class Session:
 
 
 class Store(Protocol):
-    """Keeps thinking, sessions and resumable streams for each scope. Any method may raise `Unavailable`."""
+    """Keeps thinking, sessions, streams and responses for each scope. Any method may raise `Unavailable`."""
 
     @property
     def available(self) -> bool:
@@ -90,6 +91,12 @@ class Store(Protocol):
 
     @property
     def streams(self) -> Streams: ...
+
+    @property
+    def responses(self) -> Responses: ...
+
+    async def shared_secret(self, offer: bytes) -> bytes:
+        """Returns the secret that all the proxies on this store share, and renews it. With none yet, that is `offer`."""
 
     async def recall(self, scope: str, turns: Sequence[str]) -> list[str | Miss]:
         """Returns the thinking stored for each turn, and renews the life of those that it finds."""
