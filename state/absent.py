@@ -17,6 +17,10 @@ class AbsentStore:
     def streams(self) -> Self:
         return self
 
+    @property
+    def responses(self) -> Self:
+        return self
+
     async def close(self) -> None:
         pass
 
@@ -24,3 +28,4 @@ class AbsentStore:
         raise Unavailable
 
     recall = write = session = erase = append = read = claim = cancel = _refuse
+    shared_secret = longest_known = add = finish = get = delete = _refuse

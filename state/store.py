@@ -96,7 +96,7 @@ class Store(Protocol):
     def responses(self) -> Responses: ...
 
     async def shared_secret(self, offer: bytes) -> bytes:
-        """Returns the secret that all the proxies on this store share, and renews it. With none yet, that is `offer`."""
+        """Returns the secret that the proxies on this store share, and renews it. With none yet, that is `offer`."""
 
     async def recall(self, scope: str, turns: Sequence[str]) -> list[str | Miss]:
         """Returns the thinking stored for each turn, and renews the life of those that it finds."""

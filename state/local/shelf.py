@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,7 @@ class Shelf:
         self._sizes: Counter[tuple[str, str]] = Counter()
         self._size = 0
         self._owned: dict[tuple[str, str], set[Key]] = {}  # by scope and session
+        self.after_drop: dict[str, Callable[[Key], None]] = {}  # by kind; it removes what must go with a record
 
     def get(self, key: Key) -> Any:
         """Returns a record's value, or None if it is missing or has expired. This does not renew it."""
@@ -50,6 +52,12 @@ class Shelf:
         """Restarts a record's life, if it exists, and adds `owner` to its owners."""
         if (value := self.get(key)) is not None:
             self.put(key, value, self._entries[key].size, ttl, owner)
+
+    def touch(self, key: Key) -> None:
+        """Restarts the life of a record that `get` has just found. Unlike `renew`, this evicts nothing."""
+        self._entries[key].expires = time.monotonic() + self._limits.ttl
+        self._entries.move_to_end(key)
+        self._groups[key[:2]].move_to_end(key)
 
     def owned(self, scope: str, session: str) -> list[Key]:
         """Returns the keys of the records that a session owns."""
@@ -63,10 +71,11 @@ class Shelf:
         owners = self._entries[key].owners if self.get(key) is not None else ()
         if owner and owner not in owners and len(owners) < MAX_OWNERS:
             owners += (owner,)
-        self.drop(key)
+        self.remove(key)
         now, group = time.monotonic(), key[:2]
         entry = _Entry(value, size, now + (ttl or self._limits.ttl), owners)
         if entry.charge > self._limits.scope_bytes:
+            self.drop(key)
             return
         self._entries[key] = entry
         self._groups.setdefault(group, OrderedDict())[key] = None
@@ -83,6 +92,13 @@ class Shelf:
             self.drop(oldest)
 
     def drop(self, key: Key) -> None:
+        """Removes a record, and any that must go with it."""
+        self.remove(key)
+        if after_drop := self.after_drop.get(key[1]):
+            after_drop(key)
+
+    def remove(self, key: Key) -> None:
+        """Removes one record alone."""
         if entry := self._entries.pop(key, None):
             group = key[:2]
             self._size -= entry.charge

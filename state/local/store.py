@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from state.local.responses import LocalResponses
 from state.local.shelf import Key, Shelf
 from state.local.streams import LocalStreams
 from state.store import COUNTS, ENTRY_BYTES, ERASED_SECONDS, OWNED_BYTES, SESSION_BYTES, Limits, Miss, Report, Session
@@ -21,7 +22,7 @@ class _Session:
 
 
 class LocalStore:
-    """Keeps state in this process, by the same rules as `state/redis/scripts.lua`."""
+    """Keeps state in this process, by the same rules as the script in `state/redis/script`."""
 
     available = True
 
@@ -29,6 +30,13 @@ class LocalStore:
         self._shelf = Shelf(limits, total_bytes)
         self._stream_ttl = limits.stream_ttl
         self.streams = LocalStreams(self._shelf, limits.stream_ttl, self._add_to_session)
+        self.responses = LocalResponses(self._shelf, limits.scope_bytes, self._erased_since, self._renew_session)
+        self._secret: bytes | None = None
+
+    async def shared_secret(self, offer: bytes) -> bytes:
+        if self._secret is None:
+            self._secret = offer
+        return self._secret
 
     async def recall(self, scope: str, turns: Sequence[str]) -> list[str | Miss]:
         found = []
@@ -40,7 +48,8 @@ class LocalStore:
 
     async def write(self, scope: str, writer: str, reports: Sequence[Report]) -> None:
         for report in reports:
-            if report.session and self._voided(scope, report.session, report):
+            if report.session and self._erased_since(scope, report.session, report.began):
+                self._shelf.drop((scope, "stream", report.id))  # its first batch may have come after the erasure
                 continue
             for turn in report.thoughtless:
                 if self._shelf.get((scope, "turn", turn)):
@@ -70,22 +79,22 @@ class LocalStore:
     async def close(self) -> None:
         pass
 
-    def _voided(self, scope: str, name: str, report: Report) -> bool:
-        """Whether the report's session was erased after its request began.
-
-        If so, the erasure is remembered for longer, and the request's stream is dropped.
-        """
+    def _erased_since(self, scope: str, name: str, began: float) -> bool:
+        """Whether a session was erased after a request began. If so, the erasure is remembered for longer."""
         erased = self._shelf.get((scope, "erased", name))
-        if erased is None or erased <= report.began:
+        if erased is None or erased <= began:
             return False
         self._shelf.renew((scope, "erased", name), ERASED_SECONDS)
-        self._shelf.drop((scope, "stream", report.id))  # its first batch may have come after the erasure
         return True
 
     def _add_to_session(self, name: str, key: Key) -> None:
         """Makes a session the owner of a new stream, and creates the session if there is none."""
         self._shelf.renew(key, self._stream_ttl, name)
-        self._keep(key[0], name, self._shelf.get((key[0], "session", name)) or _Session())
+        self._renew_session(key[0], name)
+
+    def _renew_session(self, scope: str, name: str) -> None:
+        """Renews a session, or creates it if there is none."""
+        self._keep(scope, name, self._shelf.get((scope, "session", name)) or _Session())
 
     def _keep(self, scope: str, name: str, session: _Session) -> None:
         """Stores a session, which renews it and charges for its present size."""

@@ -26,7 +26,8 @@ _FAILURES = (RedisError, RedisClusterException, OSError, TimeoutError)
 _RETRY_SECONDS = 0.25
 _CONNECT_SECONDS = 2
 _CONNECTIONS = 32
-_SCRIPT = resources.files("state.redis").joinpath("scripts.lua").read_bytes()
+_PARTS = ("records", "sessions", "streams", "responses", "main")  # each may use the locals of those before it
+_SCRIPT = b"\n".join((resources.files("state.redis") / "script" / f"{part}.lua").read_bytes() for part in _PARTS)
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _CHECK = f"thinkproxy:v{FORMAT}:check", "check", f'{{"format":{FORMAT}}}'
 
@@ -131,7 +132,7 @@ class Connection:
 
 
 async def evaluate(client: Client, key: str, *arguments: str | bytes) -> Any:
-    """Runs an operation of `scripts.lua`, and sends the script itself only if the server does not have it."""
+    """Runs an operation of the script, and sends the script itself only if the server does not have it."""
     try:
         try:
             return await client.evalsha(_SHA, 1, key, *arguments)

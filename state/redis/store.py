@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from state.redis.connection import Connection, evaluate
+from state.redis.responses import RedisResponses
 from state.redis.streams import RedisStreams
 from state.store import (
     COUNTS,
@@ -23,15 +24,17 @@ from state.store import (
     Session,
 )
 
-_SLICE = 256  # the most records that one run of the script erases, so that it does not hold Redis up
+_SLICE = 256  # a run of the script stops erasing after this many records, so that it does not hold Redis up
+_SECRET_SECONDS = 30 * 86_400
 _AMBIGUOUS = f'{{"v":{FORMAT},"ambiguous":true}}'
 
 
 class RedisStore:
-    """Keeps state in Redis. The rules are in `scripts.lua`; this class encodes arguments and decodes results."""
+    """Keeps state in Redis. The rules are in `script/`; this class encodes arguments and decodes results."""
 
     def __init__(self, connection: Connection, limits: Limits) -> None:
         self.streams = RedisStreams(self.run, limits.stream_ttl)
+        self.responses = RedisResponses(self.run, limits.scope_bytes)
         self._connection = connection
         self._common = {
             "format": FORMAT,
@@ -42,11 +45,16 @@ class RedisStore:
             "owned_bytes": OWNED_BYTES,
             "max_owners": MAX_OWNERS,
             "erased_ttl": ERASED_SECONDS * 1000,
+            "slice": _SLICE,
         }
 
     @property
     def available(self) -> bool:
         return self._connection.available
+
+    async def shared_secret(self, offer: bytes) -> bytes:
+        key, encoded = f"thinkproxy:v{FORMAT}:secret", orjson.dumps({"format": FORMAT, "ttl": _SECRET_SECONDS * 1000})
+        return bytes(await self._connection.run(lambda client: evaluate(client, key, "secret", encoded, offer)))
 
     async def recall(self, scope: str, turns: Sequence[str]) -> list[str | Miss]:
         return [_thought(record) for record in await self.run(scope, "recall", {"turns": turns})]
@@ -70,9 +78,9 @@ class RedisStore:
         return Session.of(totals, streams) if flat else None
 
     async def erase(self, scope: str, name: str) -> bool:
-        total, more = await self.run(scope, "erase", {"name": name, "most": _SLICE, "first": True})
+        total, more = await self.run(scope, "erase", {"name": name, "first": True})
         while more:
-            found, more = await self.run(scope, "erase", {"name": name, "most": _SLICE})
+            found, more = await self.run(scope, "erase", {"name": name})
             total += found
         return bool(total)
 

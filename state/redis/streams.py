@@ -7,7 +7,7 @@ from state.streams import LEASE_SECONDS, PAGE, Batch, Inheritance, Page, Receipt
 
 
 class RedisStreams:
-    """Implements `Streams` with the operations of `scripts.lua`, which `run` carries out."""
+    """Implements `Streams` with the operations of `script/streams.lua`, which `run` carries out."""
 
     def __init__(self, run: Callable[..., Awaitable[Any]], ttl: float) -> None:
         self._run = run

@@ -1,0 +1,85 @@
+-- Keeps resumable streams. ARGV[3] to ARGV[6] are a batch's SSE events, journal, checkpoint and request.
+
+-- Returns the named fields of the stream that the operation is about.
+local function stream_fields(...)
+  return unpack(redis.call('HMGET', key('stream', args.name), ...))
+end
+
+-- Adds a batch to a stream, once, and renews its owner's lease. Returns a verdict and the time since the last read.
+function operations.append()
+  local stream, events, request = key('stream', args.name), ARGV[3], ARGV[6]
+  local status, owner, batches, read_at = stream_fields('status', 'owner', 'batches', 'read_at')
+  local size = tonumber(redis.call('HGET', key('sizes', 'stream'), args.name) or args.entry_bytes)
+  local unread = now - (read_at or 0)
+  if status == 'cancelled' then
+    return { 'cancelled', unread }
+  elseif not status and request == '' then
+    return { 'gone', unread }
+  elseif not status then
+    redis.call('HSET', stream, 'v', args.format, 'owner', args.owner, 'request', request)
+    batches, size = 0, size + #request
+    if args.session then
+      size = size + own('stream', args.name, args.session)
+      attempt(keep_session, args.session)
+    end
+  elseif owner ~= args.owner then
+    return { 'fenced', unread }
+  elseif args.number > tonumber(batches) then -- Redis has gone back to an older copy
+    redis.call('HSET', stream, 'status', 'broken')
+    return { 'gone', unread }
+  end
+  if events ~= '' and args.number == tonumber(batches) then
+    redis.call('HSET', stream, 'events:' .. batches, events, 'journal:' .. batches, ARGV[4], 'checkpoint', ARGV[5])
+    redis.call('HSET', stream, 'batches', batches + 1, 'last_event', args.last_event)
+    size = size + #events + #ARGV[4]
+  end
+  redis.call('HSET', stream, 'status', args.status, 'lease', now + args.lease)
+  keep('stream', args.name, size, args.stream_ttl)
+  return { redis.call('EXISTS', stream) == 1 and 'stored' or 'gone', unread }
+end
+
+-- Returns the 'events' or the 'journal' part of each batch in the page that was asked for.
+local function batch_page(part, batches)
+  local parts = {}
+  for number = args.first, math.min(batches, args.first + args.most) - 1 do
+    parts[#parts + 1] = redis.call('HGET', key('stream', args.name), part .. ':' .. number)
+  end
+  return parts
+end
+
+-- Returns a page of SSE events with the stream's state, and notes that the stream has a reader.
+function operations.read()
+  local status, batches, last_event, lease = stream_fields('status', 'batches', 'last_event', 'lease')
+  if not status then
+    return false
+  end
+  redis.call('HSET', key('stream', args.name), 'read_at', now)
+  batches = tonumber(batches or 0)
+  local events = batch_page('events', batches)
+  return { events, batches, tonumber(last_event or 0), status, tonumber(lease or now) < now and 1 or 0 }
+end
+
+-- Gives an open stream whose lease has run out to a new owner, and returns one page of its journal.
+-- The new owner asks again for each further page, which also renews its lease.
+function operations.claim()
+  local status, owner, lease, batches = stream_fields('status', 'owner', 'lease', 'batches')
+  if status ~= 'open' or (tonumber(lease) >= now and owner ~= args.owner) then
+    return false
+  end
+  redis.call('HSET', key('stream', args.name), 'owner', args.owner, 'lease', now + args.lease)
+  local request = args.first == 0 and stream_fields('request') or ''
+  local checkpoint, last_event = stream_fields('checkpoint', 'last_event')
+  return { request, checkpoint, batch_page('journal', batches), tonumber(last_event) }
+end
+
+-- Replaces a stream with a mark that it was cancelled, which its owner finds with its next batch.
+function operations.cancel()
+  local status, owner = stream_fields('status', 'owner')
+  if not status or status == 'cancelled' then
+    return 0
+  end
+  forget('stream', args.name)
+  redis.call('HSET', key('stream', args.name), 'v', args.format, 'status', 'cancelled', 'owner', owner)
+  keep('stream', args.name, args.entry_bytes, args.stream_ttl)
+  return 1
+end
