@@ -35,6 +35,8 @@ class LocalResponses:
         return next((n for n in reversed(range(len(names))) if self._chain((scope, "segment", names[n]))), -1)
 
     async def add(self, scope: str, response: NewResponse) -> bool:
+        if max(len(response.record), len(response.history.items)) > self._limit:
+            return False
         if response.session and self._erased_since(scope, response.session, response.began):
             return False
         key, segment = (scope, "response", response.name), (scope, "segment", response.history.name)
