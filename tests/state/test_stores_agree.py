@@ -25,6 +25,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 from state.local.store import LocalStore
 from state.redis.connection import Connection
 from state.redis.store import RedisStore
+from state.responses import NewResponse, Segment
 from state.store import COUNTS, Limits, Report
 from state.streams import Batch, Status, Verdict
 
@@ -38,9 +39,12 @@ ROOMY, TIGHT = "roomy", "tight"
 SESSIONS = ["s1", "s2", "s3"]
 TURNS = ["t1", "t2", "t3", "t4"]
 REQUESTS = ["r1", "r2", "r3"]  # a resumable stream has the id of its request
+RESPONSES = ["p1", "p2", "p3", "p4"]
+PATHS = ["a", "ab", "ac", "abd", "e"]  # a segment's parent is its path without the last letter
 
 scopes, turns, requests = st.sampled_from([TIGHT, ROOMY]), st.sampled_from(TURNS), st.sampled_from(REQUESTS)
 sessions, writers = st.sampled_from(SESSIONS), st.sampled_from(["w1", "w2"])
+responses, units = st.sampled_from(RESPONSES), st.sampled_from([0, 1, 1, 3])
 small_thoughts = st.sampled_from(["x", 'é "\\\n\0😀', ""])
 large_thoughts = st.sampled_from([("x", 1), ("y", 1), ("x", 2), ("x", 3), ("", 0)]).map(lambda t: t[0] * t[1] * UNIT)
 statuses = st.integers(0, 9).map(lambda n: {"phase": "thinking", **dict(zip(COUNTS, (n, 2 * n, 3 * n), strict=True))})
@@ -67,6 +71,7 @@ class BothStores(RuleBasedStateMachine):
         self.numbers = Counter()  # the number of each writer's latest final report
         self.writes = []
         self.appends = []
+        self.adds = []
         self.batch_counts = Counter()  # how many batches each stream's owner has had stored
 
     def both(self, operation, comparable=lambda result: result):
@@ -187,12 +192,56 @@ class BothStores(RuleBasedStateMachine):
     def cancel(self, scope, name):
         self.both(lambda store: store.streams.cancel(scope, name))
 
+    def add(self, scope, response, age=0):
+        dated = replace(response, began=time.monotonic() - age)
+        self.both(lambda store: store.responses.add(scope, dated))
+
+    @rule(
+        scope=scopes,
+        session=st.sampled_from([*SESSIONS[:2], None]),
+        path=st.sampled_from(PATHS),
+        steps=st.lists(st.tuples(responses, units, units, st.booleans()), min_size=1, max_size=3),
+    )
+    def add_responses(self, scope, session, path, steps):
+        """Adds a response for each of a path's last few segments. Their parent may be missing."""
+        unit = UNIT if scope == TIGHT else 1
+        for end, (name, record, items, running) in enumerate(steps[: len(path)], max(len(path) - len(steps), 0) + 1):
+            content = b"%d" % len(self.adds) + b"x" * unit * min(items, 2)
+            segment = Segment(path[:end], path[: end - 1] or None, content)
+            self.adds.append((scope, NewResponse(name, b"\xff" * unit * record, segment, running, session, 0)))
+            self.add(*self.adds[-1])
+
+    @precondition(lambda self: self.adds)
+    @rule(back=st.integers(0, 5), age=st.sampled_from([HOUR, 0]))
+    def add_again(self, back, age):
+        self.add(*self.adds[-1 - back % len(self.adds)], age)
+
+    @rule(scope=scopes, name=responses, size=units)
+    def finish_response(self, scope, name, size):
+        record = b"y" * size * (UNIT if scope == TIGHT else 1)
+        self.both(lambda store: store.responses.finish(scope, name, record))
+
+    @rule(scope=scopes, name=responses, history=st.booleans())
+    def get_response(self, scope, name, history):
+        self.both(lambda store: store.responses.get(scope, name, history=history))
+
+    @rule(scope=scopes, name=responses, wanted=st.permutations(PATHS))
+    def delete_response(self, scope, name, wanted):
+        self.both(lambda store: store.responses.delete(scope, name))
+        self.both(lambda store: store.responses.longest_known(scope, wanted))
+
+    @rule(offer=st.binary(max_size=2))
+    def share_a_secret(self, offer):
+        self.both(lambda store: store.shared_secret(offer))
+
     def teardown(self):
         """Compares all that the stores hold, and then erases each session to compare what it owned."""
 
         async def contents(store, scope):
             streams = [await store.streams.read(scope, name, 0) for name in REQUESTS]
-            return await store.recall(scope, TURNS), streams
+            stored = [await store.responses.get(scope, name, history=True) for name in RESPONSES]
+            segments = [await store.responses.longest_known(scope, [path]) for path in PATHS]
+            return await store.recall(scope, TURNS), streams, stored, segments
 
         for scope in (TIGHT, ROOMY):
             for name in SESSIONS:
