@@ -7,12 +7,16 @@ from typing import Any, TypeVar
 
 import orjson
 
-from middleware.errors import ApiError
+from middleware.errors import ApiError, ContextFull
 
 T = TypeVar("T")
 
 # SGLang appends a line of its own traceback, with the server's file paths, to validation errors.
 _TRACEBACK = re.compile(r'\s*\n\s*File ".*', re.DOTALL)
+# Each engine has several wordings for a prompt that is too long, and has changed them between releases.
+_TOO_LONG = re.compile(r"maximum context length|longer than the (maximum )?model|exceeds the maximum allowed length")
+_LIMIT = re.compile(r"(?:context|model|allowed) length (?:is |of |\()(\d{1,9})")
+_PROMPT = re.compile(r"(\d{1,9}) (?:input tokens|tokens from the input|in the messages)|nput(?: length)? \((\d{1,9})")
 
 
 class BackendFailed(ApiError):
@@ -110,6 +114,17 @@ class EngineFailed(EngineError, BackendFailed):
     """The engine reported a fault of its own, or said that it is too busy."""
 
 
+class PromptTooLong(EngineError, ContextFull):
+    """The engine refused a request because it does not fit the context."""
+
+    def __init__(self, status: int, fields: dict[str, Any]) -> None:
+        super().__init__(status, fields)
+        if found := _LIMIT.search(self.message):
+            limit, prompt = int(found[1]), _PROMPT.search(self.message)
+            # An engine may stop counting at its limit, and a prompt that fills the context leaves no room either.
+            self.sizes = max(int(prompt[1] or prompt[2]) if prompt else 0, limit + 1), limit
+
+
 def from_reply(status: int, body: bytes) -> EngineError:
     """Returns the error for an engine's reply whose status is not 200. A status below 400 becomes a 502."""
     try:
@@ -127,7 +142,9 @@ def from_chunk(event: dict[str, Any]) -> EngineError:
 
 
 def _reported(status: int, fields: dict[str, Any]) -> EngineError:
-    """Returns an engine's error as an `EngineFailed` if another backend may do better, or else as an `EngineError`."""
+    """Returns an engine's error as the class that says what can be done about it."""
+    if status == 400 and _TOO_LONG.search(str(fields.get("message"))):
+        return PromptTooLong(status, fields)
     return EngineFailed(status, fields) if status >= 500 or status == 429 else EngineError(status, fields)
 
 

@@ -19,3 +19,9 @@ class ApiError(Exception):
 def invalid(param: str, problem: str) -> ApiError:
     """Returns the 400 for a field or header whose value is wrong."""
     return ApiError(400, "invalid_value", f"`{param}` {problem}.", param=param)
+
+
+class ContextFull(ApiError):
+    """The prompt does not fit the model's context. Agents shorten their history if they are told so in known words."""
+
+    sizes: tuple[int, int] | None = None  # the prompt's tokens and the most that would fit, if the engine told them

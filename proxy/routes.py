@@ -1,7 +1,9 @@
-"""Lists the routes that are treated specially: those that need no key, that of streams, and the relayed ones."""
+"""Lists the routes that are treated specially: those that need no key, that read what is stored, or are relayed."""
 
 OPEN = ("/health", "/ready", "/metrics")
 STREAM = "/v1/streams/{id}"
+RESPONSE = "/v1/responses/{id}"
+READERS = (STREAM, RESPONSE, f"{RESPONSE}/cancel", f"{RESPONSE}/input_items")  # these only read or end a generation
 
 # Each key is the name by which an operator can turn those routes off, and each route is a method and a path.
 RELAYED: dict[str, tuple[tuple[str, str], ...]] = {
@@ -15,4 +17,4 @@ RELAYED: dict[str, tuple[tuple[str, str], ...]] = {
     "responses": (("POST", "/v1/responses"),),
     "messages": (("POST", "/v1/messages"), ("POST", "/v1/messages/count_tokens")),
 }
-RELAYED_PATHS = frozenset(path for routes in RELAYED.values() for _, path in routes)
+SERVED_OR_RELAYED = ("responses", "messages")  # the proxy serves these itself, unless the operator has them relayed

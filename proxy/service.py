@@ -17,6 +17,7 @@ from backends.profile import ModelCard, Profile
 from middleware.errors import ApiError
 from proxy.config.catalogue import Catalogue
 from proxy.config.settings import Settings
+from proxy.seals import Seals
 from proxy.telemetry import metrics
 from proxy.transport.connections import Connections
 from state.absent import AbsentStore
@@ -39,6 +40,7 @@ class Service:
     pool: Pool
     store: Store
     reporter: Reporter
+    seals: Seals
     draining: bool = False  # the proxy has been told to stop
     leaving: asyncio.Event = field(default_factory=asyncio.Event)  # this is set when its time is up
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
@@ -138,7 +140,8 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
             return Backend(EngineClient(session, url, settings.engine_timeout), probe_model, settings.probe_max_age)
 
         store = await _open_store(settings)
-        service = Service(settings, Pool(new_backend, settings.retry_budget), store, Reporter(store))
+        pool = Pool(new_backend, settings.retry_budget)
+        service = Service(settings, pool, store, Reporter(store), Seals(store, settings.seal_key))
         service.reload(settings)
         chores = [asyncio.create_task(service.pool.watch(settings.health_interval))]
         if settings.workers > 1:

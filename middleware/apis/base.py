@@ -1,9 +1,10 @@
 """Defines what an API must supply. The lifecycle knows an API only through these types."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from middleware.apis.seal import NO_SEAL, Seal
 from middleware.errors import ApiError
 from middleware.events import Event
 from middleware.request.model import ReasoningField, Request
@@ -14,12 +15,17 @@ GAP = "\ue000"  # stands for the text in the sample from which a stencil is made
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """Holds what decides a client's view of the output, apart from the request's body."""
+    """Holds all that an API needs to decode a request, apart from its body."""
 
     default_field: ReasoningField = "reasoning_content"
     asked_field: ReasoningField | None = None  # the client named this one in a header
     exact_text: bool = False
     always_usage: bool = False
+    reply_id: str = ""  # 32 random hex digits, which also name the reply in the store
+    seal: Seal = NO_SEAL
+    may_store: bool = False  # the reply can be stored, if the request wants that
+    raw_thinking: bool = False  # a Responses client that asks for no summary gets the thinking as `content`
+    history: Sequence[Json] = ()  # the items of the stored response from which the request goes on
 
 
 class Stencil:
@@ -72,3 +78,9 @@ class Api:
     encoder: Callable[[Request, str], Encoder]  # takes the request and its id
     error_body: Callable[[ApiError], Json]  # for an error that has an HTTP status of its own
     stream_error: Callable[[ApiError], bytes]  # ends a stream whose encoder is not at hand
+    seals_thinking: bool = False  # `Options.seal` must have keys
+    # This takes the headers and the body, and gives each value by which some client may have named its conversation.
+    conversation_ids: Callable[[Mapping[str, str], Json], Sequence[object]] = lambda _headers, _body: ()
+    # This names a field that asks for something that only the engine's own route for this API can do.
+    engine_only: Callable[[Json], str | None] = lambda _body: None
+    statuses: Mapping[int, int] = field(default_factory=dict)  # replaces those that its clients would misread

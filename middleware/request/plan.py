@@ -121,6 +121,8 @@ def _without_format(request: Request, model: Abilities) -> Plan:
 
 def _limits(request: Request, model: Abilities, policy: Policy) -> tuple[Plan, str | None]:
     """Returns a plan with the switch, the budget and the reserve, and the caller's field that demands a limit."""
+    if request.controls.effort and request.controls.on is None and _thinking_is_on(request, model):
+        request = replace(request, controls=replace(request.controls, on=True))  # this effort is no switch
     controls, switch = request.controls, model.switch
     budget, asked_by = _budget(request, model, policy)
     if budget == 0 and switch and switch.off is not None and switch.given(request.body) is None:

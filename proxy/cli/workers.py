@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import secrets
 import signal
 import socket
 import tempfile
@@ -33,13 +34,18 @@ def run(settings: Settings, load: Callable[[], Settings]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     listener = server.bind(settings.host, settings.port)
     server.limit_stalls(listener, settings.send_timeout)
+    logs.configure(settings.log_level, settings.log_format)
+    if routes := settings.routes_without_cap:
+        fix = "turn them off with --disable-route, or serve them with --no-relay-fallback and no --relay-api"
+        log.warning("cap_escapable", routes=routes, reason=f"`max_budget` does not hold for relayed requests; {fix}")
     if settings.workers == 1:
         _work(settings, load, listener)
         return
-    logs.configure(settings.log_level, settings.log_format)
     if not settings.redis:
-        off = "remembered thinking, sessions and resumable streams"
+        off = "remembered thinking, sessions, stored responses and resumable streams"
         log.warning("state_disabled", reason=f"several workers need --redis for {off}")
+        # The workers have no store through which to agree on a secret.
+        settings = settings.model_copy(update={"seal_key": settings.seal_key or (secrets.token_hex(32),)})
     with listener, _metrics_directory() as directory:
         os.environ[metrics.DIRECTORY] = directory  # the workers inherit it
         _Supervisor(settings, load, listener).run()

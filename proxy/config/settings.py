@@ -12,7 +12,7 @@ from backends.client import base_url
 from backends.dialects.guarded import is_guarded
 from middleware.formats.schema import Marker
 from middleware.request.model import ReasoningField
-from proxy.routes import RELAYED
+from proxy.routes import RELAYED, SERVED_OR_RELAYED
 from state.redis.connection import SCHEMES, client_for
 
 # These headers are reserved: they carry a key or the request's id, or change how a message is sent or read.
@@ -69,6 +69,14 @@ def _route(name: str) -> str:
         if name in (known, routes[0][1]):
             return known
     raise ValueError(f"must be one of {', '.join(RELAYED)}")
+
+
+def _api(name: str) -> str:
+    """Returns the name of an API that the proxy can either serve or relay."""
+    for known in SERVED_OR_RELAYED:
+        if name.lower() in (known, RELAYED[known][0][1]):
+            return known
+    raise ValueError(f"must be {' or '.join(SERVED_OR_RELAYED)}")
 
 
 def _guarded(name: str) -> str:
@@ -145,8 +153,12 @@ class Settings(Table):
     )
     api_key_file: str | None = Field(None, description="A file of such keys, one a line.")
     disable_route: Annotated[tuple[Annotated[str, AfterValidator(_route)], ...], _OneOrMore] = Field(
-        (), description="A relayed route to turn off."
+        (), description="A route to turn off, other than Chat."
     )
+    relay_api: Annotated[tuple[Annotated[str, AfterValidator(_api)], ...], _OneOrMore] = Field(
+        (), description="An API, responses or messages, to relay to the engine instead of serving it."
+    )
+    relay_fallback: bool = Field(True, description="Relay a request that needs what only the engine's own API has.")
     allow_field: Annotated[tuple[Annotated[str, AfterValidator(_guarded)], ...], _OneOrMore] = Field(
         (), description="A guarded body field to let through."
     )
@@ -155,6 +167,9 @@ class Settings(Table):
     )
 
     reasoning_field: ReasoningField = Field("reasoning_content", description="Where the thinking goes.")
+    responses_thinking: Literal["summary", "content"] = Field(
+        "summary", description="Where a Responses client gets the thinking, unless it asks for a summary."
+    )
     exact_text: bool = Field(False, description="Keep the newlines that touch a marker.")
     always_usage: bool = Field(False, description="End every stream with usage, asked for or not.")
     heartbeat: Seconds = Field(15, description="Seconds of quiet before a stream gets an empty delta.")
@@ -168,7 +183,11 @@ class Settings(Table):
     )
     redis_timeout: Seconds = Field(0.25, description="Seconds after which Redis counts as stalled.")
     remember: bool = Field(True, description="Store thinking, and put it back when a client drops it.")
-    state_ttl: Seconds = Field(86_400, description="Seconds that thinking and sessions are kept after their last use.")
+    store_responses: bool = Field(True, description="Store a Responses request and its reply, unless it says not to.")
+    seal_key: Annotated[tuple[Annotated[Key, Field(min_length=32)], ...], _OneOrMore] = Field(
+        (), repr=False, description="A secret that encrypts the thinking which clients send back. The first one seals."
+    )
+    state_ttl: Seconds = Field(86_400, description="Seconds that stored state is kept after its last use.")
     scope_mb: Mebibytes = Field(64, description="MiB that one caller may store of each kind of record.")
     local_state_mb: Mebibytes = Field(256, description="MiB of state in the process, without Redis.")
     tenant_header: Annotated[str, AfterValidator(_header)] | None = Field(
@@ -204,6 +223,14 @@ class Settings(Table):
     def stateless(self) -> bool:
         """Whether nothing can be stored, because there are several workers and no Redis for them to share."""
         return self.workers > 1 and not self.redis
+
+    @property
+    def routes_without_cap(self) -> list[str]:
+        """The routes on which a request can be relayed, and so escape a `max_budget`. It is empty if none is set."""
+        if all(rule.max_budget is None for rule in self.models):
+            return []
+        names = ["completions", *(name for name in SERVED_OR_RELAYED if self.relay_fallback or name in self.relay_api)]
+        return [RELAYED[name][0][1] for name in names if name not in self.disable_route]
 
     def rule_for(self, model: str) -> ModelRule:
         """Returns the first rule that matches a model's name, or a rule that sets nothing."""

@@ -12,8 +12,8 @@ from aiohttp.typedefs import Handler
 from middleware.apis import APIS, DEFAULT_API, relayed
 from middleware.errors import ApiError
 from proxy.http import auth, cors
-from proxy.http.responses import API, json_response
-from proxy.routes import OPEN, RELAYED_PATHS, STREAM
+from proxy.http.replies import API, IS_RELAYED, json_response
+from proxy.routes import OPEN, READERS
 from proxy.service import SERVICE, Service
 from proxy.telemetry.logs import LOGGED_LATER, RECORD, as_api_error, write_record
 from proxy.telemetry.record import RequestRecord
@@ -28,7 +28,7 @@ _CLIENT_LEFT = 499
 async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
     service, route = request.app[SERVICE], _route_of(request)
     record = request[RECORD] = _new_record(request, route)
-    request[API] = next((api for api in APIS.values() if api.route == route), DEFAULT_API)
+    request[API] = next((api for api in APIS.values() if (route or "").startswith(api.route)), DEFAULT_API)
     service.connections.note(request)
     try:
         response = await _admit(request, handler, service, route)
@@ -78,18 +78,18 @@ async def _admit(request: web.Request, handler: Handler, service: Service, route
     if route in OPEN:
         return await handler(request)
     auth.check_caller(request, service.settings)
-    async with service.admitted(reader=route == STREAM):
+    async with service.admitted(reader=route in READERS):
         return await handler(request)
 
 
 async def _fail(request: web.Request, error: ApiError) -> web.StreamResponse:
     """Returns an error as a response of its own, or writes it at the end of the stream that has already begun."""
+    api = request[API]
     if _BEGUN not in request:
-        return json_response(request[API].error_body(error), error.status)
+        return json_response(api.error_body(error), api.statuses.get(error.status, error.status))
     response: web.StreamResponse = request[_BEGUN]
-    is_relayed = _route_of(request) in RELAYED_PATHS
     with contextlib.suppress(ConnectionError):
-        await response.write(relayed.interruption(error) if is_relayed else request[API].stream_error(error))
+        await response.write(relayed.interruption(error) if IS_RELAYED in request else api.stream_error(error))
     return response
 
 

@@ -9,15 +9,28 @@ from middleware.apis import APIS
 from middleware.errors import ApiError
 from proxy import service
 from proxy.config.settings import Settings
-from proxy.http import admission
-from proxy.http.generate import generate
+from proxy.http import admission, models, responses
+from proxy.http.generate import count_tokens, generate
 from proxy.http.relay import relay_to
-from proxy.http.responses import json_response
+from proxy.http.replies import json_response
 from proxy.http.sessions import delete_session, get_session
 from proxy.http.streams import delete_stream, get_stream
-from proxy.routes import RELAYED, STREAM
+from proxy.routes import RELAYED, RESPONSE, STREAM
 from proxy.service import SERVICE
 from proxy.telemetry import metrics
+
+# These are the routes that the proxy serves itself under each name, apart from the one on which an API generates.
+_OWN_ROUTES: dict[str, list[tuple[str, str, Handler]]] = {
+    "models": [("GET", "/v1/models", models.list_models), ("GET", "/v1/models/{id:.+}", models.get_model)],
+    "messages": [("POST", "/v1/messages/count_tokens", count_tokens)],
+    "responses": [
+        ("GET", "/v1/responses", responses.refuse_websocket),
+        ("GET", RESPONSE, responses.get_response),
+        ("DELETE", RESPONSE, responses.delete_response),
+        ("POST", f"{RESPONSE}/cancel", responses.cancel_response),
+        ("GET", f"{RESPONSE}/input_items", responses.list_input_items),
+    ],
+}
 
 
 def create_app(settings: Settings) -> web.Application:
@@ -41,15 +54,18 @@ def _routes(settings: Settings) -> Iterator[tuple[str, str, Handler]]:
         yield method, "/ready", _ready
         yield method, "/metrics", _metrics
         yield method, "/v1/sessions/{id:[^/]+}", get_session
-    for api in APIS.values():
-        yield "POST", api.route, generate
     yield "DELETE", "/v1/sessions/{id:[^/]+}", delete_session
     yield "GET", STREAM, get_stream
     yield "DELETE", STREAM, delete_stream
-    for name, routes in RELAYED.items():
-        if name not in settings.disable_route:
-            for method, path in routes:
-                yield method, path, relay_to(path)
+    for name in dict.fromkeys([*APIS, *RELAYED]):
+        if name in settings.disable_route:
+            continue
+        if name in settings.relay_api or not (name in APIS or name in _OWN_ROUTES):
+            yield from ((method, path, relay_to(path)) for method, path in RELAYED[name])
+            continue
+        if api := APIS.get(name):
+            yield "POST", api.route, generate
+        yield from _OWN_ROUTES.get(name, ())
 
 
 async def _health(_: web.Request) -> web.Response:

@@ -3,14 +3,17 @@
 import asyncio
 import hashlib
 import hmac
+from collections.abc import Sequence
 
 import orjson
 from aiohttp import web
 
 from backends.backend import Backend
+from middleware.apis.messages import MESSAGES
 from middleware.errors import ApiError, invalid
 from proxy.caller import Caller
 from proxy.config.settings import Settings
+from proxy.http.replies import API
 from proxy.service import Service
 from proxy.telemetry.logs import RECORD
 
@@ -32,9 +35,18 @@ def caller_of(request: web.Request, settings: Settings) -> Caller:
     forwarded = _ascii_headers(request, (*_FORWARDED, *settings.forward_header))
     forwarded["X-Request-Id"] = request[RECORD].request_id
     key = _key_of(request) or credential.get("Authorization", "").removeprefix("Bearer")
+    # Anthropic's clients send their key only in `X-Api-Key`, and the engines' chat route wants a bearer token.
+    if key and "Authorization" not in credential and (request[API] is MESSAGES or "anthropic-version" in forwarded):
+        credential["Authorization"] = f"Bearer {key}"
     tenant = _name(request, settings.tenant_header) if settings.tenant_header else None
     scope = hashlib.sha256(orjson.dumps(["thinkproxy scope", key, tenant])).hexdigest()[:32]
     return Caller(scope, not key, bool(settings.api_key), _name(request, "X-Session-Id"), credential, forwarded)
+
+
+def in_conversation(caller: Caller, ids: Sequence[object]) -> Caller:
+    """Returns the caller in the session that the first usable id names, unless the caller has named one itself."""
+    usable = (each for each in ids if isinstance(each, str) and each and _is_name(each))
+    return caller if caller.session or not ids else caller.in_session(next(usable, None))
 
 
 async def confirm_key(request: web.Request, service: Service) -> None:
@@ -86,6 +98,10 @@ def _ascii_headers(request: web.Request, names: tuple[str, ...]) -> dict[str, st
 def _name(request: web.Request, header: str) -> str | None:
     """Returns the session's or tenant's name in a header, or None if it is missing or empty."""
     value = request.headers.get(header, "")
-    if len(value) > _MAX_NAME or not value.isprintable():
+    if not _is_name(value):
         raise invalid(header, f"must be at most {_MAX_NAME} printable characters of UTF-8")
     return value or None
+
+
+def _is_name(text: str) -> bool:
+    return len(text) <= _MAX_NAME and text.isprintable()

@@ -1,16 +1,25 @@
 """Serves the route on which an API generates. This one handler serves every API."""
 
 import asyncio
+import secrets
 from typing import cast, get_args
 
 from aiohttp import web
 
 from middleware.apis.base import Options
-from middleware.errors import invalid
+from middleware.apis.responses import RESPONSES
+from middleware.apis.seal import NO_SEAL
+from middleware.errors import ApiError, invalid
 from middleware.request.model import ReasoningField, Request
-from proxy.http import auth
+from middleware.types import Json
+from proxy.archive import references
+from proxy.archive.keeping import keeping
+from proxy.caller import Caller
+from proxy.http import auth, background
 from proxy.http.body import json_body
-from proxy.http.responses import API
+from proxy.http.relay import relay
+from proxy.http.replies import API, json_response
+from proxy.lifecycle.counting import count_prompt
 from proxy.lifecycle.exchange import Exchange
 from proxy.lifecycle.reply import Body
 from proxy.resumable import owner
@@ -22,34 +31,90 @@ from proxy.transport.client import ClientStream
 
 async def generate(http: web.Request) -> web.StreamResponse:
     service, api, record = http.app[SERVICE], http[API], http[RECORD]
-    settings = service.settings
-    caller = auth.caller_of(http, settings)
-    record.session_id = caller.session
-    body = (await json_body(http, settings))[1]
-    options = Options(settings.reasoning_field, _reasoning_field(http), settings.exact_text, settings.always_usage)
-    request = api.decode(body, options)
-    record.model, record.stream = request.model, request.stream
-
+    caller, raw, body = await _receive(http)
+    if field := api.engine_only(body):
+        return await _leave_to_engine(http, caller, api.route, raw, body, field)
+    decoded = await _decode(http, caller, body)
+    request = decoded.request
+    if decoded.background:
+        return await background.start(http, caller, decoded)
     if _asks_to_be_resumable(http, request):
-        client, stored = ClientStream(http), StoredRequest(api, body, request, caller.session, record.request_id)
-        try:
-            error = await owner.start(service, caller, stored, client, record)
-        except asyncio.CancelledError:
-            http[LOGGED_LATER] = True
-            raise
-        if error:
-            if not client.writes:
-                raise error
-            client.send(api.stream_error(error))
-        await client.drain()
-        return client.response
+        return await _stream_resumably(http, caller, decoded)
 
     outlet = ClientStream(http) if request.stream else Body()
-    if error := await Exchange(service, caller, api, request, outlet, record).serve():
+    exchange = Exchange(service, caller, api, request, keeping(outlet, service.store, caller, request), record)
+    if error := await exchange.serve():
         raise error
     if isinstance(outlet, Body):
         return web.Response(body=outlet.data, content_type="application/json")
     return outlet.response
+
+
+async def count_tokens(http: web.Request) -> web.StreamResponse:
+    """Replies with the size of the prompt that `generate` would make of the same request."""
+    caller, raw, body = await _receive(http)
+    request = (await _decode(http, caller, body)).request
+    if (tokens := await count_prompt(http.app[SERVICE], caller, request, http[RECORD])) is None:
+        return await relay(http, caller, f"{http[API].route}/count_tokens", raw, body)
+    return json_response({"input_tokens": tokens})
+
+
+async def _receive(http: web.Request) -> tuple[Caller, bytes, Json]:
+    """Returns the caller in its session, and the body both as bytes and parsed."""
+    settings, record = http.app[SERVICE].settings, http[RECORD]
+    caller = auth.caller_of(http, settings)
+    record.session_id = caller.session
+    raw, body = await json_body(http, settings)
+    caller = auth.in_conversation(caller, http[API].conversation_ids(http.headers, body))
+    record.session_id = caller.session
+    return caller, raw, body
+
+
+async def _decode(http: web.Request, caller: Caller, body: Json) -> StoredRequest:
+    """Decodes a body, once all that it needs from the store has been fetched."""
+    service, api, record = http.app[SERVICE], http[API], http[RECORD]
+    settings, store, history = service.settings, service.store, list[Json]()
+    if api is RESPONSES:
+        history = await references.earlier_items(store, caller.scope, body)
+        body = await references.with_items_looked_up(store, caller.scope, body)
+    options = Options(
+        settings.reasoning_field,
+        _reasoning_field(http),
+        settings.exact_text,
+        settings.always_usage,
+        reply_id=secrets.token_hex(16),
+        seal=await service.seals.for_scope(caller.scope) if api.seals_thinking else NO_SEAL,
+        may_store=settings.store_responses and store.available,
+        raw_thinking=settings.responses_thinking == "content",
+        history=history,
+    )
+    request = api.decode(body, options)
+    record.model, record.stream = request.model, request.stream
+    return StoredRequest(api, body, options, request, caller.session, record.request_id)
+
+
+async def _leave_to_engine(
+    http: web.Request, caller: Caller, path: str, raw: bytes, body: Json, field: str
+) -> web.StreamResponse:
+    if not http.app[SERVICE].settings.relay_fallback:
+        message = f"`{field}` needs the engine's own {path}, which this proxy does not relay (`relay_fallback`)."
+        raise ApiError(400, "needs_engine", message, param=field)
+    return await relay(http, caller, path, raw, body)
+
+
+async def _stream_resumably(http: web.Request, caller: Caller, stored: StoredRequest) -> web.StreamResponse:
+    client = ClientStream(http)
+    try:
+        error = await owner.start(http.app[SERVICE], caller, stored, client, http[RECORD])
+    except asyncio.CancelledError:
+        http[LOGGED_LATER] = True
+        raise
+    if error:
+        if not client.writes:
+            raise error
+        client.send(stored.api.stream_error(error))
+    await client.drain()
+    return client.response
 
 
 def _asks_to_be_resumable(http: web.Request, request: Request) -> bool:

@@ -12,10 +12,11 @@ from backends.backend import Backend
 from backends.client import EngineClient
 from middleware.apis.relayed import error_event
 from middleware.errors import ApiError
+from middleware.types import Json
 from proxy.caller import Caller
 from proxy.http import auth
 from proxy.http.body import json_body
-from proxy.http.responses import json_response
+from proxy.http.replies import IS_RELAYED
 from proxy.lifecycle.routing import affinity_of
 from proxy.service import SERVICE
 from proxy.telemetry.logs import RECORD
@@ -27,45 +28,31 @@ _MAX_WHOLE = 1 << 30
 def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
     """Returns the handler for one route. The engine gets `path`, never the path as the client wrote it."""
 
-    async def relay(http: web.Request) -> web.StreamResponse:
-        service, record = http.app[SERVICE], http[RECORD]
-        caller, raw, messages = auth.caller_of(http, service.settings), None, None
-        if http.method == "POST":
-            raw, body = await json_body(http, service.settings)
-            record.model = body["model"] if isinstance(body.get("model"), str) else None
-            messages = body.get("messages")
-        elif len(service.pool.backends) > 1:
-            return await _merged_models(service.pool.backends, caller)
-        affinity, unreachable = affinity_of(caller, messages) or record.request_id.encode(), set[Backend]()
-        while True:
-            backend = await service.pool.choose(record.model, affinity, caller.credential, unreachable)
-            record.backend = backend.url
-            backend.load += 1
-            try:
-                with contextlib.closing(await backend.client.open(path, raw, caller.headers_for(backend))) as upstream:
-                    return await _pass_on(http, upstream, backend.client)
-            except errors.Unreachable:
-                backend.set_health(False)
-                unreachable.add(backend)
-            finally:
-                backend.load -= 1
+    async def handle(http: web.Request) -> web.StreamResponse:
+        settings = http.app[SERVICE].settings
+        caller = auth.caller_of(http, settings)
+        return await relay(http, caller, path, *await json_body(http, settings))
 
-    return relay
+    return handle
 
 
-async def _merged_models(backends: list[Backend], caller: Caller) -> web.Response:
-    """Lists the models of all the backends that answer, each once."""
-    backends = [backend for backend in backends if backend.healthy] or backends
-    asked = (backend.model_cards(caller.headers_for(backend)) for backend in backends)
-    replies = await asyncio.gather(*asked, return_exceptions=True)
-    lists = [reply for reply in replies if isinstance(reply, list)]
-    if not lists:
-        failures = (reply for reply in replies if isinstance(reply, BaseException))
-        raise min(failures, key=lambda failure: getattr(failure, "status", 500))
-    models: dict[str, object] = {}
-    for model in (model for listed in lists for model in listed):
-        models.setdefault(str(model.get("id")), model)
-    return json_response({"object": "list", "data": list(models.values())})
+async def relay(http: web.Request, caller: Caller, path: str, raw: bytes, body: Json) -> web.StreamResponse:
+    """Sends a request's body to an engine, and the engine's reply to the client."""
+    service, record = http.app[SERVICE], http[RECORD]
+    http[IS_RELAYED], record.model = True, body["model"] if isinstance(body.get("model"), str) else None
+    affinity, unreachable = affinity_of(caller, body.get("messages")) or record.request_id.encode(), set[Backend]()
+    while True:
+        backend = await service.pool.choose(record.model, affinity, caller.credential, unreachable)
+        record.backend = backend.url
+        backend.load += 1
+        try:
+            with contextlib.closing(await backend.client.open(path, raw, caller.headers_for(backend))) as upstream:
+                return await _pass_on(http, upstream, backend.client)
+        except errors.Unreachable:
+            backend.set_health(False)
+            unreachable.add(backend)
+        finally:
+            backend.load -= 1
 
 
 async def _pass_on(http: web.Request, upstream: aiohttp.ClientResponse, client: EngineClient) -> web.StreamResponse:

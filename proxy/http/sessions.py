@@ -5,7 +5,7 @@ from aiohttp import web
 from middleware.errors import ApiError
 from proxy.caller import Caller, session_name
 from proxy.http import auth
-from proxy.http.responses import json_response
+from proxy.http.replies import json_response
 from proxy.service import SERVICE
 
 

@@ -10,7 +10,7 @@ from middleware.apis.base import Api
 from middleware.errors import ApiError, invalid
 from proxy.caller import Caller
 from proxy.http import auth
-from proxy.http.responses import API, json_response
+from proxy.http.replies import API, json_response
 from proxy.resumable import owner
 from proxy.resumable.recorder import cancelled
 from proxy.resumable.stored import api_of_stream
@@ -25,11 +25,17 @@ _PATIENCE = 10  # seconds for which a reader waits for Redis to come back
 
 
 async def get_stream(request: web.Request) -> web.StreamResponse:
-    service, (caller, name) = request.app[SERVICE], await _reader(request)
+    caller, name = await _reader(request)
     given = request.headers.get("Last-Event-ID", "").strip() or "0"
     if not re.fullmatch(r"[0-9]{1,18}", given):
         raise invalid("Last-Event-ID", "must be the id of one of the stream's events")
-    seen, page = int(given), await service.store.streams.read(caller.scope, name, 0)
+    return await send_stream(request, caller, name, int(given))
+
+
+async def send_stream(request: web.Request, caller: Caller, name: str, seen: int) -> web.StreamResponse:
+    """Replies with all of a stream but its first `seen` SSE events."""
+    service = request.app[SERVICE]
+    page = await service.store.streams.read(caller.scope, name, 0)
     if page is None or page.status is Status.CANCELLED:
         raise _not_found()
     if seen > page.last_event or page.status is Status.BROKEN:

@@ -48,7 +48,7 @@ class Exchange:
         model = request.model or (inherited.model if inherited else None)
         self._routing = Routing(service, caller, request, record, model)
         self._memory = Memory(service, caller, request, record, resumable)
-        self._reply = Reply(api, request, record.request_id, outlet, inherited=inherited is not None)
+        self._reply = Reply(api, request, record.request_id, outlet, inherited.encoder if inherited else None)
         self._generation: Generation | None = None
 
     async def serve(self) -> ApiError | None:
@@ -56,6 +56,8 @@ class Exchange:
         heartbeat = asyncio.create_task(self._keep_alive()) if self._request.stream else None
         try:
             try:
+                if self._resumable and self._resumable.background:  # its client waits only until the stream exists
+                    await self._reply.send_heartbeat(0)
                 output = await self._generate()
                 # The next request may reach another replica the moment that the client sees the end.
                 await self._memory.store()

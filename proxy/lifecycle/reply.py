@@ -16,7 +16,8 @@ _CHECKS = 3  # how often a stream is looked at in each heartbeat interval
 class Outlet(Protocol):
     """Takes a reply's bytes: a client's stream, the recorder of a resumable stream, or a `Body`."""
 
-    writes: int
+    @property
+    def writes(self) -> int: ...
 
     def send(self, data: bytes, *, last: bool = False) -> bool:
         """Takes whole SSE events. Returns true if the sender should await `drain` before it produces more."""
@@ -43,15 +44,17 @@ class Body:
 class Reply:
     """Joins an encoder to an outlet. Bytes go to the outlet as soon as they are encoded, and never wait here."""
 
-    def __init__(self, api: Api, request: Request, request_id: str, outlet: Outlet, *, inherited: bool = False) -> None:
-        """An `inherited` reply was begun by another proxy."""
+    def __init__(self, api: Api, request: Request, request_id: str, outlet: Outlet, checkpoint: Json | None) -> None:
+        """`checkpoint` is the encoder's, if another proxy began the reply."""
         self.encoder = api.encoder(request, request_id)
+        if checkpoint is not None:  # even a failure before `catch_up` must follow on from what the client has
+            self.encoder.restore(checkpoint)
         self.outlet = outlet
         self._api = api
         self._request = request
         self._request_id = request_id
-        self._inherited = inherited
-        self._caught_up = not inherited
+        self._inherited = checkpoint is not None
+        self._caught_up = checkpoint is None
 
     def start_again(self) -> None:
         """Forgets all the events so far. That is possible only if the reply is not streamed."""

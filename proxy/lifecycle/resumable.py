@@ -12,3 +12,4 @@ class Resumable:
     name: str
     owner: str  # this proxy holds the stream's lease under that name
     inherited: Progress | None = None  # how far another proxy got
+    background: bool = False  # it has no client of its own

@@ -7,11 +7,12 @@ import logging
 from middleware.apis.base import Api
 from middleware.errors import ApiError
 from middleware.output.journal import Progress
+from proxy.archive.keeping import keeping
 from proxy.caller import Caller
 from proxy.lifecycle.exchange import Exchange
 from proxy.lifecycle.resumable import Resumable
 from proxy.resumable.recorder import Recorder
-from proxy.resumable.stored import StoredRequest, new_stream_name, progress_of
+from proxy.resumable.stored import StoredRequest, progress_of, stream_name
 from proxy.service import Service, shutting_down
 from proxy.telemetry.logs import write_record
 from proxy.telemetry.record import RequestRecord
@@ -26,26 +27,35 @@ async def start(
 
     If this is cancelled, the stream writes `record` to the log when it ends.
     """
-    recorder = Recorder(service, caller, stored.api, new_stream_name(stored.api), client, stored.to_bytes())
+    recorder = _new_recorder(service, caller, stored, client)
     task = service.spawn(_own(service, caller, stored, record, recorder, None))
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
         recorder.detach()
-        service.count_as_request(task)
-        task.add_done_callback(lambda _: write_record(record, logging.INFO))
+        _leave_running(service, task, record)
         raise
+
+
+async def start_in_background(service: Service, caller: Caller, stored: StoredRequest, record: RequestRecord) -> bool:
+    """Starts a stream that has no client, and returns whether it is in the store. It logs `record` when it ends."""
+    recorder = _new_recorder(service, caller, stored, None)
+    task = service.spawn(_own(service, caller, stored, record, recorder, None))
+    _leave_running(service, task, record)
+    task.add_done_callback(lambda _: recorder.tried_store.set())
+    await recorder.tried_store.wait()
+    return recorder.resumable
 
 
 async def take_over(service: Service, caller: Caller, api: Api, name: str) -> None:
     """Claims a stream whose owner is gone, and goes on with it. This does nothing if another replica is quicker."""
-    recorder = Recorder(service, caller, api, name, None)
+    recorder, seal = Recorder(service, caller, api, name, None), await service.seals.for_scope(caller.scope)
 
     async def claim() -> bool:
         if (inheritance := await service.store.streams.claim(caller.scope, name, recorder.owner)) is None:
             return True
         recorder.inherit(inheritance)
-        if (stored := StoredRequest.from_bytes(inheritance.request)) is None:
+        if (stored := StoredRequest.from_bytes(inheritance.request, seal)) is None:
             await recorder.release()
             return False
         service.count_as_request(service.spawn(_carry_on(service, caller, stored, recorder, inheritance)))
@@ -54,6 +64,16 @@ async def take_over(service: Service, caller: Caller, api: Api, name: str) -> No
     # Without the shield, a reader that leaves just now would strand the stream for another lease.
     if not await asyncio.shield(claim()):
         raise ApiError(503, "takeover_refused", "Another release began this stream, and this replica cannot finish it.")
+
+
+def _new_recorder(service: Service, caller: Caller, stored: StoredRequest, client: ClientStream | None) -> Recorder:
+    name = stream_name(stored.api, stored.options.reply_id)
+    return Recorder(service, caller, stored.api, name, client, stored.to_bytes())
+
+
+def _leave_running(service: Service, task: asyncio.Task[ApiError | None], record: RequestRecord) -> None:
+    service.count_as_request(task)
+    task.add_done_callback(lambda _: write_record(record, logging.INFO))
 
 
 async def _carry_on(
@@ -77,8 +97,9 @@ async def _own(
     inherited: Progress | None,
 ) -> ApiError | None:
     """Generates and records a stream until it ends or this proxy must leave. Returns an error that was not stored."""
-    resumable = Resumable(recorder.name, recorder.owner, inherited)
-    exchange = Exchange(service, caller, stored.api, stored.request, recorder, record, resumable)
+    resumable = Resumable(recorder.name, recorder.owner, inherited, stored.background)
+    outlet = keeping(recorder, service.store, caller, stored.request)
+    exchange = Exchange(service, caller, stored.api, stored.request, outlet, record, resumable)
 
     async def generate() -> ApiError | None:
         try:
@@ -87,7 +108,7 @@ async def _own(
             recorder.end()
 
     generating = asyncio.create_task(generate())
-    recording = asyncio.create_task(recorder.run(exchange.take_progress))
+    recording = asyncio.create_task(recorder.run(exchange.take_progress, needs_reader=not stored.background))
     leaving = asyncio.create_task(service.leaving.wait())
     try:
         await asyncio.wait([recording, leaving], return_when=asyncio.FIRST_COMPLETED)

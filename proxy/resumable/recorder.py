@@ -36,6 +36,7 @@ class Recorder:
         self.owner = secrets.token_hex(8)
         self.writes = 0
         self.saving = True  # this ends when the store fails to take a batch
+        self.tried_store = asyncio.Event()  # this is set once the first batch has been stored, or has failed
         self._service = service
         self._caller = caller
         self._client = client
@@ -86,10 +87,11 @@ class Recorder:
         self._status = Status.DONE
         self._wake.set()
 
-    async def run(self, take_progress: Callable[[], Progress]) -> ApiError | None:
+    async def run(self, take_progress: Callable[[], Progress], *, needs_reader: bool) -> ApiError | None:
         """Stores batches until the stream is whole in the store, or returns the reason why its generation must stop.
 
         `take_progress` gives what another proxy would need to go on from the bytes that have been sent here.
+        Unless the stream `needs_reader`, it goes on for as long as the store takes its batches.
         """
         while True:
             with contextlib.suppress(TimeoutError):
@@ -100,6 +102,9 @@ class Recorder:
                 ending = self.ended
                 if reason := await self._commit(take_progress):
                     return reason
+                self.tried_store.set()
+                if self.saving and not needs_reader:
+                    self._attended = time.monotonic()
                 if ending:
                     return None
             elif self.ended:

@@ -4,7 +4,6 @@ Other replicas read these, and they may run an earlier or a later release. The k
 """
 
 import re
-import secrets
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,6 +11,8 @@ import orjson
 
 from middleware.apis import APIS
 from middleware.apis.base import Api, Options
+from middleware.apis.responses.decode import ResponsesRequest
+from middleware.apis.seal import Seal
 from middleware.errors import ApiError
 from middleware.output.journal import Progress
 from middleware.request.model import Request
@@ -25,8 +26,8 @@ _UNNAMED_API = "chat"
 _NAME = re.compile(r"(?:([a-z]+)_)?[0-9a-f]{32}")
 
 
-def new_stream_name(api: Api) -> str:
-    return ("" if api.name == _UNNAMED_API else f"{api.name}_") + secrets.token_hex(16)
+def stream_name(api: Api, reply_id: str) -> str:
+    return reply_id if api.name == _UNNAMED_API else f"{api.name}_{reply_id}"
 
 
 def api_of_stream(name: str) -> Api | None:
@@ -41,37 +42,57 @@ class StoredRequest:
 
     api: Api
     body: Json  # as the client sent it
+    options: Options
     request: Request
     session: str | None
     request_id: str
 
+    @property
+    def background(self) -> bool:
+        return isinstance(self.request, ResponsesRequest) and self.request.background
+
     def to_bytes(self) -> bytes:
-        view = self.request.view
+        view, options = self.request.view, self.options
         return orjson.dumps(
             {
                 "v": FORMAT,
                 "api": self.api.name,
                 "body": self.body,
                 "options": {"field": view.field, "exact_text": view.exact_text, "always_usage": view.usage},
+                # The first release fails on any further key in `options`.
+                "more_options": {
+                    "reply_id": options.reply_id,
+                    "may_store": options.may_store,
+                    "raw_thinking": options.raw_thinking,
+                    "history": options.history,
+                },
                 "session": self.session,
                 "request_id": self.request_id,
             }
         )
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Self | None:
+    def from_bytes(cls, data: bytes, seal: Seal) -> Self | None:
         """Returns None if another release stored the request, and this one does not know its format, API or body."""
         stored = orjson.loads(data)
         api = APIS.get(stored.get("api", _UNNAMED_API))
         if api is None or stored["v"] > FORMAT:
             return None
-        given = stored["options"]
-        options = Options(exact_text=given["exact_text"], always_usage=given["always_usage"])
+        given, more = stored["options"], stored.get("more_options", {})
+        options = Options(
+            exact_text=given["exact_text"],
+            always_usage=given["always_usage"],
+            reply_id=more.get("reply_id", ""),
+            seal=seal,
+            may_store=more.get("may_store", False),
+            raw_thinking=more.get("raw_thinking", False),
+            history=more.get("history", ()),
+        )
         try:
             request = api.decode(stored["body"], options).with_reasoning_field(given["field"])
         except ApiError:
             return None
-        return cls(api, stored["body"], request, stored["session"], stored["request_id"])
+        return cls(api, stored["body"], options, request, stored["session"], stored["request_id"])
 
 
 def checkpoint_of(progress: Progress) -> bytes:

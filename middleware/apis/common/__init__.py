@@ -1,0 +1,1 @@
+"""Holds what the Responses and Messages APIs share. Both are translated into Chat, and both stream typed blocks."""

@@ -1,0 +1,142 @@
+"""Reads a Messages request, and translates it into Chat's fields."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import orjson
+from pydantic import BaseModel, Field
+
+from middleware.apis.base import Options
+from middleware.apis.common.fields import Content, TokenLimit, checked, type_of
+from middleware.apis.common.request import function_tool, request_from, tool_fields
+from middleware.apis.messages.content import ContentReader
+from middleware.apis.seal import Seal
+from middleware.errors import invalid
+from middleware.request.controls import Controls, read_controls
+from middleware.request.model import Request
+from middleware.types import Json
+
+_ENGINE_ONLY = ("mcp_servers", "container")
+# These mean something only to Anthropic's own service. Any other field that is not read here reaches the engine.
+_IGNORED = frozenset({
+    *_ENGINE_ONLY, "metadata", "cache_control", "context_management", "service_tier", "speed", "inference_geo",
+    "diagnostics", "user_profile_id", "workspace_id", "betas", "anthropic_version", "anthropic_beta",
+})  # fmt: skip
+_CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+
+
+class _Format(BaseModel):
+    type: Literal["json_schema"]
+    json_schema: Json = Field(alias="schema")
+
+
+class _Body(BaseModel):
+    messages: list[Json]
+    system: Content = []
+    max_tokens: TokenLimit | None = None
+    stop_sequences: list[str] = []
+    tools: list[Json] = []
+    tool_choice: Json = {}
+    output_config: Json = {}
+    output_format: Json | None = None  # this is the older place of `output_config.format`
+
+
+class _Tool(BaseModel):
+    name: str
+    input_schema: Json
+    description: str = ""
+    strict: bool = False
+    defer_loading: bool = False
+
+
+class _ToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MessagesRequest(Request):
+    """Adds what only this API's encoder reads."""
+
+    reply_id: str
+    seal: Seal
+    hide_thinking: bool
+
+
+def decode(given: Json, options: Options) -> MessagesRequest:
+    body, reader = checked(_Body, given), ContentReader(options.seal)
+    reader.read_system(body.system, "system")
+    for at, message in enumerate(body.messages):
+        reader.read_message(message, f"messages[{at}]")
+    chat = {name: value for name, value in given.items() if name not in _Body.model_fields and name not in _IGNORED}
+    chat.update(reader.conversation.as_fields(may_prefill=True))
+    chat.update(_tool_fields(body, reader.referenced_tools), max_tokens=body.max_tokens)
+    if body.stop_sequences:
+        chat["stop"] = body.stop_sequences
+    if (schema := _schema_of(body)) is not None:
+        chat["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+    request = request_from(chat, options)
+    # Claude Code leaves `thinking` out to turn it off, and a prefill is the start of an answer.
+    controls = _controls(request.controls, body, off_by_default=reader.from_claude_code or request.continued)
+    own = options.reply_id, options.seal, request.controls.hide
+    return MessagesRequest(request.body, request.view, request.stream, request.n, controls, *own)
+
+
+def conversation_ids(headers: Mapping[str, str], body: Json) -> list[object]:
+    """Returns Claude Code's session id, which its older releases send only in the JSON text of `metadata.user_id`."""
+    ids: list[object] = [headers.get("X-Claude-Code-Session-Id")]
+    with contextlib.suppress(orjson.JSONDecodeError, LookupError, TypeError):
+        ids.append(orjson.loads(body["metadata"]["user_id"])["session_id"])
+    return ids
+
+
+def engine_only(body: Json) -> str | None:
+    return next((name for name in _ENGINE_ONLY if body.get(name)), None)
+
+
+def _controls(controls: Controls, body: _Body, *, off_by_default: bool) -> Controls:
+    """Adjusts Chat's reading of the controls to this API, in which an effort is no switch.
+
+    Agents ask every model to think, and to omit the text. No request is refused for those wishes.
+    """
+    controls = replace(controls, hide=False, on_field=None if controls.on else controls.on_field)
+    if controls.on is None and off_by_default:
+        return replace(controls, on=False)
+    configured = read_controls({"output_config": body.output_config})
+    if configured.on and controls.on is not False:
+        return replace(controls, effort=controls.effort or configured.effort)
+    return controls
+
+
+def _tool_fields(body: _Body, referenced: set[str]) -> Json:
+    """Returns Chat's fields for the client's own tools. Those that Anthropic defines or runs are left out.
+
+    A deferred tool is hidden until a search has found it, unless the search is such a tool.
+    """
+    choice = checked(_ToolChoice, body.tool_choice, "tool_choice")
+    if choice.type == "tool" and not choice.name:
+        raise invalid("tool_choice.name", "is required")
+    show_all = any(type_of(tool).startswith("tool_search") for tool in body.tools)
+    tools, left_out = [], []
+    for at, given in enumerate(body.tools):
+        if type_of(given) not in ("", "custom"):
+            left_out.append(given.get("name"))
+            continue
+        tool = checked(_Tool, given, f"tools[{at}]")
+        if show_all or not tool.defer_loading or tool.name in referenced or tool.name == choice.name:
+            tools.append(function_tool(tool.name, tool.description, tool.input_schema, tool.strict))
+    if choice.type == "tool" and choice.name in left_out:
+        return tool_fields(tools, None, None, None)
+    word = _CHOICES[choice.type] if body.tool_choice else None
+    forced = choice.name if choice.type == "tool" else None
+    return tool_fields(tools, word, forced, False if choice.disable_parallel_tool_use else None)
+
+
+def _schema_of(body: _Body) -> Json | None:
+    if (given := body.output_config.get("format")) is not None:
+        return checked(_Format, given, "output_config.format").json_schema
+    return None if body.output_format is None else checked(_Format, body.output_format, "output_format").json_schema

@@ -1,0 +1,1 @@
+"""Stores the Responses API's responses, and finds them again for the requests that name them."""

@@ -1,0 +1,58 @@
+"""Serves the list of models, and each model in it, in a shape that suits both OpenAI's and Anthropic's clients."""
+
+import asyncio
+from datetime import UTC, datetime
+
+from aiohttp import web
+
+from backends.errors import NoSuchModel
+from middleware.types import Json
+from proxy.http import auth
+from proxy.http.replies import json_response
+from proxy.service import SERVICE
+from proxy.telemetry.logs import RECORD
+
+
+async def list_models(http: web.Request) -> web.Response:
+    models = await _models(http)
+    ends = {"first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
+    return json_response({"object": "list", "data": list(models.values()), "has_more": False, **ends})
+
+
+async def get_model(http: web.Request) -> web.Response:
+    name, models = http.match_info["id"], await _models(http)
+    if (model := models.get(name) or models.get(name.removesuffix("/"))) is None:
+        raise NoSuchModel(name)
+    return json_response(model)
+
+
+async def _models(http: web.Request) -> dict[str, Json]:
+    """Returns the models of all the backends that answer, each once, by their ids."""
+    service = http.app[SERVICE]
+    caller, backends = auth.caller_of(http, service.settings), service.pool.backends
+    if len(backends) == 1:
+        http[RECORD].backend = backends[0].url
+    backends = [backend for backend in backends if backend.healthy] or backends
+    asked = (backend.model_cards(caller.headers_for(backend)) for backend in backends)
+    replies = await asyncio.gather(*asked, return_exceptions=True)
+    lists = [reply for reply in replies if isinstance(reply, list)]
+    if not lists:
+        failures = (reply for reply in replies if isinstance(reply, BaseException))
+        raise min(failures, key=lambda failure: getattr(failure, "status", 500))
+    models: dict[str, Json] = {}
+    for model in (model for listed in lists for model in listed):
+        models.setdefault(str(model.get("id")), _with_anthropic_fields(model))
+    return models
+
+
+def _with_anthropic_fields(model: Json) -> Json:
+    created = model.get("created")
+    moment = datetime.fromtimestamp(created if isinstance(created, int) and 0 <= created < 2**33 else 0, UTC)
+    return {
+        "type": "model",
+        "display_name": model.get("id"),
+        "created_at": moment.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+        "max_input_tokens": model.get("max_model_len"),
+        **model,
+    }
