@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from tests.support.redis_servers import redis_cluster, redis_server
 
-pytest.register_assert_rewrite("tests.support.harness", "tests.support.history")
+pytest.register_assert_rewrite("tests.support.apis", "tests.support.harness", "tests.support.history")
 
 collect_ignore = [] if os.environ.get("TEST_TEMPLATES") else ["contract/test_templates.py"]
 

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 import pytest
 
 from tests.engines import rig
-from tests.support.harness import CHAT, SCHEMA, TOOLS, Said, chat_body, checked, proxy_before
+from tests.support.apis.chat import add_choice
+from tests.support.apis.result import Said
+from tests.support.harness import CHAT, SCHEMA, TOOLS, chat_body, checked, proxy_before
 
 THOUGHT, ANSWER, JSON_ANSWER = "Start at 2 and count: 3, 4, 5. A parrot says 五.", "The answer is 5.", '{"answer": 5}'
 CALL = ("get_weather", {"city": "Paris"})
@@ -81,7 +83,7 @@ async def engine_alone(client, question, **fields):
     said = Said()
     for chunk in await ask_engine(client, question, **fields):
         for choice in chunk["choices"]:
-            said.add(choice, choice["delta"])
+            add_choice(said, choice, choice["delta"])
     return said
 
 

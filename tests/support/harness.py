@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
@@ -14,6 +13,8 @@ from proxy.cli.check import examine
 from proxy.config import sources
 from proxy.http import server
 from proxy.http.app import create_app
+from tests.support.apis import APIS
+from tests.support.apis.result import Result
 from tests.support.scripted import Engine
 
 CHAT = "/v1/chat/completions"
@@ -62,123 +63,27 @@ def chat_body(question=SUM, **fields):
     return {"model": "tiny-think", "messages": [user(question)], "temperature": 0, **fields}
 
 
-@dataclass
-class Said:
-    """One choice of a reply, with its chunks joined.
-
-    `parts` shows the order of a stream, as a list of (kind, text). The kinds are "thinking", "text" and "call", and a
-    call's text is its name followed by its arguments. Neighbours of one kind are joined, but each call begins a part.
-    Comparisons leave `parts` out, because a whole reply has no order.
-    """
-
-    thinking: str = ""
-    content: str = ""
-    finish: str = None
-    calls: list = field(default_factory=list)  # [name, arguments]
-    call_ids: list = field(default_factory=list, compare=False)
-    ids: list = field(default_factory=list)
-    logprobs: list = field(default_factory=list)  # the tokens
-    parts: list = field(default_factory=list, compare=False)
-
-    def add(self, choice, message):
-        assert self.finish is None or not any(message.values()), "nothing follows the finish reason"
-        thinking = message.get("reasoning_content") or message.get("reasoning") or ""
-        content = message.get("content") or ""
-        self.thinking += thinking
-        self.content += content
-        self._add_part("thinking", thinking)
-        self._add_part("text", content)
-        self.finish = choice.get("finish_reason") or self.finish
-        self.ids += choice.get("token_ids") or []
-        self.logprobs += [entry["token"] for entry in (choice.get("logprobs") or {}).get("content") or []]
-        for call in message.get("tool_calls") or []:
-            if call.get("id"):
-                self.calls.append(["", ""])
-                self.call_ids.append(call["id"])
-                self.parts.append(("call", ""))
-            name, arguments = call["function"].get("name") or "", call["function"].get("arguments") or ""
-            joined = self.calls[call.get("index", -1)]
-            joined[0] += name
-            joined[1] += arguments
-            self._add_part("call", name + arguments)
-
-    def _add_part(self, kind, text):
-        if not text:
-            return
-        if self.parts and self.parts[-1][0] == kind:
-            text = self.parts.pop()[1] + text
-        self.parts.append((kind, text))
-
-
-@dataclass
-class Result:
-    status: int
-    headers: object
-    raw: str
-    events: list = field(default_factory=list)
-    choices: dict = field(default_factory=dict)
-    usage: dict = None
-    error: dict = None
-
-    def __getattr__(self, name):
-        assert self.choices, f"no choices: {self.status} {self.raw}"
-        return getattr(self.choices[0], name)
-
-    @property
-    def reasoning_tokens(self):
-        assert self.usage, f"no usage: {self.status} {self.raw[-500:]}"
-        return self.usage["completion_tokens_details"]["reasoning_tokens"]
-
-    @property
-    def estimated(self):
-        return self.usage["completion_tokens_details"].get("reasoning_tokens_estimated", False)
-
-    @property
-    def split(self):
-        assert self.error is None, self.error
-        return self.thinking, self.content
-
-
-def read_reply(status, headers, raw):
-    result = Result(status, headers, raw)
+def read_reply(status, headers, raw, api=None):
+    """Checks a reply against the contract of an API, which by default is the one that the test is about."""
+    result, reader = Result(status, headers, raw), APIS[api or Client.api]
     if headers.get("Content-Type", "").startswith("text/event-stream"):
-        _read_stream(result)
+        reader.read_stream(result)
         return result
     result.events = [body := json.loads(raw)]
-    result.error, result.usage = body.get("error"), body.get("usage")
-    assert (result.error is None) == (status == 200)
-    for choice in body.get("choices", ()):
-        result.choices.setdefault(choice["index"], Said()).add(choice, choice["message"])
+    if status == 200:
+        assert body.get("error") is None
+        reader.read_whole(result, body)
+    else:
+        result.error = reader.read_error(body)
+        assert result.error
     return result
 
 
-def _read_stream(result):
-    *frames, done, rest = result.raw.split("\n\n")
-    assert (done.splitlines()[-1], rest) == ("data: [DONE]", "")
-    for frame in frames:
-        lines = frame.split("\n")
-        if "X-Stream-Id" in result.headers and lines[0].startswith("id: "):
-            del lines[0]
-        assert len(lines) == 1 and lines[0].startswith("data: "), frame
-        result.events.append(json.loads(lines[0][6:]))
-    chunks = result.events
-    if "error" in chunks[-1]:
-        *chunks, last = chunks
-        result.error = last["error"]
-    assert len({chunk["id"] for chunk in chunks}) <= 1
-    for chunk in chunks:
-        assert result.usage is None, "usage comes last"
-        if not chunk["choices"]:
-            result.usage = chunk.get("usage")
-        for choice in chunk["choices"]:
-            delta = choice["delta"]
-            assert ("role" in delta) == (choice["index"] not in result.choices), "role comes first, and once"
-            assert len(delta.keys() & {"content", "reasoning", "reasoning_content"}) <= 1
-            result.choices.setdefault(choice["index"], Said()).add(choice, delta)
-    assert result.error or all(said.finish for said in result.choices.values())
-
-
 class Client:
+    """Takes requests in Chat's shape, and sends them in the API that `api` names: chat, responses or messages."""
+
+    api = "chat"
+
     def __init__(self, url, session, engine=None):
         self.url, self.session, self.engine = url, session, engine
 
@@ -188,12 +93,22 @@ class Client:
     def get(self, path, headers=None):
         return self.session.get(self.url + path, headers=headers)
 
-    async def chat(self, question=SUM, *, stream=False, headers=None, **fields):
-        body = chat_body(question, **fields)
-        if stream:
-            body = {"stream": True, "stream_options": {"include_usage": True}, **body}
-        async with self.post(CHAT, body, headers) as response:
-            return read_reply(response.status, response.headers, await response.text())
+    @property
+    def path(self):
+        return APIS[self.api].PATH
+
+    def body(self, question=SUM, *, stream=False, **fields):
+        """Returns the request that `chat` would send."""
+        streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        return APIS[self.api].write({**streaming, **chat_body(question, **fields)})
+
+    async def send(self, body, headers=None):
+        """Sends a request that is in the API's own shape already."""
+        async with self.post(self.path, body, headers) as response:
+            return read_reply(response.status, response.headers, await response.text(), self.api)
+
+    async def chat(self, question=SUM, *, headers=None, **fields):
+        return await self.send(self.body(question, **fields), headers)
 
     async def both(self, question=SUM, **fields):
         """Asks for a stream and for a whole reply, which must agree."""

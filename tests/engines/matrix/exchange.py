@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from tests.engines.matrix.counting import count
 from tests.engines.puppet.scripts import Script
-from tests.support.harness import CHAT, Result, Said, chat_body, read_reply, user
+from tests.support.apis.chat import add_choice
+from tests.support.apis.result import Result, Said
+from tests.support.harness import CHAT, chat_body, read_reply, user
 
 THOUGHT, ANSWER = Script.thought, Script.answer
 QUESTION = "What is 2 + 3?"
@@ -189,6 +191,6 @@ def _read_engine_reply(status, text):
         for choice in event.get("choices", ()):
             said = result.choices.setdefault(choice["index"], Said())
             finish, said.finish = said.finish, None
-            said.add(choice, choice.get("delta") or choice.get("message") or {})
+            add_choice(said, choice, choice.get("delta") or choice.get("message") or {})
             said.finish = said.finish or finish
     return result
