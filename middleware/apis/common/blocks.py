@@ -33,6 +33,11 @@ class Block:
     def text(self) -> str:
         return "".join(self.pieces)
 
+    @property
+    def has_news(self) -> bool:
+        """Whether it has text or logprobs that no change has given yet. A token may have a logprob and no text."""
+        return self.pieces_given < len(self.pieces) or self.logprobs_given < len(self.logprobs)
+
 
 class Action(Enum):
     OPEN = "open"
@@ -91,7 +96,7 @@ class Blocks:
 
     def _changes(self) -> Iterator[Change]:
         while True:
-            if (block := self.current) and block.pieces_given < len(block.pieces):
+            if (block := self.current) and block.has_news:
                 text, logprobs = "".join(block.pieces[block.pieces_given :]), block.logprobs[block.logprobs_given :]
                 block.pieces_given, block.logprobs_given = len(block.pieces), len(block.logprobs)
                 yield Change(Action.GROW, block, text, tuple(logprobs))
