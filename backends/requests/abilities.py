@@ -23,6 +23,8 @@ class ModelAbilities:
         self.refuses_chat = profile.refuses_chat
         self.may_think_unseen = profile.unsplit or capabilities.splits
         self.parses_thinking = capabilities.parses_thinking
+        routes = profile.format.routes if profile.format else ()
+        self.shows_calls = capabilities.parses_tools is not False or any(route.to == "tool" for route in routes)
         self.joins = capabilities.joins
         self.has_final_ids = capabilities.has_final_ids
         self.appends_continuation = model.dialect.appends_continuation
@@ -43,6 +45,14 @@ class ModelAbilities:
     def why_no_later_leg(self, request: Request) -> str | None:
         return continuation.why_no_later_leg(self._model, request)
 
+    async def can_answer_in_later_leg(self, request: Request) -> bool:
+        if self.format is None:  # nothing is kept of the first leg, so the request is simply sent again
+            return not (self.may_think_unseen or self.option_in_one_piece(request) or request.has_structural_tag)
+        if await self.why_no_cut(request, start_from_ids=False):
+            return False
+        legs = (request.unconstrained(), continuation.without_tools(request))
+        return request.has_media or not any(map(self.why_no_later_leg, legs))
+
     async def why_no_cut(self, request: Request, *, start_from_ids: bool) -> str | None:
         profile = self._profile
         if not (profile.tokenizes and profile.renders):
@@ -62,6 +72,9 @@ class ModelAbilities:
 
     async def tool_grammar(self, request: Request) -> ToolGrammar:
         return await binding.tool_grammar_for(self._model, request)
+
+    async def prompt_states_schema(self) -> bool:
+        return await binding.prompt_states_schema(self._model)
 
     async def schema_waits(self) -> bool:
         return await binding.schema_waits(self._model)

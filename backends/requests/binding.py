@@ -49,6 +49,22 @@ async def schema_waits(model: ModelClient) -> bool:
         return True
 
 
+async def prompt_states_schema(model: ModelClient) -> bool:
+    """Whether the engine writes a request's schema into the prompt, as it does for a few families."""
+    schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": TOOL["function"]["parameters"]}}
+
+    async def compare() -> bool:
+        trials = model.trials()
+        without = await trials.attempt({"max_tokens": 1})
+        under = await trials.attempt({"max_tokens": 1, "response_format": schema})
+        return bool(without and under and without.prompt_tokens != under.prompt_tokens)
+
+    try:
+        return await model.answers.remembered(["states schema"], compare)
+    except ApiError:
+        return False
+
+
 def _is_strict(tool: object) -> bool:
     function = tool.get("function") if isinstance(tool, dict) else None
     return isinstance(function, dict) and bool(function.get("strict"))

@@ -27,9 +27,10 @@ _FIRST_LEG_ONLY = (
     "echo", "truncate_prompt_tokens", "return_prompt_text", "request_id", "rid", "input_ids", "kv_transfer_params",
     "max_completion_tokens", "return_input_ids_in_sglext",
 )  # fmt: skip
+_TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _CHAT_ONLY = (
-    "messages", "tools", "tool_choice", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs",
-    "reasoning_effort", "continue_final_message", "add_generation_prompt",
+    "messages", *_TOOL_FIELDS, "top_logprobs", "chat_template_kwargs", "reasoning_effort", "continue_final_message",
+    "add_generation_prompt",
 )  # fmt: skip
 _DEFAULT_LIMIT = 8192  # for the completions route, if the engine does not tell its context length
 
@@ -46,6 +47,10 @@ async def next_request(
     past_thinking = choice.past_thinking or plan.past_thinking or (request.forces_tool and choice.cuts > 0)
     if choice.gate.rules.until_answer:
         request = plan.until_answer(request, model.profile.table)
+    elif choice.gate.rules.awaits_call:
+        request = request.unconstrained()
+    elif plan.may_call and not request.has_media and needs_completions(model, request):
+        request = without_tools(request)
     if past_thinking and (Cause.BUDGET in choice.causes or choice.cuts > 1):
         request = _without_reopening(model, request, seen=choice.cuts > 1)
     if request.has_media:
@@ -58,13 +63,25 @@ async def next_request(
     return leg
 
 
+def repeated_request(model: ModelClient, request: Request) -> EngineRequest:
+    """Returns the client's own request as a later leg, for a choice that has kept nothing of its first."""
+    request = request.without_fields("echo", "request_id", "rid")
+    leg = chat_request(request, model.profile, model.token_text, may_cut=True)
+    return replace(leg, chunks=replace(leg.chunks, asked={}))
+
+
+def without_tools(request: Request) -> Request:
+    """Returns the request for an answer from ids that needs no tool parser. The ids still describe the tools."""
+    return request.without_fields(*_TOOL_FIELDS)
+
+
 def check_portable(model: ModelClient, request: Request, choice: Choice) -> None:
     """Raises unless a choice that another backend began can go on at this one."""
     profile, traits, format = model.profile, choice.traits, choice.start.table.format
     has_ids = traits.has_ids and traits.vocabulary == profile.fingerprint
     if choice.called:
         raise CannotContinue("the client has seen part of a tool call (`hold_tool_calls` prevents that)")
-    if choice.answered and request.constrained:
+    if choice.answered and request.constrained and not (choice.gate.rules.awaits_call and choice.parts.own_calls):
         raise CannotContinue("the client has seen part of an answer whose grammar cannot be continued")
     if request.has_structural_tag:
         raise CannotContinue("a structural tag cannot be continued")

@@ -18,7 +18,9 @@ def first_request(model: ModelClient, plan: Plan, request: Request) -> EngineReq
     """Returns what the engine is sent for `request`, which is the plan's own or that of one of its choices."""
     has_grammar = request.constrained or plan.tools_bind
     if plan.defer_grammar and not plan.start_from_ids:  # otherwise this request serves only to render the prompt
-        request = plan.until_answer(request, model.profile.table)
+        request = (
+            plan.until_answer(request, model.profile.table) if plan.ends_with_thinking else request.unconstrained()
+        )
     first = chat_request(request, model.profile, model.token_text, may_cut=plan.may_cut)
     if has_grammar and not (model.profile.capabilities.parses_thinking or plan.defer_grammar):
         first.forced_state = StateName.PLAIN  # the grammar binds from the first token, so there is no thinking

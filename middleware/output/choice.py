@@ -200,9 +200,9 @@ class Choice:
         self._switch_stream(traits, table, state)
         self._empty_gate(self.gate.rules)
 
-    def lose_leg(self) -> None:
-        """Drops all of the current leg that the choice has not read, because its engine has failed."""
-        self.note_cause(Cause.FAILOVER)
+    def drop_leg(self, cause: Cause) -> None:
+        """Drops all of the current leg that the choice has not read."""
+        self.note_cause(cause)
         self._leg_ids = None
         self._empty_gate(replace(self.gate.rules, wait_for_ids=False))
 

@@ -57,7 +57,8 @@ def offers_call(choice: Choice, request: Request, *, calls_need_header: bool) ->
     Such a closing also allows more thinking, so the model is offered it only once.
     """
     forced_in_header = request.forces_tool and calls_need_header
-    return request.has_tools and (forced_in_header or not request.constrained) and not choice.cuts
+    is_free = choice.gate.rules.awaits_call or not request.constrained
+    return request.has_tools and (forced_in_header or is_free) and not choice.cuts
 
 
 def insertions(choice: Choice, closing: Closing, wrap_up: str, *, over: bool) -> list[Insertion]:

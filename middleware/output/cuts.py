@@ -33,6 +33,7 @@ class Place(NamedTuple):
     keep: int  # how many ids to keep
     over: bool = False  # the thinking has passed its limit
     goes_on: bool = False  # the thinking has neither passed its limit nor ended: the stream's evidence was too coarse
+    before_text: bool = False  # later thinking is given up, since it follows text that the choice may not have
 
 
 def place(choice: Choice, ids: Sequence[int], table: MarkerTable, token_text: TokenText) -> Place:
@@ -40,6 +41,9 @@ def place(choice: Choice, ids: Sequence[int], table: MarkerTable, token_text: To
     gate, rules = choice.gate, choice.gate.rules
     spans = recount(choice.start.on(table), ids, False, token_text)
     channels = [span.channel for span in spans for _ in range(span.tokens)]
+    text = _text_before_thinking(choice, ids, channels, token_text) if rules.awaits_call else None
+    if text is not None:
+        del channels[text + 1 :]
     thinking = [at for at, channel in enumerate(channels) if channel is Channel.THINKING]
     over = rules.limit is not None and len(thinking) > rules.limit
     goes_on = not over and channels[-1:] == [Channel.THINKING] and not gate.held[-1].finish
@@ -53,7 +57,18 @@ def place(choice: Choice, ids: Sequence[int], table: MarkerTable, token_text: To
             keep += 1
         if channels[keep : keep + 1] == [Channel.TOOL]:
             keep = after_thinking
-    return Place(max(whole_characters(ids, keep, token_text), choice.tokens), over, goes_on)
+    return Place(max(whole_characters(ids, keep, token_text), choice.tokens), over, goes_on, text is not None)
+
+
+def _text_before_thinking(
+    choice: Choice, ids: Sequence[int], channels: list[Channel], token_text: TokenText
+) -> int | None:
+    """Returns the place of the first token of an answer that the gate holds, if more thinking follows it."""
+    if choice.answered:
+        return None
+    last = max((at for at, channel in enumerate(channels) if channel is Channel.THINKING), default=0)
+    places = (at for at in range(choice.tokens, last) if channels[at] is Channel.ANSWER)
+    return next((at for at in places if token_text.of([ids[at]])[0].strip()), None)
 
 
 def _at_limit(choice: Choice, ids: Sequence[int], thinking: list[int], rules: GateRules, token_text: TokenText) -> int:

@@ -3,6 +3,10 @@
 Near a limit, the gate holds steps back while a copy of the choice's reader, the scout, reads ahead. If the thinking
 ends in time, the held steps go on and nothing is lost. If it does not, the gate closes, and a cut then chooses which
 of the held tokens the choice gets.
+
+If the model may call a tool in place of a constrained answer, the gate also holds the text that follows the thinking.
+A call shows that this text was a preamble, and lets it go. If it turns out to be an answer, the gate closes, so that
+another leg can write the answer under its grammar.
 """
 
 import re
@@ -14,11 +18,12 @@ from enum import StrEnum
 from itertools import islice
 
 from middleware.split.readers import Reader
-from middleware.steps import Channel, Step
+from middleware.steps import Channel, Span, Step
 
 _MARGIN = 4  # tokens, so that a cut can back up to the start of a character
 _LARGE_BUDGET = 200  # from this size on, a cut backs up to the end of a line or sentence
 _MAX_BACKING_UP = 512  # tokens, which bounds how many the gate holds for it
+MAX_PREAMBLE = 1000  # characters; text that grows longer with no call is taken for an answer
 _SENTENCE_END = re.compile(r"\n|[.!?]\s|[\u3002\uff01\uff1f]")
 
 
@@ -39,7 +44,9 @@ class GateRules:
     wrap_up: int = 0  # how many of those the operator's closing phrase needs
     newlines: int = 0  # how many the template's newlines before the closer need, if there is no such phrase
     until_answer: bool = False  # a grammar is waiting for the answer
+    awaits_call: bool = False  # the leg runs without the answer's grammar, so only a call may follow the thinking
     must_answer: bool = False  # the choice may not end inside its thinking
+    stops: Collection[str] = ()  # the strings at which the proxy ends an answer
     stop_tokens: Collection[int] = ()  # these are the caller's, and end the choice whatever state it is in
     # These two hold a call or an answer until its end, so that it can start again if the engine is lost.
     hold_calls: bool = False
@@ -77,6 +84,8 @@ class Gate:
         self._scout: Reader | None = None
         self._answered = answered  # this includes the steps that only the scout has read
         self._calling = False
+        self._undecided = rules.awaits_call and not answered  # it has yet to see whether the model will call a tool
+        self._preamble = ""  # the text that it has held in that time
         self._held_tokens = 0
         self._spent_before = spent
 
@@ -102,6 +111,10 @@ class Gate:
         """Drops the rules that were waiting for the end of the thinking."""
         self.rules = replace(self.rules, until_answer=False, must_answer=False)
 
+    def give_up_on_call(self) -> None:
+        """Notes that the model has chosen to answer, so the next leg has the grammar."""
+        self.rules, self._undecided = replace(self.rules, awaits_call=False), False
+
     def admit(self, step: Step, reader: Reader, *, answered: bool) -> None:
         """Takes a step. `reader` and `answered` are those of the choice, which must have read all that was `ready`.
 
@@ -126,6 +139,8 @@ class Gate:
         self._answered |= answered or bool(step.tool_calls)
         self._answered |= any(s.channel is not Channel.THINKING and (s.tool or s.text.strip()) for s in spans)
         self._calling |= any(span.tool for span in spans)
+        if self._undecided:
+            self._look_for_call(step, spans)
         self._hold(step)
         self.cause = self._cause_to_close(scout, step)
         if not self.cause and (step.finish or not self._in_doubt(scout)):
@@ -144,6 +159,20 @@ class Gate:
         self.ready += self.held
         self.held, self._held_tokens, self.waiting_for_ids = [], 0, False
 
+    def _look_for_call(self, step: Step, spans: list[Span]) -> None:
+        """Adds a step's text to the preamble, and notes a call unless a stop string would end the choice before it."""
+        self._preamble += "".join(span.text for span in spans if span.channel is Channel.ANSWER and not span.padding)
+        if (self._calling or step.tool_calls) and not self._meets_stop():
+            self._undecided = False
+
+    def _meets_stop(self) -> bool:
+        return any(stop in self._preamble for stop in self.rules.stops)
+
+    def _is_answer(self, step: Step) -> bool:
+        """Whether the text that has come with no call must be taken for the answer."""
+        text = self._preamble.lstrip()
+        return text.startswith("{") or len(text) > MAX_PREAMBLE or bool(text and step.finish) or self._meets_stop()
+
     def _hold(self, step: Step) -> None:
         self.held.append(step)
         self._held_tokens += step.tokens
@@ -160,7 +189,7 @@ class Gate:
 
     def _release_sentence(self, scout: Reader) -> None:
         """Lets all but the last step go if a line or sentence ends in it, since a cut will not back up further."""
-        if len(self.held) < 2 or not scout.thinking or self._calling or (self._answered and self.rules.hold_answer):
+        if len(self.held) < 2 or not scout.thinking or self._calling or self._holds_answer():
             return
         before, last = self.held[-2:]
         earlier = before.thinking + before.text
@@ -171,9 +200,12 @@ class Gate:
             self.ready += self.held[:-1]
             self.held, self._held_tokens = [last], last.tokens
 
+    def _holds_answer(self) -> bool:
+        return self._answered and (self.rules.hold_answer or self._undecided)
+
     def _needs_scout(self, step: Step, reader: Reader, answered: bool) -> bool:
         rules = self.rules
-        if rules.until_answer or rules.hold_answer or (rules.must_answer and step.finish):
+        if rules.until_answer or self._undecided or rules.hold_answer or (rules.must_answer and step.finish):
             return True
         if rules.hold_calls and (format := reader.splitter.table.format) and format.routed:
             return True
@@ -190,7 +222,7 @@ class Gate:
     def _in_doubt(self, scout: Reader) -> bool:
         """Whether a later step could still make the gate close on the steps that it holds."""
         may_be_over = not scout.thinking or scout.splitter.held or scout.unplaced  # a marker may have begun
-        if (self.rules.until_answer and may_be_over) or (self.rules.hold_answer and self._answered):
+        if ((self.rules.until_answer or self._undecided) and may_be_over) or self._holds_answer():
             return True
         return (scout.thinking or not self._answered) and self._near_limit(scout, 0)
 
@@ -202,7 +234,9 @@ class Gate:
         if rules.until_answer and (self._answered or ended):
             return Cause.SCHEMA
         thought = scout.thinking or scout.splitter.thinking_tokens > 0
-        return Cause.NO_ANSWER if rules.must_answer and ended and thought and not self._answered else None
+        if rules.must_answer and ended and thought and not self._answered:
+            return Cause.NO_ANSWER
+        return Cause.SCHEMA if self._undecided and (ended or self._is_answer(step)) else None
 
 
 def _may_think(reader: Reader, answered: bool) -> bool:

@@ -31,6 +31,7 @@ class Abilities(Protocol):
     refuses_chat: bool  # the engine refused even the probe
     may_think_unseen: bool  # the model has no format here, but may well think
     parses_thinking: bool  # the engine has a reasoning parser, so its grammars wait for the end of the thinking
+    shows_calls: bool  # a call can be told from text, by the engine's tool parser or by the format
     joins: bool  # thinking and answer arrive as one text, with nothing that shows where they meet
     has_final_ids: bool  # the engine gives the output's ids at the end of a stream
     appends_continuation: bool  # a continued message follows the usual generation prompt, as text
@@ -50,6 +51,9 @@ class Abilities(Protocol):
     def why_no_later_leg(self, request: Request) -> str | None:
         """Returns the reason why a leg from token ids cannot serve this request, if there is one."""
 
+    async def can_answer_in_later_leg(self, request: Request) -> bool:
+        """Whether a request with tools can run without its grammar, and get it back in a leg for the answer."""
+
     async def why_no_cut(self, request: Request, *, start_from_ids: bool) -> str | None:
         """Returns the reason why this request's thinking cannot be cut and closed, if there is one."""
 
@@ -57,6 +61,9 @@ class Abilities(Protocol):
         """Returns the state in which the request's prompt will leave the model."""
 
     async def tool_grammar(self, request: Request) -> ToolGrammar: ...
+
+    async def prompt_states_schema(self) -> bool:
+        """Whether the engine writes `response_format` into the prompt, so that a leg without it would tell less."""
 
     async def schema_waits(self) -> bool:
         """Whether the engine by itself applies a schema only after the thinking."""

@@ -11,7 +11,7 @@ from middleware.errors import ApiError, invalid
 from middleware.formats.schema import Format
 from middleware.formats.table import MarkerTable
 from middleware.request.abilities import Abilities, ToolGrammar
-from middleware.request.model import Request
+from middleware.request.model import GRAMMAR_FIELDS, Request
 from middleware.request.switches import nearest
 from middleware.request.switching import switched
 from middleware.split.splitter import Splitter
@@ -42,7 +42,8 @@ class Plan:
     reserve: int = 0  # the tokens that are kept for the answer
     wrap_up: str = ""  # the phrase that ends thinking which a budget has cut
     stops: tuple[str, ...] = ()  # the stop strings that the proxy matches
-    defer_grammar: bool = False  # the first leg runs without the grammar, and ends with the thinking
+    defer_grammar: bool = False  # the first leg runs without the grammar
+    may_call: bool = False  # legs run without the answer's grammar until the model has answered instead of calling
     tools_bind: bool = False  # the grammar is, or includes, the engine's own for tool calls
     start_from_ids: bool = False  # even the first leg is given its prompt as ids
     past_thinking: bool = False  # the prompt has closed the thinking
@@ -56,6 +57,11 @@ class Plan:
     def may_cut(self) -> bool:
         """Whether the proxy may have to end a choice early, so that each choice needs an engine request of its own."""
         return self.budget is not None or any((self.reserve, self.defer_grammar, self.start_from_ids, self.stops))
+
+    @property
+    def ends_with_thinking(self) -> bool:
+        """Whether the first leg must end with the thinking, because even a call would need another leg."""
+        return self.defer_grammar and (self.tools_bind or not self.may_call)
 
     def until_answer(self, request: Request, table: MarkerTable) -> Request:
         """Returns the request for a leg in which the model thinks freely, before the deferred grammar applies."""
@@ -71,14 +77,34 @@ class Plan:
 
 async def make_plan(request: Request, model: Abilities, policy: Policy, *, may_fail_over: bool = False) -> Plan:
     """Returns the plan for a request, or raises a 400 that names a control which cannot be honoured."""
-    if model.format:
-        plan = await _with_format(request, model, model.format, policy)
-    else:
-        plan = _without_format(request, model)
+    plan = await _with_call_or_answer(request, model, policy) or await _plan_for(request, model, policy)
     if not (may_fail_over or policy.hold_tool_calls or model.has_final_ids):
         return plan
     hold_calls, has_final_ids = policy.hold_tool_calls, model.has_final_ids
     return replace(plan, may_fail_over=may_fail_over, hold_calls=hold_calls, has_final_ids=has_final_ids)
+
+
+async def _plan_for(request: Request, model: Abilities, policy: Policy) -> Plan:
+    return await _with_format(request, model, model.format, policy) if model.format else _without_format(request, model)
+
+
+async def _with_call_or_answer(request: Request, model: Abilities, policy: Policy) -> Plan | None:
+    """Returns a plan that lets the model call a tool although its answer has a grammar, if one is needed and can run.
+
+    Up to the answer, that is the plan of the same request without the grammar.
+    """
+    optional_tools = request.has_tools and request.body.get("tool_choice") in (None, "auto")
+    if not (optional_tools and request.constrained and policy.schema_after_thinking) or request.continued:
+        return None
+    if not (model.shows_calls and await model.can_answer_in_later_leg(request)):
+        return None
+    if request.body.get("response_format") and await model.prompt_states_schema():
+        return None
+    plan = await _plan_for(request.unconstrained(), model, policy)
+    if plan.skipped or plan.ends_at_cut:
+        return None
+    grammar = {name: request.body[name] for name in GRAMMAR_FIELDS if name in request.body}
+    return replace(plan, request=plan.request.with_fields(**grammar), defer_grammar=True, may_call=True)
 
 
 async def _with_format(request: Request, model: Abilities, format: Format, policy: Policy) -> Plan:

@@ -201,10 +201,16 @@ class Generation:
 
     async def _next_leg(self, model: ModelClient, request: Request, choice: Choice) -> EngineRequest:
         output, vocabulary = self.output, model.profile.fingerprint
+        handover = Handover(choice, model, output)
+        if model.profile.format is None and Cause.SCHEMA in choice.causes and not choice.tokens:
+            choice.gate.give_up_on_call()  # a choice that was replayed has the rules with which it began
+            leg = continuation.repeated_request(model, request)
+            await handover.attach(leg.traits, leg.table)
+            return leg
         if vocabulary not in output.prompts and not request.has_media:
             ids = await model.prompt_ids(first_request(model, self._plan, request))
             output.keep_prompt(vocabulary, array("I", ids))
-        handover, prompt = Handover(choice, model, output), output.prompts.get(vocabulary, ())
+        prompt = output.prompts.get(vocabulary, ())
         leg = await continuation.next_request(model, self._plan, request, choice, prompt, handover.room())
         await handover.attach(leg.traits, leg.table, leg.forced_state)
         return leg

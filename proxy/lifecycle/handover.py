@@ -77,13 +77,20 @@ class Handover:
         choice, model = self._choice, self._model
         cause, last = choice.gate.cause, choice.gate.held[-1]
         assert cause is not None
+        if self._table.format is None:  # there is no thinking to keep, and only an answer closes the gate
+            choice.gate.give_up_on_call()
+            choice.drop_leg(cause)
+            return
         choice.note_cause(cause)
         known = choice.ids_with_held()
         ids = await self._ids_from_text() if known is None else known
-        keep, over, goes_on = await model.resolve(lambda: cuts.place(choice, ids, self._table, model.token_text))
+        place = await model.resolve(lambda: cuts.place(choice, ids, self._table, model.token_text))
+        keep, over, goes_on, before_text = place
         await self._catch_up(ids[:keep])
         if choice.reader.thinking and (goes_on or not (over or keep < len(ids) or last.finish)):
             return  # the ids show that the stream's coarser evidence was wrong, so the thinking goes on
+        if not (over or choice.gate.rules.until_answer) and (cause is Cause.SCHEMA or before_text):
+            choice.gate.give_up_on_call()
         choice.gate.note_thinking_closed()
 
         if choice.reader.thinking:
@@ -95,7 +102,7 @@ class Handover:
     async def recover(self) -> None:
         """Prepares a choice whose engine is gone. What it has not read is dropped, and the rest becomes ids."""
         choice, model, plan = self._choice, self._model, self._output.plan
-        choice.lose_leg()
+        choice.drop_leg(Cause.FAILOVER)
         taken_back = 0
         if choice.traits.vocabulary == model.profile.fingerprint and choice.knows_all_ids:
             most = cuts.before_unseen_call(choice, self._table) if self._request.has_tools else choice.tokens
@@ -108,7 +115,7 @@ class Handover:
         if not (choice.view.hide_thinking and choice.reader.thinking):
             choice.expect_repeats(taken_back)
         # Whatever the old engine did about it, the new one must not bind a grammar before the thinking ends.
-        binds = self._request.constrained or (plan.tools_bind and plan.defer_grammar)
+        binds = (self._request.constrained and not plan.may_call) or (plan.tools_bind and plan.defer_grammar)
         choice.gate.close_at_answer(binds and not choice.past_thinking)
         await self.finish_if_out_of_room()
 

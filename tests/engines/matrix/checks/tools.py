@@ -3,9 +3,9 @@
 import json
 
 from tests.engines.matrix.exchange import ANYTHING, AS_IN_THE_IDS, THOUGHT, Such
-from tests.support.harness import CITY, TOOLS, WEATHER, assistant, user
+from tests.support.harness import CITY, SCHEMA, TOOLS, WEATHER, assistant, user
 
-from .controls import LONG, within
+from .controls import LONG, THE_JSON, within
 from .registry import check, on_vllm, only_if
 
 CALL = {"call": True}
@@ -85,6 +85,14 @@ async def tool_required_after_a_cut_or_refused_at_once(ask):
     if exchange.reply.status == 400 and exchange.reply.error["code"] == "unsupported_control" and not exchange.legs:
         return
     expect_the_call(exchange, AS_IN_THE_IDS, reasoning_tokens=within(20))
+
+
+@check()
+async def tool_or_schema(ask):
+    """The script's own answer is prose, so JSON shows that the grammar was bound once the model made no call."""
+    both = {"tools": TOOLS, "response_format": SCHEMA}
+    expect_the_call(await ask(CALL, ASKED, **both))
+    (await ask(**both)).expect(content=THE_JSON)
 
 
 def loop(question, call_id="abc123XYZ", content="", arguments='{"city": "Paris"}', **thinking):
