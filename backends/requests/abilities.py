@@ -23,6 +23,7 @@ class ModelAbilities:
         self.refuses_chat = profile.refuses_chat
         self.may_think_unseen = profile.unsplit or capabilities.splits
         self.parses_thinking = capabilities.parses_thinking
+        self.waits_for_closer = capabilities.parses_thinking and model.dialect.parser_reads_prompt
         routes = profile.format.routes if profile.format else ()
         self.shows_calls = capabilities.parses_tools is not False or any(route.to == "tool" for route in routes)
         self.joins = capabilities.joins
@@ -50,8 +51,7 @@ class ModelAbilities:
             return not (self.may_think_unseen or self.option_in_one_piece(request) or request.has_structural_tag)
         if await self.why_no_cut(request, start_from_ids=False):
             return False
-        legs = (request.unconstrained(), continuation.without_tools(request))
-        return request.has_media or not any(map(self.why_no_later_leg, legs))
+        return request.has_media or not self.why_no_later_leg(continuation.without_tools(request))
 
     async def why_no_cut(self, request: Request, *, start_from_ids: bool) -> str | None:
         profile = self._profile

@@ -51,6 +51,13 @@ def closing_for(splitter: Splitter, newlines: tuple[str, str], *, tools: bool = 
     return Closing(marker.removesuffix(rest), rest, "")
 
 
+def empty_thinking(splitter: Splitter) -> str:
+    """Returns the marked text of a block with no thinking in it."""
+    table = splitter.table
+    assert table.format is not None
+    return table.mark(table.in_use(table.format.start)[0]) + splitter.handover()
+
+
 def offers_call(choice: Choice, request: Request, *, calls_need_header: bool) -> bool:
     """Whether the closing should let the model choose between a call and an answer.
 

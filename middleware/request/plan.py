@@ -44,6 +44,7 @@ class Plan:
     stops: tuple[str, ...] = ()  # the stop strings that the proxy matches
     defer_grammar: bool = False  # the first leg runs without the grammar
     may_call: bool = False  # legs run without the answer's grammar until the model has answered instead of calling
+    needs_closer: bool = False  # the engine binds that grammar only after a closer, even if the model did not think
     tools_bind: bool = False  # the grammar is, or includes, the engine's own for tool calls
     start_from_ids: bool = False  # even the first leg is given its prompt as ids
     past_thinking: bool = False  # the prompt has closed the thinking
@@ -101,10 +102,12 @@ async def _with_call_or_answer(request: Request, model: Abilities, policy: Polic
     if request.body.get("response_format") and await model.prompt_states_schema():
         return None
     plan = await _plan_for(request.unconstrained(), model, policy)
-    if plan.skipped or plan.ends_at_cut:
+    if "schema" in plan.skipped or plan.ends_at_cut:
         return None
     grammar = {name: request.body[name] for name in GRAMMAR_FIELDS if name in request.body}
-    return replace(plan, request=plan.request.with_fields(**grammar), defer_grammar=True, may_call=True)
+    needs_closer = model.waits_for_closer and _thinking_is_on(plan.request, model)
+    request = plan.request.with_fields(**grammar)
+    return replace(plan, request=request, defer_grammar=True, may_call=True, needs_closer=needs_closer)
 
 
 async def _with_format(request: Request, model: Abilities, format: Format, policy: Policy) -> Plan:

@@ -97,6 +97,8 @@ class Handover:
             # While a grammar waits, the engine is told to stop at the closer, which is then left out of `ids`.
             at_closer = cause is Cause.SCHEMA and not over and last.stop_token in self._table.by_id
             await self._write_closing(over=over, stopped_at_closer=at_closer)
+        elif self._lacks_closer():
+            await self._insert(Insertion(closing.empty_thinking(choice.reader.splitter)))
         await self.finish_if_out_of_room()
 
     async def recover(self) -> None:
@@ -138,6 +140,12 @@ class Handover:
             if not choice.causes:  # a cut has counted already
                 estimate = len(await model.tokenizer.encode(choice.thought.decode()))
         choice.mark_estimated(estimate)
+
+    def _lacks_closer(self) -> bool:
+        """Whether the model has answered without thinking, and the engine would keep the grammar waiting for that."""
+        choice = self._choice
+        has_not_thought = choice.reader.splitter.state.name is StateName.START
+        return self._output.plan.needs_closer and has_not_thought and not choice.gate.rules.awaits_call
 
     async def _ids_from_text(self) -> list[int]:
         """Tokenizes what the choice has read and its gate holds, and gives the choice its share of those ids.

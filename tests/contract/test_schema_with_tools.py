@@ -78,6 +78,15 @@ async def test_text_after_the_thinking(dialect, subtests):
                 assert (reply.thinking, outcome(reply)) == ("Hm.", expected)
 
 
+@pytest.mark.parametrize("parser", [False, True])
+async def test_an_answer_with_no_thinking_before_it(dialect, parser):
+    async with scripted(dialect, tool_parser=True, reasoning_parser=parser) as client:
+        await client.chat(**BOTH)
+        client.engine.model.reply = lambda _, body: THE_JSON if constraint(body) else "It is five."
+        reply = await client.both(**BOTH)
+        assert (reply.thinking, reply.reasoning_tokens, outcome(reply)) == ("", 0, ANSWERED)
+
+
 async def test_the_discarded_answer_is_in_no_count_and_no_logprobs(dialect):
     async with scripted(dialect, tool_parser=True) as client:
         reply = await client.chat(stream=True, logprobs=True, **BOTH)
@@ -107,6 +116,12 @@ async def test_the_answer_needs_no_tool_parser():
         assert outcome(await client.both(WEATHER, **BOTH)) == CALLED
         assert outcome(await client.both(SUM, **BOTH)) == ANSWERED
         assert sent(client.engine, "/v1/completions")["response_format"] == SCHEMA
+
+
+async def test_an_engine_that_ignores_ids_on_chat(dialect):
+    async with scripted(dialect, tool_parser=True, ids_on_chat=False) as client:
+        assert outcome(await client.both(WEATHER, **BOTH)) == CALLED
+        assert outcome(await client.both(SUM, **BOTH)) == ANSWERED
 
 
 async def test_a_bad_schema_fails_before_any_thinking(dialect):
