@@ -196,6 +196,8 @@ class Generation:
             raise errors.ConnectionLost()
         for choice in choices:
             choice.keep_leg_ids()
+        if pipeline.usage and not self.output.prompt_tokens:  # the first leg was cut before it gave any usage
+            self.output.note_prompt(max(pipeline.usage.prompt_tokens - before, 0), None)
         if pipeline.usage and (reported := pipeline.usage.completion_tokens):
             self.output.note_uncounted(before + reported - sum(choice.tokens for choice in choices))
 

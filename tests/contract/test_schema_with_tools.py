@@ -124,6 +124,13 @@ async def test_an_engine_that_ignores_ids_on_chat(dialect):
         assert outcome(await client.both(SUM, **BOTH)) == ANSWERED
 
 
+async def test_the_prompt_is_counted_if_the_first_leg_is_cut_before_any_usage(dialect):
+    async with scripted(dialect, tool_parser=True, ids=False, counts=False) as client:
+        expected = (await client.chat(JSON_SUM, tools=TOOLS)).usage["prompt_tokens"]
+        for fields in ({}, {"thinking_budget": 5}):
+            assert (await client.both(JSON_SUM, **BOTH, **fields)).usage["prompt_tokens"] == expected
+
+
 async def test_a_bad_schema_fails_before_any_thinking(dialect):
     bad = {"type": "json_schema", "json_schema": {"name": "bad", "schema": {"type": "no-such-type"}}}
     async with scripted(dialect, tool_parser=True, reasoning_parser=True) as client:
