@@ -49,7 +49,7 @@ async def next_request(
         request = plan.until_answer(request, model.profile.table)
     elif choice.gate.rules.awaits_call:
         request = request.unconstrained()
-    elif plan.may_call and not request.has_media and needs_completions(model, request):
+    elif plan.may_call and not request.has_media:
         request = without_tools(request)
     if past_thinking and (Cause.BUDGET in choice.causes or choice.cuts > 1):
         request = _without_reopening(model, request, seen=choice.cuts > 1)
@@ -71,7 +71,10 @@ def repeated_request(model: ModelClient, request: Request) -> EngineRequest:
 
 
 def without_tools(request: Request) -> Request:
-    """Returns the request for an answer from ids that needs no tool parser. The ids still describe the tools."""
+    """Returns the request for an answer from ids, which still describe the tools to the model.
+
+    Some engines loosen a grammar if the request has tools, and the completions route has no parser for them.
+    """
     return request.without_fields(*_TOOL_FIELDS)
 
 

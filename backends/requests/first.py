@@ -27,6 +27,21 @@ def first_request(model: ModelClient, plan: Plan, request: Request) -> EngineReq
     return first
 
 
+async def first_prompt(model: ModelClient, plan: Plan, request: Request) -> list[int]:
+    """Returns the ids of a choice's prompt.
+
+    Only the chat route can be relied on to write a schema into the prompt, so it is asked for one token if that
+    matters. If it refuses the schema together with the tools, the prompt goes without the schema.
+    """
+    first = first_request(model, plan, request)
+    if plan.schema_in_prompt:
+        left_out = dict.fromkeys(("max_completion_tokens", "min_tokens", "request_id"))
+        trial = await model.trials().attempt({**first.body, **left_out, "max_tokens": 1})
+        if trial and trial.prompt_ids:
+            return trial.prompt_ids
+    return await model.prompt_ids(first)
+
+
 def chat_request(request: Request, profile: Profile, token_text: TokenText, *, may_cut: bool = False) -> EngineRequest:
     """Returns a chat request that asks for the best evidence that the engine has.
 

@@ -188,6 +188,13 @@ class Choice:
         self.learn_ids(ids[: self.tokens])
         return ids
 
+    def said_with_held(self, table: MarkerTable) -> str:
+        """Returns what the choice has read and the gate holds, as marked text with any markers that a parser took."""
+        reader = self.reader.copy()
+        for step in self.gate.held:
+            reader.read(step)
+        return reader.said_in(table)
+
     def learn_ids(self, ids: Sequence[int]) -> None:
         """Replaces the ids of all the output so far, and the count of tokens with them."""
         self.ids = array("I", ids)

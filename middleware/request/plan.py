@@ -45,6 +45,7 @@ class Plan:
     defer_grammar: bool = False  # the first leg runs without the grammar
     may_call: bool = False  # legs run without the answer's grammar until the model has answered instead of calling
     needs_closer: bool = False  # the engine binds that grammar only after a closer, even if the model did not think
+    schema_in_prompt: bool = False  # the engine writes the schema into the prompt, where legs without it must keep it
     tools_bind: bool = False  # the grammar is, or includes, the engine's own for tool calls
     start_from_ids: bool = False  # even the first leg is given its prompt as ids
     past_thinking: bool = False  # the prompt has closed the thinking
@@ -99,15 +100,23 @@ async def _with_call_or_answer(request: Request, model: Abilities, policy: Polic
         return None
     if not (model.shows_calls and await model.can_answer_in_later_leg(request)):
         return None
-    if request.body.get("response_format") and await model.prompt_states_schema():
-        return None
-    plan = await _plan_for(request.unconstrained(), model, policy)
+    free = request.unconstrained()
+    in_prompt = bool(request.body.get("response_format")) and await model.prompt_states_schema()
+    if in_prompt and (not model.format or request.has_media or model.why_no_later_leg(free)):
+        return None  # only a first leg from ids could have the schema in its prompt and not as its grammar
+    plan = await _plan_for(free, model, policy)
     if "schema" in plan.skipped or plan.ends_at_cut:
         return None
     grammar = {name: request.body[name] for name in GRAMMAR_FIELDS if name in request.body}
-    needs_closer = model.waits_for_closer and _thinking_is_on(plan.request, model)
-    request = plan.request.with_fields(**grammar)
-    return replace(plan, request=request, defer_grammar=True, may_call=True, needs_closer=needs_closer)
+    return replace(
+        plan,
+        request=plan.request.with_fields(**grammar),
+        defer_grammar=True,
+        may_call=True,
+        needs_closer=model.waits_for_closer and _thinking_is_on(plan.request, model),
+        schema_in_prompt=in_prompt,
+        start_from_ids=plan.start_from_ids or in_prompt,
+    )
 
 
 async def _with_format(request: Request, model: Abilities, format: Format, policy: Policy) -> Plan:

@@ -9,7 +9,7 @@ from backends.engine_request import EngineRequest
 from backends.model import ModelClient
 from backends.requests import continuation
 from backends.requests.final_ids import final_id_events
-from backends.requests.first import first_request
+from backends.requests.first import first_prompt, first_request
 from backends.stream.chunks import read_usage
 from middleware.errors import ApiError
 from middleware.events import FinishReason, Usage
@@ -210,8 +210,7 @@ class Generation:
             await handover.attach(leg.traits, leg.table)
             return leg
         if vocabulary not in output.prompts and not request.has_media:
-            ids = await model.prompt_ids(first_request(model, self._plan, request))
-            output.keep_prompt(vocabulary, array("I", ids))
+            output.keep_prompt(vocabulary, array("I", await first_prompt(model, self._plan, request)))
         prompt = output.prompts.get(vocabulary, ())
         leg = await continuation.next_request(model, self._plan, request, choice, prompt, handover.room())
         await handover.attach(leg.traits, leg.table, leg.forced_state)

@@ -154,8 +154,9 @@ class Handover:
         """
         choice, model, table = self._choice, self._model, self._table
         choice.mark_estimated()
-        choice.learn_ids(await model.encode_marked(choice.reader.said_in(table), table))
-        held = "".join(table.mark(step.thinking + step.text) for step in choice.gate.held)
+        said = choice.reader.said_in(table)
+        choice.learn_ids(await model.encode_marked(said, table))
+        held = (await model.resolve(lambda: choice.said_with_held(table)))[len(said) :]
         return [*choice.ids, *await model.encode_marked(held, table)]
 
     async def _catch_up(self, ids: list[int]) -> None:

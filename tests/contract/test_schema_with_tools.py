@@ -54,7 +54,7 @@ async def test_the_model_calls_or_answers(dialect, parser, step, log):
         for question in (SUM, JSON_SUM):
             reply = await client.both(question, **BOTH)
             assert (reply.thinking, outcome(reply), legs(log)) == (SUM_THOUGHT, ANSWERED, 2)
-            assert not reply.estimated
+            assert not reply.estimated and "tools" not in sent(client.engine)
         for fields in ({"enable_thinking": False}, {"thinking_budget": 3}, {"answer_reserve": 50}, {"n": 2}):
             assert outcome(await client.both(WEATHER, **BOTH, **fields)) == CALLED, fields
             assert outcome(await client.both(SUM, **BOTH, **fields)) == ANSWERED, fields
@@ -152,14 +152,23 @@ async def test_the_engine_gets_both_where_no_call_can_be_awaited(dialect, option
         assert sent(client.engine)["response_format"] == SCHEMA
 
 
-async def test_the_engine_gets_both_if_its_prompt_states_the_schema(log):
+async def test_a_schema_that_the_engine_writes_into_the_prompt_stays_there(dialect):
     async def state_schema(request, body):
         if request.path == CHAT and "response_format" in body:
             body["messages"].insert(0, {"role": "system", "content": json.dumps(body["response_format"])})
 
-    async with scripted("vllm", tool_parser=True, reasoning_parser=True, intercept=state_schema) as client:
-        assert (outcome(await client.chat(**BOTH)), legs(log)) == (ANSWERED, 1)
-        assert "additionalProperties" in client.engine.generations[-1].prompt
+    async with scripted(dialect, tool_parser=True, reasoning_parser=True, intercept=state_schema) as client:
+        for question, expected in ((WEATHER, CALLED), (SUM, ANSWERED)):
+            assert outcome(await client.both(question, **BOTH)) == expected
+            assert "additionalProperties" in client.engine.generations[-1].prompt
+
+
+async def test_a_parser_that_gives_no_ids():
+    """The markers that the parser took out must be put back before the text is tokenized for the next leg."""
+    async with scripted("vllm", tool_parser=True, reasoning_parser=True, ids=False) as client:
+        reply = await client.both(SUM, **BOTH)
+        assert (reply.thinking, outcome(reply)) == (SUM_THOUGHT, ANSWERED)
+        assert outcome(await client.both(WEATHER, thinking_budget=5, **BOTH)) == CALLED
 
 
 @pytest.mark.parametrize(("dialects", "parser"), [(["vllm", "sglang"], False), (["sglang", "vllm"], True)])
