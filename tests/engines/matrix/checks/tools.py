@@ -90,6 +90,7 @@ async def tool_required_after_a_cut_or_refused_at_once(ask):
 @check()
 async def tool_or_schema(ask):
     """The script's own answer is prose, so JSON shows that the grammar was bound once the model made no call."""
+    expect_the_call(await ask(CALL, ASKED, tools=TOOLS))  # an engine that cannot parse this call is excused here
     both = {"tools": TOOLS, "response_format": SCHEMA}
     expect_the_call(await ask(CALL, ASKED, **both))
     (await ask(**both)).expect(content=THE_JSON)
