@@ -14,9 +14,14 @@ T = TypeVar("T")
 # SGLang appends a line of its own traceback, with the server's file paths, to validation errors.
 _TRACEBACK = re.compile(r'\s*\n\s*File ".*', re.DOTALL)
 # Each engine has several wordings for a prompt that is too long, and has changed them between releases.
-_TOO_LONG = re.compile(r"maximum context length|longer than the (maximum )?model|exceeds the maximum allowed length")
-_LIMIT = re.compile(r"(?:context|model|allowed) length (?:is |of |\()(\d{1,9})")
-_PROMPT = re.compile(r"(\d{1,9}) (?:input tokens|tokens from the input|in the messages)|nput(?: length)? \((\d{1,9})")
+_TOO_LONG = re.compile(
+    r"maximum context length|longer than the (maximum )?model|exceeds the maximum allowed length|prompt is too long"
+)
+_LIMIT = re.compile(r"(?:(?:context|model|allowed) length (?:is |of |\()| >= )(\d{1,9})")
+_PROMPT = re.compile(
+    r"(\d{1,9}) (?:input tokens|tokens from the input|in the messages)"
+    r"|(?:nput(?: length)? \(|prompt \(length | => )(\d{1,9})"
+)
 
 
 class BackendFailed(ApiError):
