@@ -114,8 +114,9 @@ class Blocks:
         """Returns the first waiting block if it is ready, and drops any before it that have ended with no text."""
         while self._waiting:
             block = self._waiting[0]
-            is_call = block.part.kind is PartKind.TOOL_CALL
-            if not block.blank or (block.ended if is_call else self._keep_blank):
+            if block.part.kind is PartKind.TOOL_CALL:  # a call's name cannot be sent once its block has opened
+                return block if block.ended or (block.part.tool and not block.blank) else None
+            if self._keep_blank or not block.blank:
                 return block
             if not block.ended:
                 return None
