@@ -17,7 +17,7 @@ TokenLimit = Annotated[int, Field(ge=1, lt=2**63)]
 
 
 class Text(BaseModel):
-    text: str
+    text: str = ""
 
 
 def checked(model: type[M], value: object, path: str = "") -> M:

@@ -3,9 +3,9 @@
 from typing import Literal
 
 import orjson
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
-from middleware.apis.common.conversation import Conversation, image_part, text_part
+from middleware.apis.common.conversation import Conversation, image_part, text_part, unreadable_part
 from middleware.apis.common.fields import Content, Text, checked, type_of
 from middleware.apis.seal import Seal
 from middleware.errors import invalid
@@ -13,7 +13,6 @@ from middleware.types import Json
 
 _BILLING = "x-anthropic-billing-header:"
 _REMINDER = "<system-reminder>", "</system-reminder>"
-_UNREADABLE = "[A document was left out here, because this model cannot read its format.]"
 
 
 class _Message(BaseModel):
@@ -27,19 +26,31 @@ class _Thinking(BaseModel):
 
 
 class _ToolUse(BaseModel):
-    id: str
+    id: str = ""
     name: str
     input: Json = {}
 
 
 class _ToolResult(BaseModel):
-    tool_use_id: str
+    tool_use_id: str = Field("", validation_alias=AliasChoices("tool_use_id", "id"))
     content: Content = []
     is_error: bool = False
 
 
 class _ToolReference(BaseModel):
-    tool_name: str
+    tool_name: str = Field(validation_alias=AliasChoices("tool_name", "name"))
+
+
+class _ToolChange(BaseModel):
+    tool: Json
+
+
+class _Named(BaseModel):
+    name: str
+
+
+class _Definition(BaseModel):
+    definition: Json
 
 
 class _Attachment(BaseModel):
@@ -48,7 +59,7 @@ class _Attachment(BaseModel):
 
 
 class _Encoded(BaseModel):
-    media_type: str
+    media_type: str = "image/jpeg"
     data: str
 
 
@@ -67,6 +78,8 @@ class ContentReader:
     def __init__(self, seal: Seal) -> None:
         self.conversation = Conversation()
         self.referenced_tools: set[str] = set()  # a search has found these, or the model has called them
+        self.added_tools: dict[str, Json] = {}  # system messages have defined these, at these places in the request
+        self.removed_tools: set[str] = set()
         self.from_claude_code = False
         self._seal = seal
 
@@ -142,23 +155,40 @@ class ContentReader:
             case "tool_reference":
                 self.referenced_tools.add(name := checked(_ToolReference, block, path).tool_name)
                 return [text_part(f"The tool {name} can now be called.")]
+            case "tool_addition" | "tool_removal" as kind if not from_tool:
+                self._change_tool(checked(_ToolChange, block, path).tool, f"{path}.tool", add=kind == "tool_addition")
+                return []
+        if from_tool:
+            return [unreadable_part("block")]
         raise invalid(f"{path}.type", "must be text, image, document, search_result or tool_reference here")
+
+    def _change_tool(self, tool: Json, path: str, *, add: bool) -> None:
+        """Notes that a tool is offered or withdrawn. Templates have one list of tools, so its last state counts."""
+        if type_of(tool) == "tool_definition":
+            tool, path = checked(_Definition, tool, path).definition, f"{path}.definition"
+            self.added_tools[path] = tool
+        name = checked(_Named, tool, path).name
+        if add:
+            self.referenced_tools.add(name)
+            self.removed_tools.discard(name)
+        else:
+            self.removed_tools.add(name)
 
     def _document(self, document: _Attachment, path: str, *, from_tool: bool) -> list[Json]:
         source, title = document.source, text_part(document.title)
         if type_of(source) == "text":
-            return [title, text_part(checked(_Encoded, {"media_type": "text/plain", **source}, path).data)]
+            return [title, text_part(checked(_Encoded, source, path).data)]
         if type_of(source) == "content":
             return [title, *self._parts(checked(_Nested, source, path).content, f"{path}.content")]
-        if from_tool:  # an agent would send it again with every request, so a refusal would end its conversation
-            return [title, text_part(_UNREADABLE)]
+        if from_tool:
+            return [title, unreadable_part("document")]
         raise invalid(f"{path}.type", "must be text or content, since the engines read no other documents")
 
 
 def _url_of(source: Json, path: str) -> str:
     if type_of(source) == "url":
         return checked(_Linked, source, path).url
-    if type_of(source) != "base64":
+    if type_of(source) not in ("base64", ""):
         raise invalid(f"{path}.type", "must be base64 or url")
     image = checked(_Encoded, source, path)
     return f"data:{image.media_type};base64,{image.data}"

@@ -28,7 +28,7 @@ _CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none
 
 
 class _Format(BaseModel):
-    type: Literal["json_schema"]
+    type: Literal["json_schema"] = "json_schema"
     json_schema: Json = Field(alias="schema")
 
 
@@ -73,7 +73,7 @@ def decode(given: Json, options: Options) -> MessagesRequest:
         reader.read_message(message, f"messages[{at}]")
     chat = {name: value for name, value in given.items() if name not in _Body.model_fields and name not in _IGNORED}
     chat.update(reader.conversation.as_fields(may_prefill=True))
-    chat.update(_tool_fields(body, reader.referenced_tools), max_tokens=body.max_tokens)
+    chat.update(_tool_fields(body, reader), max_tokens=body.max_tokens)
     if body.stop_sequences:
         chat["stop"] = body.stop_sequences
     if (schema := _schema_of(body)) is not None:
@@ -112,7 +112,7 @@ def _controls(controls: Controls, body: _Body, *, off_by_default: bool) -> Contr
     return controls
 
 
-def _tool_fields(body: _Body, referenced: set[str]) -> Json:
+def _tool_fields(body: _Body, reader: ContentReader) -> Json:
     """Returns Chat's fields for the client's own tools. Those that Anthropic defines or runs are left out.
 
     A deferred tool is hidden until a search has found it, unless the search is such a tool.
@@ -121,14 +121,18 @@ def _tool_fields(body: _Body, referenced: set[str]) -> Json:
     if choice.type == "tool" and not choice.name:
         raise invalid("tool_choice.name", "is required")
     show_all = any(type_of(tool).startswith("tool_search") for tool in body.tools)
-    tools, left_out = [], []
-    for at, given in enumerate(body.tools):
+    listed = {f"tools[{at}]": tool for at, tool in enumerate(body.tools)}
+    offered, left_out = dict[str, Json](), []
+    for path, given in (listed | reader.added_tools).items():
         if type_of(given) not in ("", "custom"):
             left_out.append(given.get("name"))
             continue
-        tool = checked(_Tool, given, f"tools[{at}]")
-        if show_all or not tool.defer_loading or tool.name in referenced or tool.name == choice.name:
-            tools.append(function_tool(tool.name, tool.description, tool.input_schema, tool.strict))
+        tool = checked(_Tool, given, path)
+        if show_all or not tool.defer_loading or tool.name in reader.referenced_tools or tool.name == choice.name:
+            # Both engines' own routes for this API supply a missing type.
+            schema = tool.input_schema and {**tool.input_schema, "type": tool.input_schema.get("type", "object")}
+            offered[tool.name] = function_tool(tool.name, tool.description, schema, tool.strict)
+    tools = [tool for name, tool in offered.items() if name not in reader.removed_tools]
     if choice.type == "tool" and choice.name in left_out:
         return tool_fields(tools, None, None, None)
     word = _CHOICES[choice.type] if body.tool_choice else None

@@ -141,6 +141,9 @@ def engine_only(body: Json) -> str | None:
     needs_search = "web_search" in kinds and not any(kind in _CLIENT_TOOLS for kind in kinds)
     if needs_search or any(kind.startswith(_ENGINE_TOOLS) for kind in kinds):
         return "tools"
+    # SGLang also takes calls and their results in the shape that they have in Chat.
+    if any(item.get("role") == "tool" or item.get("tool_calls") for item in objects_in(body.get("input"))):
+        return "input"
     return next((name for name in _ENGINE_FIELDS if body.get(name)), None)
 
 

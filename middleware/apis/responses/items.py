@@ -1,19 +1,20 @@
 """Reads the input items of a Responses request into a conversation."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel
+import orjson
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
-from middleware.apis.common.conversation import Conversation, as_arguments, image_part, text_part
+from middleware.apis.common.conversation import Conversation, as_arguments, text_part, unreadable_part
 from middleware.apis.common.fields import Content, Text, checked, type_of
 from middleware.apis.responses.tools import Tools, custom_arguments, function_name
 from middleware.apis.seal import Seal
-from middleware.errors import invalid
+from middleware.errors import ApiError, invalid
 from middleware.types import Json
 
 # Histories move between providers. These items record what another one did by itself, and say nothing to our model.
 _FOREIGN_ENDINGS = ("_call", "_output", "_list_tools", "_approval_request", "_approval_response", "compaction")
-_CHAT_PARTS = ("input_audio", "audio_url", "video_url", "image_url")  # the engines take these as they are
+_CHAT_PARTS = ("input_audio", "audio_url", "video_url")  # the engines take these as they are
 
 
 class _Message(BaseModel):
@@ -27,11 +28,19 @@ class _Reasoning(BaseModel):
     summary: list[Text] = []
 
 
+def _as_text(value: object) -> object:
+    return orjson.dumps(value).decode() if isinstance(value, dict) else value
+
+
+def _as_image(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
 class _Call(BaseModel):
-    call_id: str
+    call_id: str = Field(validation_alias=AliasChoices("call_id", "id"))
     name: str
     namespace: str | None = None
-    arguments: str = ""
+    arguments: Annotated[str, BeforeValidator(_as_text)] = ""
     input: str = ""
 
 
@@ -45,7 +54,8 @@ class _MoreTools(BaseModel):
 
 
 class _Image(BaseModel):
-    image_url: str
+    image_url: Annotated[Json, BeforeValidator(_as_image)]
+    detail: str = "auto"
 
 
 class _Refusal(BaseModel):
@@ -66,7 +76,7 @@ def read_item(item: Json, path: str, conversation: Conversation, tools: Tools, s
             conversation.call(call.call_id, function_name(call.name, call.namespace), arguments)
         case "function_call_output" | "custom_tool_call_output":
             result = checked(_Result, item, path)
-            conversation.answer_call(result.call_id, _parts(result.output, f"{path}.output"))
+            conversation.answer_call(result.call_id, _result_parts(result.output, f"{path}.output"))
         case "additional_tools" | "tool_search_output":
             tools.add(checked(_MoreTools, item, path).tools, f"{path}.tools")
         case _ if not kind.endswith(_FOREIGN_ENDINGS):
@@ -89,13 +99,26 @@ def _parts(given: list[Json], path: str) -> list[Json]:
     return [_part(part, f"{path}[{at}]") for at, part in enumerate(given)]
 
 
+def _result_parts(given: list[Json], path: str) -> list[Json]:
+    """Returns the parts of a tool's result, with a note in place of each that could not be sent to an engine."""
+    parts = []
+    for at, part in enumerate(given):
+        try:
+            parts.append(_part(part, f"{path}[{at}]"))
+        except ApiError:
+            parts.append(text_part(text) if isinstance(text := part.get("text"), str) else unreadable_part("file"))
+    return parts
+
+
 def _part(part: Json, path: str) -> Json:
     """Returns a content part as Chat has it."""
     match kind := type_of(part):
         case "input_text" | "output_text" | "text":
             return text_part(checked(Text, part, path).text)
-        case "input_image":
-            return image_part(checked(_Image, part, path).image_url)
+        case "input_image" | "image_url":
+            image = checked(_Image, part, path)
+            detail = {"detail": image.detail} if image.detail in ("low", "high") else {}  # Chat knows no others
+            return {"type": "image_url", "image_url": {**detail, **image.image_url}}
         case "refusal":
             return text_part(checked(_Refusal, part, path).refusal)
     if kind not in _CHAT_PARTS:
