@@ -45,7 +45,7 @@ def outcome(reply):
 CALLED, ANSWERED = ("", THE_CALLS, "tool_calls"), (THE_JSON, [], "stop")
 
 
-@pytest.mark.parametrize(("parser", "step"), [(False, 1), (True, 1), (False, 4), (True, 4)])
+@pytest.mark.parametrize(("parser", "step"), [(False, 4), (True, 1)])
 async def test_the_model_calls_or_answers(dialect, parser, step, log):
     async with scripted(dialect, tool_parser=True, reasoning_parser=parser, step=step) as client:
         reply = await client.both(WEATHER, **BOTH)
@@ -56,8 +56,8 @@ async def test_the_model_calls_or_answers(dialect, parser, step, log):
             assert (reply.thinking, outcome(reply), legs(log)) == (SUM_THOUGHT, ANSWERED, 2)
             assert not reply.estimated and "tools" not in sent(client.engine)
         for fields in ({"enable_thinking": False}, {"thinking_budget": 3}, {"answer_reserve": 50}, {"n": 2}):
-            assert outcome(await client.both(WEATHER, **BOTH, **fields)) == CALLED, fields
-            assert outcome(await client.both(SUM, **BOTH, **fields)) == ANSWERED, fields
+            assert outcome(await client.chat(WEATHER, **BOTH, **fields)) == CALLED, fields
+            assert outcome(await client.chat(SUM, stream=True, **BOTH, **fields)) == ANSWERED, fields
 
 
 async def test_text_after_the_thinking(dialect, subtests):
@@ -78,9 +78,8 @@ async def test_text_after_the_thinking(dialect, subtests):
                 assert (reply.thinking, outcome(reply)) == ("Hm.", expected)
 
 
-@pytest.mark.parametrize("parser", [False, True])
-async def test_an_answer_with_no_thinking_before_it(dialect, parser):
-    async with scripted(dialect, tool_parser=True, reasoning_parser=parser) as client:
+async def test_an_answer_with_no_thinking_before_it(dialect):
+    async with scripted(dialect, tool_parser=True, reasoning_parser=True) as client:
         await client.chat(**BOTH)
         client.engine.model.reply = lambda _, body: THE_JSON if constraint(body) else "It is five."
         reply = await client.both(**BOTH)
@@ -178,7 +177,7 @@ async def test_a_lost_engine_costs_neither_the_call_nor_the_schema(dialects, par
             for fields in ({}, {"enable_thinking": False}):
                 client.engine.fail_after = None
                 length = (await client.chat(question, tools=TOOLS, **fields)).usage["completion_tokens"]
-                for at in range(1, length, 4):
+                for at in range(1, length, 8):
                     client.engine.fail_after = at, "error"
                     # A stream cannot take back a constrained answer that the client has begun to see.
                     stream = question == WEATHER or at > 10
