@@ -28,7 +28,7 @@ _CLIENT_LEFT = 499
 async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
     service, route = request.app[SERVICE], _route_of(request)
     record = request[RECORD] = _new_record(request, route)
-    request[API] = next((api for api in APIS.values() if (route or "").startswith(api.route)), DEFAULT_API)
+    request[API] = next((api for api in APIS.values() if request.path.startswith(api.route)), DEFAULT_API)
     service.connections.note(request)
     try:
         response = await _admit(request, handler, service, route)
