@@ -42,13 +42,17 @@ def is_reference(item: object) -> bool:
 
 
 def listed(items: Sequence[Json], response: str) -> list[Json]:
-    """Returns input items as the API lists them, where each has an id, a type and a status, and content is a list."""
-    result = []
+    """Returns input items as the API lists them, where each has an id, a type and a status, and content is a list.
+
+    An item whose own id has been used already gets another, or a client that pages by ids would never reach the end.
+    """
+    result: dict[str, Json] = {}
     for position, given in enumerate(items):
         item = {"status": "completed", **{name: value for name, value in given.items() if value is not None}}
-        item.update(id=item.get("id") or ids.input_id(response, position), type=type_of(item) or "message")
+        usable = isinstance(own := item.get("id"), str) and own and own not in result
+        item.update(id=own if usable else ids.input_id(response, position), type=type_of(item) or "message")
         if item["type"] == "message" and isinstance(text := item.get("content", ""), str):
             said = {"type": "output_text", "text": text, "annotations": []}
             item["content"] = [said if item["role"] == "assistant" else {"type": "input_text", "text": text}]
-        result.append(item)
-    return result
+        result[item["id"]] = item
+    return list(result.values())
