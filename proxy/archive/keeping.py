@@ -1,5 +1,6 @@
 """Stores a response before its client sees the end of it, since the next request may reach any replica at once."""
 
+import asyncio
 import contextlib
 import time
 
@@ -14,6 +15,7 @@ from state.store import Store, Unavailable
 
 # The store walks a whole chain of segments in one step. So after this many items, a history is stored whole again.
 _LONGEST_CHAIN = 1000
+_TRIES, _PAUSE = 240, 0.25  # a background response waits for a minute if the store is down when it ends
 
 
 def keeping(outlet: Outlet, store: Store, caller: Caller, request: Request) -> Outlet:
@@ -72,6 +74,14 @@ class _Keeper:
 
     async def _keep(self, record: bytes) -> None:
         if self._request.background:  # it was added when it began, and may have been cancelled or deleted since
-            await self._store.responses.finish(self._caller.scope, self._request.name, record)
+            await self._finish(record)
         else:
             await add(self._store, self._caller, self._request, record, self._began)
+
+    async def _finish(self, record: bytes) -> None:
+        """Waits for the store if it must, since a client that polls gets the response in no other way."""
+        for _ in range(_TRIES):
+            with contextlib.suppress(Unavailable):
+                await self._store.responses.finish(self._caller.scope, self._request.name, record)
+                return
+            await asyncio.sleep(_PAUSE)

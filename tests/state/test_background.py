@@ -5,6 +5,8 @@ import asyncio
 import pytest
 import pytest_asyncio
 
+from state.redis.responses import RedisResponses
+from state.store import Unavailable
 from tests.faults import KEY
 from tests.state.response_support import answer_in, read, responses_before, responses_replica
 from tests.support.harness import SUM_ANSWER, SUM_THOUGHT, bearer, until
@@ -105,14 +107,15 @@ async def test_an_engines_error_fails_the_response(api, log, fields, code, kept)
 
 async def test_polling_another_replica_takes_a_response_over(api, redis):
     async with responses_replica(api.engine, redis) as first:
-        await first.create()
-        name, generation = await held(first, include_reasoning=False)
+        earlier = await first.new_id("Hello?")
+        name, generation = await held(first, include_reasoning=False, previous_response_id=earlier)
         async with first.request("GET", f"{name}?stream=true") as http:
             await http.content.readuntil(b"response.output_item.added")
         first.leaving.set()
         await until(lambda: generation.aborted)
     api.engine.fail_after = None
     response = await api.ended(name)
+    assert "Hello?" in generation.prompt
     assert api.engine.generations[-1].prompt.startswith(f"{generation.prompt}<think>\nStart")
     async with api.request("GET", f"{name}?stream=true") as http:
         result = await read(http)
@@ -125,6 +128,15 @@ async def test_a_response_whose_stream_is_lost_fails_instead_of_running_for_ever
     redis.client.delete(*stream_keys(redis))
     assert (await api.get(name))["error"]["code"] == "server_error"
     await until(lambda: generation.aborted)
+
+
+async def test_a_short_outage_as_a_response_ends_does_not_lose_it(api, monkeypatch):
+    async def fail_once(*_):
+        monkeypatch.undo()
+        raise Unavailable
+
+    monkeypatch.setattr(RedisResponses, "finish", fail_once)
+    assert (await api.ended(await api.new_id(background=True)))["status"] == "completed"
 
 
 async def test_one_proxy_needs_no_redis_for_it(api):
