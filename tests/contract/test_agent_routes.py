@@ -23,7 +23,7 @@ from tests.support.harness import (
     until,
     user,
 )
-from tests.support.scripted import Engine
+from tests.support.scripted import TINY_TEMPLATE, Engine, Model
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -138,6 +138,29 @@ async def test_an_agents_conversation_stays_on_one_backend(log):
             for number in range(8):  # by their first messages, these would hardly all go to the same one
                 await client.chat(f"Question {number}", max_tokens=1, headers={header: client.api})
             assert len({line["backend"] for line in log if line.get("session_id") == client.api}) == 1
+
+
+async def test_late_instructions_keep_both_the_prefix_and_the_thinking_with_a_strict_template():
+    # Like Qwen's, it refuses late instructions, and keeps thinking only after the last user message.
+    check = "{%- if m.role == 'developer' or m.role == 'system' and not loop.first %}{{ raise_exception('No') }}"
+    recent = "m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    strict = TINY_TEMPLATE.replace("m in messages %}", f"m in messages %}}{check}{{%- endif %}}")
+    model = Model(strict.replace("m.reasoning_content %}", recent))
+    async with scripted(model=model, tool_parser=True, step=8, settings={"remember": False}) as client:
+        for client.api, name, role in (("messages", "messages", "system"), ("responses", "input", "developer")):
+            late = {"role": role, "content": "Hurry."}
+            body = client.body(messages=[{"role": "system", "content": "Be brief."}, user(WEATHER), late], tools=TOOLS)
+            called = await client.send(body)
+            first, [call_id] = client.engine.generations[-1].prompt, called.call_ids
+            if client.api == "messages":
+                result = user([{"type": "tool_result", "tool_use_id": call_id, "content": "Sun"}])
+                body[name] += [assistant(called.final["content"]), result, late]
+            else:
+                result = {"type": "function_call_output", "call_id": call_id, "output": "Sun"}
+                body[name] += [*called.final["output"], result, late]
+            assert (await client.send(body)).content == "It is sunny in Paris."
+            second = client.engine.generations[-1].prompt
+            assert second.startswith(f"{first}<think>\n{called.thinking}\n</think>") and second.count("Hurry.") == 2
 
 
 @both_apis

@@ -183,6 +183,15 @@ async def test_each_turn_of_a_conversation_is_stored_once(replicas, redis, resen
     assert len((await replicas[0].get(f"{previous}/input_items?limit=100"))["data"]) == len(history) - 2
 
 
+async def test_a_history_stays_whole_where_its_chain_of_segments_begins_again(pair, monkeypatch):
+    monkeypatch.setattr("proxy.archive.keeping._LONGEST_CHAIN", 5)
+    previous, questions = None, [f"Question {turn}." for turn in range(5)]
+    for question in questions:
+        previous = await pair[0].new_id(question, previous_response_id=previous)
+    items = (await pair[1].get(f"{previous}/input_items?order=asc"))["data"]
+    assert [item["content"][0]["text"] for item in items[::3]] == questions
+
+
 async def test_without_redis_only_the_requests_that_need_it_fail(engine):
     with redis_server() as redis:
         async with responses_replica(engine, redis) as api:
