@@ -1,16 +1,25 @@
-"""Real agent frameworks drop the thinking from their tool loops. Spread over two proxies, the engine still gets it."""
+"""In the tool loops of real agent frameworks, the model gets its own thinking back, and only once.
+
+Over Chat the frameworks drop the thinking, and the proxy restores it. Over the other APIs they return it themselves.
+"""
 
 import contextlib
 import itertools
 
 import agents
 import openai
+import pydantic_ai
 import pytest
 from aiohttp import web
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.openai import OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.openai import OpenAIProvider
 
 from proxy.http.server import listening
+from tests.engines.sdks import MODEL, checked_anthropic, checked_openai
 from tests.engines.truth import decode
 from tests.support.harness import CHAT, WEATHER, assistant, proxy_process, user
 
@@ -66,3 +75,54 @@ async def test_the_engine_sees_the_thinking_again(puppet, redis, loop):
     (_, _, first), (messages, prompt, _) = seen
     assert first["reasoning_content"] not in messages and "Sunny" in prompt
     assert f"<think>\n{first['reasoning_content']}\n</think>\n\n<tool_call>" in prompt
+
+
+async def run_openai_agents(url, question, tool, stream, **options):
+    agents.set_tracing_disabled(True)
+    async with checked_openai(url) as client:
+        agent = agents.Agent("weather", model=MODEL, tools=[agents.function_tool(tool)], **options)
+        config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=client))
+        if not stream:
+            return (await agents.Runner.run(agent, question, run_config=config)).final_output
+        result = agents.Runner.run_streamed(agent, question, run_config=config)
+        async for _ in result.stream_events():
+            pass
+        return result.final_output
+
+
+async def run_pydantic_ai(model, question, tool, stream):
+    agent = pydantic_ai.Agent(model, tools=[tool])
+    if not stream:
+        return (await agent.run(question)).output
+    async with agent.run_stream(question) as result:
+        return await result.get_output()
+
+
+async def run_pydantic_ai_on_responses(url, *task):
+    async with checked_openai(url) as client:
+        return await run_pydantic_ai(OpenAIResponsesModel(MODEL, provider=OpenAIProvider(openai_client=client)), *task)
+
+
+async def run_pydantic_ai_on_messages(url, *task):
+    async with checked_anthropic(url) as client:
+        return await run_pydantic_ai(AnthropicModel(MODEL, provider=AnthropicProvider(anthropic_client=client)), *task)
+
+
+def weather_tool(tag):
+    """Gives a tool whose result picks the script of the model's next turn."""
+
+    def get_weather(city: str) -> str:
+        """Tells the weather."""
+        return f"Sunny in {city}. {tag}"
+
+    return get_weather
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("run", [run_openai_agents, run_pydantic_ai_on_responses, run_pydantic_ai_on_messages])
+async def test_a_framework_in_its_default_mode(puppet, puppet_client, run, stream):
+    question, tag = puppet.script(thought="Ask the tool.", call=True), puppet.script(answer="It is sunny.")
+    assert await run(puppet_client.url, question, weather_tool(tag), stream) == "It is sunny."
+    (second,) = puppet.transcripts(tag)
+    assert "<think>\nAsk the tool.\n</think>\n\n<tool_call>" in second.prompt and "Sunny in Paris." in second.prompt
+    assert second.prompt.count("Ask the tool.") == 1
