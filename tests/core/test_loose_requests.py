@@ -27,6 +27,7 @@ from tests.core.block_support import (
     responses_request,
     says,
     text,
+    tool_names,
 )
 from tests.core.support import seeded
 
@@ -192,3 +193,21 @@ def test_the_loose_items_that_the_engines_take_are_taken():
         chat_turn(calls=[("a", "read", '{"path":"x"}')]),
         chat_result("a", "Saved.\n\n[A file was left out here, because this model cannot read its format.]"),
     ]
+
+
+def test_a_client_searches_for_tools():
+    search = {"type": "tool_search", "execution": "client", "description": "Finds tools.", "parameters": PATH}
+    request, writer = responses_request(tools=[search]), Writer()
+    assert request.body["tools"] == [chat_tool("tool_search", PATH, "Finds tools.")]
+    events = [Started(1, True), *writer.call(0, "tool_search", '{"path":"x"}', "a"), *writer.end(), Ended(Usage())]
+    (call,) = orjson.loads(RESPONSES.encoder(request, "id").encode(events))["output"]
+    assert (call["type"], call["execution"], call["arguments"]) == ("tool_search_call", "client", {"path": "x"})
+
+    found = {"type": "tool_search_output", "call_id": "a", "tools": [READ]}
+    request = responses_request(HELLO, call, found, tools=[search])
+    result = chat_result("a", "These tools can now be called: read.")
+    assert request.messages == [HELLO, chat_turn(calls=[("a", "tool_search", '{"path":"x"}')]), result]
+    assert tool_names(request) == ["tool_search", "read"]
+
+    request = responses_request({**call, "execution": "server"}, {**found, "execution": "server"}, HELLO)
+    assert (request.messages, tool_names(request)) == ([HELLO], ["read"])

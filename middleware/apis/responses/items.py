@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from middleware.apis.common.conversation import Conversation, as_arguments, text_part, unreadable_part
 from middleware.apis.common.fields import Content, Text, checked, type_of
-from middleware.apis.responses.tools import Tools, custom_arguments, function_name
+from middleware.apis.responses.tools import SEARCH, Tools, custom_arguments, function_name
 from middleware.apis.seal import Seal
 from middleware.errors import ApiError, invalid
 from middleware.types import Json
@@ -49,6 +49,11 @@ class _Result(BaseModel):
     output: Content = []
 
 
+class _Search(BaseModel):
+    call_id: str = ""
+    arguments: Annotated[str, BeforeValidator(_as_text)] = ""
+
+
 class _MoreTools(BaseModel):
     tools: list[Json] = []
 
@@ -77,8 +82,14 @@ def read_item(item: Json, path: str, conversation: Conversation, tools: Tools, s
         case "function_call_output" | "custom_tool_call_output":
             result = checked(_Result, item, path)
             conversation.answer_call(result.call_id, _result_parts(result.output, f"{path}.output"))
+        case "tool_search_call" if item.get("execution") != "server":
+            search = checked(_Search, item, path)
+            conversation.call(search.call_id, SEARCH, as_arguments(search.arguments))
         case "additional_tools" | "tool_search_output":
-            tools.add(checked(_MoreTools, item, path).tools, f"{path}.tools")
+            found = tools.add(checked(_MoreTools, item, path).tools, f"{path}.tools")
+            if kind == "tool_search_output" and item.get("execution") != "server":
+                news = f"These tools can now be called: {', '.join(found)}." if found else "No tools were found."
+                conversation.answer_call(checked(_Search, item, path).call_id, [text_part(news)])
         case _ if not kind.endswith(_FOREIGN_ENDINGS):
             raise invalid(f"{path}.type", "is not a kind of input item that the proxy knows")
 

@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import orjson
+
 from middleware.apis.common.blocks import Block
+from middleware.apis.common.conversation import as_arguments
 from middleware.apis.responses import ids
 from middleware.apis.responses.decode import ResponsesRequest, Thinking
-from middleware.apis.responses.tools import Callee, custom_input
+from middleware.apis.responses.tools import SEARCH, Callee, custom_input
 from middleware.events import PartKind
 from middleware.types import Json
 
@@ -17,7 +20,8 @@ def item_for(block: Block, request: ResponsesRequest) -> "Item":
     if block.part.kind is PartKind.TEXT:
         return Message(block, request.name)
     callee = request.callees.get(block.part.tool) or Callee(block.part.tool)
-    return (CustomCall if callee.custom else FunctionCall)(block, request.name, callee)
+    call: type[_Call] = CustomCall if callee.kind == "custom" else SearchCall if callee.kind == SEARCH else FunctionCall
+    return call(block, request.name, callee)
 
 
 class Item(ABC):
@@ -120,7 +124,7 @@ class Reasoning(Item):
 
 
 class _Call(Item):
-    """Holds what both kinds of call share. Codex needs a namespace member's own name, and the namespace apart."""
+    """Holds what all kinds of call share. Codex needs a namespace member's own name, and the namespace apart."""
 
     def __init__(self, block: Block, response: str, callee: Callee) -> None:
         super().__init__(block, response)
@@ -164,6 +168,23 @@ class CustomCall(_Call):
             self._event("custom_tool_call_input.delta", delta=text),
             self._event("custom_tool_call_input.done", input=text),
         ]
+
+
+class SearchCall(_Call):
+    """Asks the client to search for tools. Its arguments are an object, and no events carry them."""
+
+    prefix = "tsc"
+
+    def as_json(self, status: str) -> Json:
+        arguments = {} if status == "in_progress" else orjson.loads(as_arguments(self._block.text))
+        identity = {"id": self.id, "call_id": self._identity["call_id"], "type": "tool_search_call"}
+        return {**identity, "execution": "client", "status": status, "arguments": arguments}
+
+    def delta(self, text: str, logprobs: Sequence[Json]) -> list[Json]:
+        return []
+
+    def closing(self) -> list[Json]:
+        return []
 
 
 def _with_bytes(logprobs: Sequence[Json]) -> list[Json]:

@@ -13,6 +13,7 @@ from middleware.types import Json
 # A custom tool takes free text. Engines have only functions, so it becomes one with this single argument.
 _INPUT = "input"
 _CUSTOM_SCHEMA = {"type": "object", "properties": {_INPUT: {"type": "string"}}, "required": [_INPUT]}
+SEARCH = "tool_search"  # the type of a client's search for more tools, and its name as a function
 _WORDS = ("auto", "none", "required")
 
 
@@ -40,7 +41,7 @@ class Callee(NamedTuple):
 
     name: str
     namespace: str | None = None
-    custom: bool = False
+    kind: str = "function"  # the type of the tool
 
 
 def function_name(name: str, namespace: str | None) -> str:
@@ -68,16 +69,21 @@ class Tools:
         self.callees: dict[str, Callee] = {}  # by the name that the model knows
         self._functions: dict[str, Json] = {}
 
-    def add(self, tools: list[Json], path: str, namespace: str | None = None) -> None:
+    def add(self, tools: list[Json], path: str, namespace: str | None = None) -> list[str]:
+        """Adds tools, and returns the names by which the model knows them."""
+        names = []
         for at, given in enumerate(tools):
             kind, where = type_of(given), f"{path}[{at}]"
             if not kind:
                 raise invalid(f"{where}.type", "is required")
             if kind == "namespace":
                 group = checked(_Tool, given, where)
-                self.add(group.tools, f"{where}.tools", group.name)
+                names += self.add(group.tools, f"{where}.tools", group.name)
             elif kind in ("function", "custom"):
-                self._add_one(checked(_Tool, given, where), namespace, custom=kind == "custom")
+                names.append(self._add_one(checked(_Tool, given, where), namespace, kind))
+            elif kind == SEARCH and given.get("execution") == "client":
+                names.append(self._add_one(checked(_Tool, {**given, "name": SEARCH}, where), None, kind))
+        return names
 
     def as_fields(self, choice: object, parallel: bool | None) -> Json:
         """Returns Chat's fields for these tools and a `tool_choice`."""
@@ -98,16 +104,17 @@ class Tools:
         names = {_name_of(tool, f"tool_choice.tools[{at}]") for at, tool in enumerate(allowed) if "name" in tool}
         return [self._functions[name] for name, callee in self.callees.items() if {name, callee.namespace} & names]
 
-    def _add_one(self, tool: _Tool, namespace: str | None, *, custom: bool) -> None:
+    def _add_one(self, tool: _Tool, namespace: str | None, kind: str) -> str:
         name = function_name(tool.name, namespace)
-        self.callees[name] = Callee(tool.name, namespace, custom)
-        if not custom:
+        self.callees[name] = Callee(tool.name, namespace, kind)
+        if kind != "custom":
             self._functions[name] = function_tool(name, tool.description, tool.parameters, tool.strict)
-            return
+            return name
         description = f"{tool.description}\n\nPut the tool's whole text in the argument `{_INPUT}`."
         if isinstance(grammar := tool.format.get("definition"), str):
             description += f" It must follow this {tool.format.get('syntax', '')} grammar:\n{grammar}"
         self._functions[name] = function_tool(name, description.lstrip(), _CUSTOM_SCHEMA, None)
+        return name
 
 
 def _name_of(given: Json, path: str) -> str:
