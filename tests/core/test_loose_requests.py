@@ -211,3 +211,13 @@ def test_a_client_searches_for_tools():
 
     request = responses_request({**call, "execution": "server"}, {**found, "execution": "server"}, HELLO)
     assert (request.messages, tool_names(request)) == ([HELLO], ["read"])
+
+
+def test_thinking_only_between_tools_is_off():
+    assert messages_request(thinking={"type": "between_tools"}, output_config={"effort": "low"}).controls.on is False
+
+
+def test_a_system_message_may_last_only_until_the_next_user_message():
+    note, said = says("system", "Hurry."), says("assistant", "Yes.")
+    brief = {**note, "clear_at": "next_user_message"}
+    assert messages_request(HELLO, brief, said, HELLO, brief).messages == [HELLO, said, HELLO, note]

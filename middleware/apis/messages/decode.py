@@ -69,9 +69,14 @@ class MessagesRequest(Request):
 def decode(given: Json, options: Options) -> MessagesRequest:
     body, reader = checked(_Body, given), ContentReader(options.seal)
     reader.read_system(body.system, "system")
+    last_user = max((at for at, message in enumerate(body.messages) if message.get("role") == "user"), default=0)
     for at, message in enumerate(body.messages):
-        reader.read_message(message, f"messages[{at}]")
+        if not (at < last_user and message.get("role") == "system" and message.get("clear_at") == "next_user_message"):
+            reader.read_message(message, f"messages[{at}]")
     chat = {name: value for name, value in given.items() if name not in _Body.model_fields and name not in _IGNORED}
+    # This type turns thinking off except for notes between calls, which no template can ask for. vLLM does the same.
+    if isinstance(thinking := given.get("thinking"), dict) and type_of(thinking) == "between_tools":
+        chat["thinking"] = {**thinking, "type": "disabled"}
     chat.update(reader.conversation.as_fields(may_prefill=True))
     chat.update(_tool_fields(body, reader), max_tokens=body.max_tokens)
     if body.stop_sequences:
