@@ -10,6 +10,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from middleware.apis import APIS, DEFAULT_API, relayed
+from middleware.apis.base import Api
+from middleware.apis.messages import MESSAGES
 from middleware.errors import ApiError
 from proxy.http import auth, cors
 from proxy.http.replies import API, IS_RELAYED, json_response
@@ -28,7 +30,7 @@ _CLIENT_LEFT = 499
 async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
     service, route = request.app[SERVICE], _route_of(request)
     record = request[RECORD] = _new_record(request, route)
-    request[API] = next((api for api in APIS.values() if request.path.startswith(api.route)), DEFAULT_API)
+    request[API] = _api_of(request)
     service.connections.note(request)
     try:
         response = await _admit(request, handler, service, route)
@@ -60,6 +62,13 @@ def _route_of(request: web.Request) -> str | None:
     """Returns the pattern of the route that a request matches, which unlike its path holds no text of the client's."""
     resource = request.match_info.route.resource
     return resource.canonical.removesuffix("/") if resource else None
+
+
+def _api_of(request: web.Request) -> Api:
+    """Returns the API whose shape the errors take. The routes of models belong to both OpenAI's and Anthropic's."""
+    if request.path.startswith("/v1/models") and "anthropic-version" in request.headers:
+        return MESSAGES
+    return next((api for api in APIS.values() if request.path.startswith(api.route)), DEFAULT_API)
 
 
 def _new_record(request: web.Request, route: str | None) -> RequestRecord:
