@@ -13,6 +13,7 @@ import pytest
 from aiohttp import web
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
+from pydantic import BaseModel
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
@@ -126,3 +127,14 @@ async def test_a_framework_in_its_default_mode(puppet, puppet_client, run, strea
     (second,) = puppet.transcripts(tag)
     assert "<think>\nAsk the tool.\n</think>\n\n<tool_call>" in second.prompt and "Sunny in Paris." in second.prompt
     assert second.prompt.count("Ask the tool.") == 1
+
+
+class Forecast(BaseModel):
+    sky: str
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_openai_agents_calls_a_tool_although_its_output_has_a_type(puppet, puppet_client, stream):
+    question, tag = puppet.script(call=True), puppet.script(forced=['{"sky": "clear"}'])
+    output = await run_openai_agents(puppet_client.url, question, weather_tool(tag), stream, output_type=Forecast)
+    assert output == Forecast(sky="clear") and "Sunny in Paris." in puppet.transcripts(tag)[-1].prompt
