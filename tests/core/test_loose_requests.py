@@ -221,3 +221,9 @@ def test_a_system_message_may_last_only_until_the_next_user_message():
     note, said = says("system", "Hurry."), says("assistant", "Yes.")
     brief = {**note, "clear_at": "next_user_message"}
     assert messages_request(HELLO, brief, said, HELLO, brief).messages == [HELLO, said, HELLO, note]
+
+
+def test_instructions_are_enough_and_a_choice_of_tool_may_have_its_shape_from_chat():
+    choice = {"type": "function", "function": {"name": "read"}}
+    request = responses_request(input=[], instructions="Greet.", tools=[READ], tool_choice=choice)
+    assert (request.messages, request.body["tool_choice"]) == ([says("system", "Greet.")], choice)

@@ -217,7 +217,7 @@ def test_an_earlier_response_gives_its_items_but_not_its_instructions():
     ("fields", "param"),
     [
         ({"input": None}, "input"),
-        ({"input": [], "instructions": "Be brief."}, "input"),
+        ({"input": None, "instructions": "Be brief."}, "input"),
         ({"input": [reasoning("Alone")]}, "input"),
         ({"input": [HELLO, {"type": "poem"}]}, "input[1].type"),
         ({"input": [says("robot", "Hi")]}, "input[0].role"),

@@ -157,7 +157,7 @@ def _conversation_fields(body: _Body, tools: Tools, options: Options) -> Json:
     # As on vLLM, the model goes on with a last message of its own that is marked as unfinished.
     unfinished = bool(body.input) and body.input[-1].get("status") in ("in_progress", "incomplete")
     fields = conversation.as_fields(may_prefill=unfinished)
-    if not (fields["messages"] and (body.input or options.history)):
+    if not (fields["messages"] and ("input" in body.model_fields_set or options.history)):
         raise invalid("input", "must be a string, or an array with at least one message")
     return fields
 

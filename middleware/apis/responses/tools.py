@@ -93,7 +93,8 @@ class Tools:
         if not (isinstance(choice, dict) and type_of(choice)):
             raise invalid("tool_choice", f"must be {', '.join(_WORDS)} or an object with a type")
         if type_of(choice) in ("function", "custom"):
-            return tool_fields(functions, None, _name_of(choice, "tool_choice"), parallel)
+            named = {**nested, **choice} if isinstance(nested := choice.get("function"), dict) else choice  # as in Chat
+            return tool_fields(functions, None, _name_of(named, "tool_choice"), parallel)
         if type_of(choice) == "allowed_tools":
             allowed = checked(_Allowed, choice, "tool_choice")
             return tool_fields(self._among(allowed.tools), allowed.mode, None, parallel)
