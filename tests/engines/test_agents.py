@@ -122,8 +122,8 @@ def weather_tool(tag):
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("run", [run_openai_agents, run_pydantic_ai_on_responses, run_pydantic_ai_on_messages])
 async def test_a_framework_in_its_default_mode(puppet, puppet_client, run, stream):
-    question, tag = puppet.script(thought="Ask the tool.", call=True), puppet.script(answer="It is sunny.")
-    assert await run(puppet_client.url, question, weather_tool(tag), stream) == "It is sunny."
+    question, tag = puppet.script(thought="Ask the tool.", call=True), puppet.script(thought="So.", answer="Sun.")
+    assert await run(puppet_client.url, question, weather_tool(tag), stream) == "Sun."
     (second,) = puppet.transcripts(tag)
     assert "<think>\nAsk the tool.\n</think>\n\n<tool_call>" in second.prompt and "Sunny in Paris." in second.prompt
     assert second.prompt.count("Ask the tool.") == 1
@@ -135,6 +135,6 @@ class Forecast(BaseModel):
 
 @pytest.mark.parametrize("stream", [True, False])
 async def test_openai_agents_calls_a_tool_although_its_output_has_a_type(puppet, puppet_client, stream):
-    question, tag = puppet.script(call=True), puppet.script(forced=['{"sky": "clear"}'])
+    question, tag = puppet.script(thought="Hm.", call=True), puppet.script(thought="So.", forced=['{"sky": "clear"}'])
     output = await run_openai_agents(puppet_client.url, question, weather_tool(tag), stream, output_type=Forecast)
     assert output == Forecast(sky="clear") and "Sunny in Paris." in puppet.transcripts(tag)[-1].prompt

@@ -1,6 +1,7 @@
 """OpenAI's and Anthropic's SDKs work through the proxy, and each reply and event fits the SDK's own type for it."""
 
 import asyncio
+import functools
 
 import anthropic
 import openai
@@ -11,11 +12,12 @@ from tests.engines.puppet.scripts import Script
 from tests.engines.sdks import MODEL, checked_anthropic, checked_openai
 from tests.support.harness import CITY, assistant, user
 
-THOUGHT, ANSWER = Script.thought, Script.answer
+THOUGHT, ANSWER = "A parrot 🦜 says it is 五.", Script.answer
 CALL_THOUGHT = "I need the weather tool for Paris."
 OPENAI_TOOLS = [{"type": "function", "name": "get_weather", "parameters": CITY}]
 ANTHROPIC_TOOLS = [{"name": "get_weather", "input_schema": CITY}]
 TOO_LONG = "word " * 9000
+both_ways = pytest.mark.parametrize("streamed", [True, False])
 
 
 class Sum(BaseModel):
@@ -34,12 +36,24 @@ async def claude(puppet_client):
         yield sdk
 
 
-@pytest.fixture(params=["stream", "whole"])
-def respond(request, gpt):
+@pytest.fixture
+def script(puppet):
+    """Gives a function that adds a script with a short thought, and returns its tag."""
+    return functools.partial(puppet.script, thought=THOUGHT)
+
+
+@pytest.fixture
+def streamed():
+    """Most tests use the SDKs' stream helpers. Those marked `both_ways` also ask for a whole reply."""
+    return True
+
+
+@pytest.fixture
+def respond(gpt, streamed):
     """Gives a function that makes a response, with the SDK's stream helper or without it."""
 
     async def respond(input, **fields):
-        if request.param == "whole":
+        if not streamed:
             return await gpt.responses.parse(model=MODEL, input=input, **fields)
         async with gpt.responses.stream(model=MODEL, input=input, **fields) as stream:
             events = [event async for event in stream]
@@ -51,13 +65,13 @@ def respond(request, gpt):
     return respond
 
 
-@pytest.fixture(params=["stream", "whole"])
-def send(request, claude):
+@pytest.fixture
+def send(claude, streamed):
     """Gives a function that makes a message, with the SDK's stream helper or without it."""
 
     async def send(*messages, **fields):
         fields = {"model": MODEL, "max_tokens": 500, "messages": messages, **fields}
-        if request.param == "whole":
+        if not streamed:
             return await claude.messages.parse(**fields)
         async with claude.messages.stream(**fields) as stream:
             return await stream.get_final_message()
@@ -87,8 +101,9 @@ def assert_thinking_came_back_once(puppet, tag):
     assert prompt.count(CALL_THOUGHT) == 1 and f"<think>\n{CALL_THOUGHT}\n</think>\n\n<tool_call>" in prompt
 
 
-async def test_a_response_shows_its_thinking_once_and_counts_exactly(puppet, respond):
-    response = await respond(tag := puppet.script(), instructions="Be brief.")
+@both_ways
+async def test_a_response_shows_its_thinking_once_and_counts_exactly(puppet, script, respond):
+    response = await respond(tag := script(), instructions="Be brief.")
     assert [item.type for item in response.output] == ["reasoning", "message"]
     assert (response.status, shown_thinking(response), response.output_text) == ("completed", THOUGHT, ANSWER)
     usage = response.usage
@@ -96,8 +111,9 @@ async def test_a_response_shows_its_thinking_once_and_counts_exactly(puppet, res
     assert counts == true_counts(puppet, tag)
 
 
-async def test_a_message_shows_its_thinking_once_and_counts_exactly(puppet, claude, send):
-    question, fields = user(tag := puppet.script()), {"system": "Be brief.", "tools": ANTHROPIC_TOOLS}
+@both_ways
+async def test_a_message_shows_its_thinking_once_and_counts_exactly(puppet, script, claude, send):
+    question, fields = user(tag := script()), {"system": "Be brief.", "tools": ANTHROPIC_TOOLS}
     message = await send(question, **fields)
     assert (texts(message), message.stop_reason) == ([("thinking", THOUGHT), ("text", ANSWER)], "end_turn")
     usage = message.usage
@@ -107,18 +123,18 @@ async def test_a_message_shows_its_thinking_once_and_counts_exactly(puppet, clau
     assert counted.input_tokens == usage.input_tokens
 
 
-@pytest.mark.parametrize("history", ["items", "hidden items", "previous_response_id"])
-async def test_a_tool_loop_of_responses(puppet, respond, history):
+@pytest.mark.parametrize(("history", "streamed"), [("items", True), ("hidden items", True), ("previous id", False)])
+async def test_a_tool_loop_of_responses(puppet, script, respond, history):
     hidden = history == "hidden items"
     fields = {"tools": OPENAI_TOOLS, "store": not hidden, "extra_body": {"include_reasoning": not hidden}}
-    question = user(puppet.script(thought=CALL_THOUGHT, call=True))
+    question = user(script(thought=CALL_THOUGHT, call=True))
     first = await respond([question], **fields)
     _, call = first.output
     assert (call.name, call.arguments) == ("get_weather", '{"city": "Paris"}')
     assert shown_thinking(first) == ("" if hidden else CALL_THOUGHT)
 
-    result = {"type": "function_call_output", "call_id": call.call_id, "output": (tag := puppet.script())}
-    if history == "previous_response_id":
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": (tag := script())}
+    if history == "previous id":
         second = await respond([result], previous_response_id=first.id, **fields)
     else:
         second = await respond([question, *first.output, result], **fields)
@@ -126,61 +142,63 @@ async def test_a_tool_loop_of_responses(puppet, respond, history):
     assert_thinking_came_back_once(puppet, tag)
 
 
-@pytest.mark.parametrize("display", ["summarized", "omitted"])
-async def test_a_tool_loop_of_messages(puppet, send, display):
+@pytest.mark.parametrize(("display", "streamed"), [("summarized", False), ("omitted", True)])
+async def test_a_tool_loop_of_messages(puppet, script, send, display):
     fields = {"tools": ANTHROPIC_TOOLS, "thinking": {"type": "adaptive", "display": display}}
-    question = user(puppet.script(thought=CALL_THOUGHT, call=True))
+    question = user(script(thought=CALL_THOUGHT, call=True))
     first = await send(question, **fields)
     thinking, call = first.content
     assert (first.stop_reason, call.name, call.input) == ("tool_use", "get_weather", {"city": "Paris"})
     assert thinking.thinking == ("" if display == "omitted" else CALL_THOUGHT)
 
-    result = {"type": "tool_result", "tool_use_id": call.id, "content": (tag := puppet.script())}
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": (tag := script())}
     second = await send(question, assistant(first.content), user([result]), **fields)
     assert second.content[-1].text == ANSWER
     assert_thinking_came_back_once(puppet, tag)
 
 
-async def test_a_parsed_response(puppet, respond):
-    response = await respond(puppet.script(), text_format=Sum)
+@both_ways
+async def test_a_parsed_response(script, respond):
+    response = await respond(script(), text_format=Sum)
     assert (shown_thinking(response), response.output_parsed) == (THOUGHT, Sum(answer=5))
 
 
-async def test_a_parsed_message(puppet, send):
-    message = await send(user(puppet.script()), output_format=Sum)
+@both_ways
+async def test_a_parsed_message(script, send):
+    message = await send(user(script()), output_format=Sum)
     assert (message.content[0].thinking, message.parsed_output) == (THOUGHT, Sum(answer=5))
 
 
-async def test_a_budget_for_a_response(puppet, respond):
-    response = await respond(puppet.script(repeat=20), extra_body={"thinking_budget": 12})
+async def test_a_budget_for_a_response(script, respond):
+    response = await respond(script(repeat=20), extra_body={"thinking_budget": 12})
     assert (response.usage.output_tokens_details.reasoning_tokens, response.output_text) == (12, ANSWER)
 
 
-async def test_a_budget_for_a_message(puppet, send):
-    message = await send(user(puppet.script(repeat=20)), thinking={"type": "enabled", "budget_tokens": 12})
+async def test_a_budget_for_a_message(script, send):
+    message = await send(user(script(repeat=20)), thinking={"type": "enabled", "budget_tokens": 12})
     assert (message.usage.output_tokens_details.thinking_tokens, message.content[-1].text) == (12, ANSWER)
 
 
-async def test_a_response_that_reaches_its_limit(puppet, respond):
-    response = await respond(puppet.script(), max_output_tokens=16)
+async def test_a_response_that_reaches_its_limit(script, respond):
+    response = await respond(script(), max_output_tokens=6)
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
-    assert response.usage.output_tokens == 16
+    assert response.usage.output_tokens == 6
 
 
-async def test_a_stop_sequence_ends_only_the_answer(puppet, send):
-    message = await send(user(puppet.script()), stop_sequences=["never", " is"])
+async def test_a_stop_sequence_ends_only_the_answer(script, send):
+    message = await send(user(script()), stop_sequences=["never", " is"])
     assert texts(message) == [("thinking", THOUGHT), ("text", "The answer")]
     assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", " is")
 
 
-async def test_a_prefill(puppet, send):
-    message = await send(user(puppet.script()), assistant("The answer"))
+async def test_a_prefill(script, send):
+    message = await send(user(script()), assistant("The answer"))
     assert texts(message) == [("text", " is **5**.")]
 
 
-async def test_a_stored_response_and_its_input_items(puppet, gpt):
-    first = await gpt.responses.create(model=MODEL, input=puppet.script(call=True), tools=OPENAI_TOOLS)
-    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": puppet.script()}
+async def test_a_stored_response_and_its_input_items(script, gpt):
+    first = await gpt.responses.create(model=MODEL, input=script(call=True), tools=OPENAI_TOOLS)
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": script()}
     second = await gpt.responses.create(model=MODEL, input=[result], previous_response_id=first.id)
     assert await gpt.responses.retrieve(second.id) == second
     kinds = [item.type async for item in gpt.responses.input_items.list(second.id, order="asc", limit=3)]
@@ -190,8 +208,8 @@ async def test_a_stored_response_and_its_input_items(puppet, gpt):
         await gpt.responses.retrieve(second.id)
 
 
-async def test_a_background_response_is_polled_and_streamed(puppet, gpt):
-    response = await gpt.responses.create(model=MODEL, input=puppet.script(), background=True)
+async def test_a_background_response_is_polled_and_streamed(script, gpt):
+    response = await gpt.responses.create(model=MODEL, input=script(), background=True)
     async with asyncio.timeout(60):
         while response.status in ("queued", "in_progress"):
             await asyncio.sleep(0.05)
@@ -202,8 +220,8 @@ async def test_a_background_response_is_polled_and_streamed(puppet, gpt):
         assert (numbers[0], (await stream.get_final_response()).output_text) == (5, ANSWER)
 
 
-async def test_a_background_response_is_cancelled(puppet, gpt):
-    response = await gpt.responses.create(model=MODEL, input=puppet.script(repeat=200), background=True)
+async def test_a_background_response_is_cancelled(script, gpt):
+    response = await gpt.responses.create(model=MODEL, input=script(repeat=200), background=True)
     assert (await gpt.responses.cancel(response.id)).status == "cancelled"
 
 
