@@ -22,7 +22,9 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from examples.resume import StreamError, stream_chat
-from tests.support.harness import bearer, chat_body, proxy_process, read_reply, until
+from tests.support.apis import APIS
+from tests.support.following import follow
+from tests.support.harness import Client, bearer, chat_body, proxy_process, read_reply, until
 from tests.support.redis_servers import redis_server
 from tests.support.scripted import Engine, Model, tiny_reply
 
@@ -69,14 +71,22 @@ def rambler(seed=0):
 
 
 class Reader:
-    """One stream, read by the example client."""
+    """One stream in the API that the test is about. The example client reads it, if that is Chat."""
 
     def __init__(self, replicas, body, headers=(), **options):
         self.chunks, self.times, self.error, self.response = [], [], None, None
         body = {"stream_options": {"include_usage": True}, **body}
-        self.task = asyncio.create_task(self._read(replicas, body, {**KEY, **dict(headers)}, options))
+        self._frames = []
+        read = self._read_chat if Client.api == "chat" else self._read_named_events
+        self.task = asyncio.create_task(read(replicas, body, {**KEY, **dict(headers)}, **options))
 
-    async def _read(self, replicas, body, headers, options):
+    async def _read_named_events(self, replicas, body, headers):
+        async with aiohttp.ClientSession() as session:
+            async for lines in follow(session, replicas, APIS[Client.api], body, headers):
+                self._frames.append("\n".join(lines))
+                self.chunks += [json.loads(line.removeprefix("data: ")) for line in lines[1:]]
+
+    async def _read_chat(self, replicas, body, headers, **options):
         async def note(_session, _context, ended):
             self.response = ended.response
 
@@ -89,6 +99,8 @@ class Reader:
                     self.times.append(time.monotonic())
             except StreamError as error:
                 self.error = error.code
+        chunks = self.chunks + [{"error": {"code": self.error}}] * bool(self.error)
+        self._frames = [f"data: {data}" for data in [*map(json.dumps, chunks), "[DONE]"]]
 
     def cut(self):
         if (connection := self.response.connection) and connection.transport:
@@ -97,8 +109,7 @@ class Reader:
     async def result(self):
         """Checked against the contract as one stream."""
         await asyncio.wait_for(self.task, 90)
-        chunks = self.chunks + [{"error": {"code": self.error}}] * bool(self.error)
-        raw = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
+        raw = "".join(f"{frame}\n\n" for frame in self._frames)
         return read_reply(200, {"Content-Type": "text/event-stream"}, raw)
 
 

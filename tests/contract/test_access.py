@@ -4,6 +4,7 @@ import asyncio
 import re
 
 import pytest
+from yarl import URL
 
 from proxy.routes import RELAYED
 from tests.support.harness import CHAT, SUM, SUM_ANSWER, bearer, chat_body, scripted, sent
@@ -49,13 +50,24 @@ async def test_a_route_can_be_turned_off():
     ],
 )  # fmt: skip
 async def test_no_other_path_reaches_the_engine(path):
-    async with scripted() as client:
+    async with scripted(settings={"relay_api": "responses", "disable_route": "models"}) as client:
         for method in ("GET", "POST"):
             reader, writer = await asyncio.open_connection("127.0.0.1", client.url.rpartition(":")[2])
             writer.write(f"{method} {path} HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\n{{}}".encode())
             assert b" 404 " in await reader.readline()
             writer.close()
         assert client.engine.requests == []
+
+
+@pytest.mark.parametrize(
+    ("method", "path"),
+    [("GET", "/v1/models/../../flush_cache"), ("POST", "/v1/responses/..%2f..%2fflush_cache/cancel")],
+)
+async def test_an_id_in_a_path_does_not_reach_the_engine(method, path):
+    async with scripted() as client:
+        response = await client.session.request(method, URL(client.url + path, encoded=True))
+        assert response.status == 404
+        assert not any("flush_cache" in request.path for request in client.engine.requests)
 
 
 async def test_guarded_fields_are_refused_on_every_route():
@@ -67,6 +79,7 @@ async def test_guarded_fields_are_refused_on_every_route():
         assert client.engine.requests == []
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_guarded_field_can_be_allowed():
     async with scripted(settings={"allow_field": "priority"}) as client:
         assert (await client.chat(priority=3)).status == 200
@@ -91,6 +104,7 @@ async def test_headers_come_from_an_allow_list(path):
         assert [name for name in refused + passed if name in headers] == passed
 
 
+@pytest.mark.every_api(quick=False)
 async def test_one_callers_wrong_key_fails_that_caller_alone(dialect):
     async with scripted(dialect, api_key="right", delay=0.002) as client:
         keys = ["wrong", "right", "worse", "right", "wrong"]
@@ -100,6 +114,7 @@ async def test_one_callers_wrong_key_fails_that_caller_alone(dialect):
         assert (await client.get("/ready")).status == 200
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_backends_key_does_not_open_a_locked_engine(dialect):
     async with scripted(dialect, api_key="engine", settings={"backend_key": "engine"}) as client:
         assert (await client.chat()).status == 401
@@ -108,6 +123,7 @@ async def test_the_backends_key_does_not_open_a_locked_engine(dialect):
         assert (await client.chat(headers=bearer("engine"))).content == SUM_ANSWER
 
 
+@pytest.mark.every_api
 async def test_the_proxy_checks_callers_and_uses_the_backends_key(dialect, tmp_path):
     (tmp_path / "keys").write_bytes(b"\xef\xbb\xbf# team\r\nfiled\r\n\r\n")
     settings = {"backend_key": "engine", "api_key": ["one", "two"], "api_key_file": str(tmp_path / "keys")}
@@ -123,6 +139,7 @@ async def test_the_proxy_checks_callers_and_uses_the_backends_key(dialect, tmp_p
         assert [(await client.get(path)).status for path in ("/health", "/ready")] == [200, 200]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_wrong_backend_key_is_the_operators_problem():
     async with scripted(api_key="engine", settings={"backend_key": "stale"}) as client:
         assert (await client.chat(headers=bearer("engine"))).error["code"] == "backend_key_refused"

@@ -59,6 +59,7 @@ def test_levels_for_which_a_template_only_falls_back_are_left_out(prompts, real)
     assert real_levels(rendered) == real.split()
 
 
+@pytest.mark.every_api
 async def test_more_effort_never_means_a_smaller_budget():
     settings = {"models": [{"match": "*", "budget": 1, "effort_budgets": {"low": 3, "high": 9}}]}
     async with scripted(settings=settings) as client:
@@ -167,6 +168,7 @@ async def test_a_constraint_in_vllms_old_fields_binds_after_the_thinking(dialect
         assert (await client.both(guided_choice=["4", "5"])).split == (SUM_THOUGHT, "5")
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("max_tokens", [59, 60, 10**6])
 async def test_max_tokens_is_lowered_to_what_fits(dialect, max_tokens):
     async with scripted(dialect, context=60) as client:
@@ -174,6 +176,7 @@ async def test_max_tokens_is_lowered_to_what_fits(dialect, max_tokens):
         assert (await client.chat("word " * 60, max_tokens=max_tokens)).status == 400
 
 
+@pytest.mark.every_api(quick=False)
 async def test_an_interrupted_generation_is_a_failure():
     """That is SGLang's word for an abort, with Kimi K3."""
     async with scripted("sglang") as client:
@@ -188,6 +191,7 @@ async def test_a_budget_with_tools_on_a_stream_that_has_no_running_usage():
         assert (reply.reasoning_tokens, reply.finish) == (3, "tool_calls")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_whole_reply_does_not_suffer_from_a_streaming_tool_parser(monkeypatch):
     stream_call = Hermes._call
 

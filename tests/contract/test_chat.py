@@ -49,6 +49,7 @@ def expected_count(client, **options):
     return len(thinking_ids(client.engine.generations[-1].tokens, **options))
 
 
+@pytest.mark.every_api
 async def test_opener(client, subtests):
     for options in ({}, OPENED):
         with subtests.test(options=options):
@@ -58,11 +59,13 @@ async def test_opener(client, subtests):
             assert not reply.estimated
 
 
+@pytest.mark.every_api
 async def test_thinking_off(client):
     reply = await client.both(**OFF)
     assert (reply.split, reply.reasoning_tokens) == (("", SUM_ANSWER), 0)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_no_opener_means_no_thinking(client):
     await client.chat()
     client.engine.model.reply = "Just <think> and </think> go."
@@ -71,12 +74,14 @@ async def test_no_opener_means_no_thinking(client):
     assert reply.content.startswith("Just ") and reply.content.endswith(" go.")
 
 
+@pytest.mark.every_api
 async def test_characters_split_over_tokens(client):
     reply = await client.both(CHINESE)
     assert reply.split == ("A parrot 🦜 says 你好, 鹦鹉🦜", "🦜 你好，世界! 🎉")
     assert reply.reasoning_tokens == expected_count(client)
 
 
+@pytest.mark.every_api
 async def test_cut_thinking_stays_thinking(client, subtests):
     for limit in (1, 2, 6, 9):
         with subtests.test(limit=limit):
@@ -84,6 +89,7 @@ async def test_cut_thinking_stays_thinking(client, subtests):
             assert (reply.content, reply.finish, reply.reasoning_tokens) == ("", "length", limit - 1)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_end_of_turn_inside_the_thinking_is_not_counted(client):
     await client.chat()
     client.engine.model.reply = "<think>One two three"
@@ -97,14 +103,17 @@ BEGINNINGS = [
 ]
 
 
-async def test_continued_message(client, subtests):
+@pytest.mark.every_api
+async def test_continued_message(client, subtests, api):
+    fields = {**CONTINUE, "enable_thinking": True} if api == "messages" else CONTINUE  # there a prefill turns it off
     for said, split in BEGINNINGS:
         with subtests.test(said=said):
-            reply = await client.both(messages=[user(SUM), assistant(said)], **CONTINUE)
+            reply = await client.both(messages=[user(SUM), assistant(said)], **fields)
             assert reply.split == split
             assert reply.reasoning_tokens == expected_count(client, opened=bool(split[0]))
 
 
+@pytest.mark.every_api(quick=False)
 async def test_markers_in_earlier_messages_count_for_nothing(client):
     await client.chat()
     client.engine.model.reply = "Hello."
@@ -124,10 +133,12 @@ async def test_logprobs_are_whole(client):
     assert "".join(reply.logprobs).startswith(f"<think>\n{SUM_THOUGHT}\n</think>\n\n{SUM_ANSWER}")
 
 
-async def test_hidden_thinking_is_still_counted(client):
+@pytest.mark.every_api
+async def test_hidden_thinking_is_still_counted(client, api):
     reply = await client.both(include_reasoning=False, logprobs=True)
     assert (reply.split, reply.reasoning_tokens) == (("", SUM_ANSWER), expected_count(client))
-    assert "".join(reply.logprobs).removesuffix("<|im_end|>").strip() == SUM_ANSWER
+    if api != "messages":  # which has no logprobs
+        assert "".join(reply.logprobs).removesuffix("<|im_end|>").strip() == SUM_ANSWER
     assert "include_reasoning" not in sent(client.engine)
 
 
@@ -145,7 +156,8 @@ async def test_hidden_thinking_is_not_in_sglangs_final_ids():
         assert extensions == [{"output_ids": [tokens[tokens.index(4) + 1 :]]}]
 
 
-async def test_what_we_asked_for_is_removed(client):
+@pytest.mark.every_api(quick=False)
+async def test_what_we_asked_for_is_removed(client, api):
     await client.chat()
     if not (client.engine.dialect == "vllm" and client.engine.reasoning_parser):  # which keeps them unasked
         client.engine.model.reply = "<think>a<|im_start|></think>b<|endoftext|>c"
@@ -153,8 +165,9 @@ async def test_what_we_asked_for_is_removed(client):
         client.engine.model.reply = "<think>a</think>bc"
     reply = await client.chat(stream=True, stream_options=None)
     assert reply.split == ("a", "bc")
-    for word in ("token_ids", "sglext", "usage"):
+    for word in ("token_ids", "sglext"):
         assert word not in reply.raw
+    assert ("usage" in reply.raw) == (api != "chat")  # the others always have it
 
 
 async def test_running_usage_has_our_count(client):
@@ -163,6 +176,7 @@ async def test_running_usage_has_our_count(client):
     assert counts[0] < counts[2] < counts[-1] == expected_count(client)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(
     ("dialect", "options"),
     [("vllm", {"step": step}) for step in (1, 2, 5, 100)] + [("vllm", {"reasoning_parser": True}), ("sglang", {})],
@@ -178,6 +192,7 @@ async def test_spelled_closer_is_text(dialect, options, tokenizer, stop):
         assert reply.reasoning_tokens == expected_count(client)
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("closed", ["</think>\n\n", "\n"], ids=["closed", "unclosed"])
 @pytest.mark.parametrize("step", [1, 4])
 @pytest.mark.parametrize("parsed", [True, False])
@@ -204,6 +219,7 @@ async def test_engines_own_parser_under_either_name(field, log):
         assert '"reasoning"' not in reply.raw and log[-1]["evidence"] == "engine"
 
 
+@pytest.mark.every_api(quick=False)
 async def test_parser_that_appears_after_the_probe():
     async with scripted("vllm") as client:
         await client.chat()
@@ -212,6 +228,7 @@ async def test_parser_that_appears_after_the_probe():
         assert (reply.split, reply.reasoning_tokens) == ((SUM_THOUGHT, SUM_ANSWER), expected_count(client))
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("options", [{}, OPENED])
 @pytest.mark.parametrize("tokenizer", [{}, SPECIAL], ids=["printed", "special"])
 async def test_text_alone_gives_a_marked_estimate(dialect, options, tokenizer, log):
@@ -222,6 +239,7 @@ async def test_text_alone_gives_a_marked_estimate(dialect, options, tokenizer, l
         assert (log[-1]["evidence"], log[-1]["estimated"]) == ("text", True)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(("step", "estimated"), [(1, False), (4, True)])
 async def test_counts_without_final_ids(dialect, step, estimated, log):
     async with scripted(dialect, ids=False, step=step) as client:
@@ -230,18 +248,21 @@ async def test_counts_without_final_ids(dialect, step, estimated, log):
         assert log[-1]["evidence"] == "counts"
 
 
+@pytest.mark.every_api(quick=False)
 async def test_schema_from_the_first_token_is_content(dialect):
     async with scripted(dialect, settings={"schema_after_thinking": False}) as client:
         reply = await client.both(JSON_SUM, response_format=SCHEMA, **OPENED)
         assert (reply.thinking, list(json.loads(reply.content)), reply.reasoning_tokens) == ("", ["answer"], 0)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_schema_behind_the_engines_gate(dialect):
     async with scripted(dialect, reasoning_parser=True) as client:
         reply = await client.both(JSON_SUM, response_format=SCHEMA, **OPENED)
         assert (reply.thinking, json.loads(reply.content)) == (SUM_THOUGHT, {"answer": 5})
 
 
+@pytest.mark.every_api
 async def test_images_reach_the_engine_and_no_probe(client):
     parts = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, {"type": "text", "text": SUM}]
     assert (await client.both(parts, **OPENED)).split == (SUM_THOUGHT, SUM_ANSWER)
@@ -249,6 +270,7 @@ async def test_images_reach_the_engine_and_no_probe(client):
     assert not any("AAAA" in str(request.body) for request in client.engine.requests if request.path != CHAT)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("ending", ["\ufffd", "\ufffd\ufffd \n", " \ufffd"])
 @pytest.mark.parametrize("as_parts", [False, True])
 async def test_broken_character_does_not_echo_the_prompt(ending, as_parts):
@@ -260,18 +282,21 @@ async def test_broken_character_does_not_echo_the_prompt(ending, as_parts):
         assert "SECRET" not in reply.raw and reply.content == "🦜 你好，世界! 🎉"
 
 
+@pytest.mark.every_api(quick=False)
 async def test_prompt_that_ends_in_special_tokens_is_not_echoed():
     template = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
     async with scripted("vllm", Model(template, reply="Hello.")) as client:
         assert (await client.both(messages=[user("SECRET"), user("a\ufffd")])).split == ("", "Hello.")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_prompt_that_cannot_be_mended_is_refused():
     async with scripted("vllm", Model("{% for m in messages %}{{ m.content }}{% endfor %}", reply="Hi")) as client:
         reply = await client.chat(messages=[user("SECRET"), user("a\ufffd")], stream=True)
         assert reply.status == 400 and "SECRET" not in reply.raw and "U+FFFD" in reply.error["message"]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_switch_in_a_message_reaches_the_stand_in():
     template = TINY_TEMPLATE.replace(
         "{%- if enable_thinking is",
@@ -282,6 +307,7 @@ async def test_switch_in_a_message_reaches_the_stand_in():
         assert (await client.both("Hi /no_think there")).split == ("", "a</think>b")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_warm_requests_ask_the_engine_nothing_else(dialect):
     async with scripted(dialect) as client:
         await client.chat("One")
@@ -320,12 +346,14 @@ async def test_a_stream_sends_the_thinking_before_the_answer(dialect):
         assert inline.parts == [("text", f"<think>\n{SUM_THOUGHT}\n</think>\n\n{SUM_ANSWER}")]
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("parser", [False, True])
 async def test_exact_text(dialect, parser):
     async with scripted(dialect, reasoning_parser=parser, settings={"exact_text": True}) as client:
         assert (await client.both()).split == (f"\n{SUM_THOUGHT}\n", f"\n\n{SUM_ANSWER}")
 
 
+@pytest.mark.every_api
 async def test_only_newlines_that_touch_a_marker_are_dropped(dialect):
     async with scripted(dialect, Model(reply="\n<think>\n a\n\nb \n\n</think>\n\n c\n")) as client:
         assert (await client.both()).split == (" a\n\nb ", " c\n")
@@ -336,6 +364,7 @@ async def test_usage_for_everyone():
         assert (await client.chat(stream=True, stream_options=None)).reasoning_tokens == expected_count(client)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(
     ("dialect", "option"), [("vllm", {"prompt_logprobs": 0}), ("sglang", {"return_token_ids": True})]
 )
@@ -346,6 +375,7 @@ async def test_options_that_a_stream_refuses(dialect, option):
         assert (reply.reasoning_tokens, sent(client.engine)["stream"]) == (expected_count(client, opened=True), False)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_sglang_takes_any_model_name_and_vllm_does_not(dialect):
     async with scripted(dialect) as client:
         reply = await client.chat(model="other")
@@ -383,6 +413,7 @@ async def test_an_object_as_content_is_refused_where_the_switch_is_a_word_in_the
         assert (reply.status, reply.error["param"]) == (400, "messages[0].content")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_special_tokens_after_a_broken_character_do_not_echo_the_prompt():
     async with scripted("vllm") as client:
         messages = [user("SECRET"), assistant("Hi \ufffd" + "<|im_end|>" * 40)]
@@ -395,6 +426,7 @@ async def test_logprobs_that_follow_their_text_stay_hidden():
         assert reply.logprobs and not {"I", " need", " tool", "</think>"} & set(reply.logprobs)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(
     ("fields", "vllm", "sglang"),
     [

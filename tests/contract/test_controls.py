@@ -74,6 +74,7 @@ SWITCHES = [
 ]
 
 
+@pytest.mark.every_api
 async def test_every_spelling_reaches_the_models_own_switch(dialect, subtests):
     template = TINY_TEMPLATE.replace("enable_thinking is defined and enable_thinking is false", "not thinking")
     ours = {"reasoning", "thinking", "enable_thinking", "thinking_token_budget"}
@@ -85,6 +86,7 @@ async def test_every_spelling_reaches_the_models_own_switch(dialect, subtests):
                 assert not sent(client.engine).keys() & ours
 
 
+@pytest.mark.every_api
 async def test_effort_goes_to_the_nearest_level_that_the_template_takes(dialect):
     template = "{% if reasoning_effort in ['low', 'high'] %}{{ reasoning_effort }}"
     template += "{% else %}{% set enable_thinking = false %}{% endif %}"
@@ -109,16 +111,18 @@ BAD_VALUES = [
 ]
 
 
+@pytest.mark.every_api
 async def test_bad_values_and_contradictions(subtests):
     async with scripted() as client:
         for fields, param in BAD_VALUES:
             with subtests.test(fields=fields):
-                reply = await client.chat(**fields)
+                reply = await client.send({**client.body(), **fields})
                 assert (reply.status, reply.error["param"]) == (400, param)
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("options", [{}, OPENED], ids=["generated", "opened"])
-async def test_budget(client, options, log):
+async def test_budget(client, options, log, api):
     unbroken = await client.chat(**options)
     thought = thinking_ids(client.engine.generations[0].tokens, opened=True)
     decode = client.engine.model.tokenizer.decode
@@ -130,18 +134,20 @@ async def test_budget(client, options, log):
         last = client.engine.generations[-1]
         assert reply.usage["prompt_tokens"] == unbroken.usage["prompt_tokens"]
         assert reply.usage["total_tokens"] == len(last.prompt_ids) + len(last.tokens)
-        assert "".join(reply.logprobs).removesuffix("<|im_end|>") == decode(
-            (last.prompt_ids + last.tokens[:-1])[unbroken.usage["prompt_tokens"] :]
-        )
+        output = decode((last.prompt_ids + last.tokens[:-1])[unbroken.usage["prompt_tokens"] :])
+        with_logprobs = {"chat": output, "responses": SUM_ANSWER, "messages": ""}[api]
+        assert "".join(reply.logprobs).removesuffix("<|im_end|>") == with_logprobs
         assert (log[-1]["legs"], log[-1]["leg_causes"]) == (2, "budget")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_request_under_its_budget_costs_one_generation(client):
     exact = client.engine.step == 1 or client.engine.dialect == "vllm"  # counts cannot see inside a step
     reply = await client.chat(thinking_budget=25 if exact else 30, stream=True)
     assert (reply.split, len(client.engine.generations)) == ((SUM_THOUGHT, SUM_ANSWER), 1)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_cut_at_every_position_of_the_emoji_reply(client):
     messages = [{"role": "system", "content": "SECRET"}, user(CHINESE)]
     for budget in range(1, 27):
@@ -151,6 +157,7 @@ async def test_a_cut_at_every_position_of_the_emoji_reply(client):
         assert "SECRET" not in reply.raw and "\ufffd" not in client.engine.generations[-1].prompt
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_cut_stops_the_engine(client):
     client.engine.delay = 0.001
     reply = await client.chat(FOREVER, thinking_budget=12)
@@ -158,6 +165,7 @@ async def test_a_cut_stops_the_engine(client):
     await until(lambda: client.engine.generations[0].done)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_spelled_closer_stays_spelled_on_the_next_leg(dialect):
     async with scripted(dialect) as client:
         reply = await client.chat(SPELLED, thinking_budget=9)
@@ -165,6 +173,7 @@ async def test_a_spelled_closer_stays_spelled_on_the_next_leg(dialect):
         assert client.engine.generations[-1].prompt_ids.count(4) == 1
 
 
+@pytest.mark.every_api(quick=False)
 async def test_wrap_up_phrase_fits_inside_the_budget(dialect):
     async with scripted(dialect, settings=rule(wrap_up=" Time is up.")) as client:
         reply = await client.both(thinking_budget=9)
@@ -173,6 +182,7 @@ async def test_wrap_up_phrase_fits_inside_the_budget(dialect):
         assert (await client.both(thinking_budget=3)).reasoning_tokens == 3
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_operators_budgets(dialect):
     async with scripted(dialect, settings=rule(budget=5, max_budget=9, effort_budgets={"low": 3})) as client:
         asked = [
@@ -185,6 +195,7 @@ async def test_the_operators_budgets(dialect):
         assert [(await client.chat(**fields)).reasoning_tokens for fields in asked] == [5, 3, 7, 9, 9]
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("fields", [{"thinking_budget": 0}, {"reasoning_effort": "none"}])
 @pytest.mark.parametrize("options", [{}, OPENED])
 async def test_no_thinking_without_a_switch(dialect, fields, options):
@@ -193,6 +204,7 @@ async def test_no_thinking_without_a_switch(dialect, fields, options):
         assert (reply.split, reply.reasoning_tokens) == (("", SUM_ANSWER), 0)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_max_tokens_holds_in_total(client, subtests):
     for limit in (6, 7, 8, 10):
         with subtests.test(limit=limit):
@@ -200,6 +212,7 @@ async def test_max_tokens_holds_in_total(client, subtests):
             assert (reply.usage["completion_tokens"], reply.finish) == (limit, "length")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_tool_call_is_never_cut(dialect):
     call = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Paris"}}\n</tool_call>'
     async with scripted(dialect, Model(reply="<think>a b" + call), tool_parser=True) as client:
@@ -244,22 +257,27 @@ async def test_ids_add_up_across_legs(client):
     assert reply.ids == (last.prompt_ids + last.tokens)[reply.usage["prompt_tokens"] :]
 
 
-async def test_hidden_thinking_with_a_budget(client):
+@pytest.mark.every_api(quick=False)
+async def test_hidden_thinking_with_a_budget(client, api):
     reply = await client.both(reasoning={"max_tokens": 9, "exclude": True}, logprobs=True)
     assert (reply.split, reply.reasoning_tokens) == (("", SUM_ANSWER), 9)
-    assert "".join(reply.logprobs).removesuffix("<|im_end|>").strip() == SUM_ANSWER
+    if api != "messages":  # which has no logprobs
+        assert "".join(reply.logprobs).removesuffix("<|im_end|>").strip() == SUM_ANSWER
 
 
+@pytest.mark.every_api
 async def test_reserve_keeps_room_for_the_answer(client):
     reply = await client.both(FOREVER, max_tokens=30, answer_reserve=10)
     assert (reply.content, reply.finish, reply.reasoning_tokens) == ("I have thought enough.", "stop", 17)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_reserve_without_max_tokens_uses_the_context(dialect):
     async with scripted(dialect, context=60, settings={"answer_reserve": 10}) as client:
         assert (await client.both(FOREVER)).content == "I have thought enough."
 
 
+@pytest.mark.every_api(quick=False)
 async def test_reserve_continues_a_model_that_ends_its_turn_while_thinking(client, log):
     client.engine.model.reply = lambda prompt, _: "c" if "</think>" in prompt else "<think>a b"
     reply = await client.both(answer_reserve=10)
@@ -267,6 +285,7 @@ async def test_reserve_continues_a_model_that_ends_its_turn_while_thinking(clien
     assert log[-1]["leg_causes"] == "no_answer"
 
 
+@pytest.mark.every_api
 async def test_schema_after_the_thinking(client, subtests):
     for options, budget in itertools.product([{}, OPENED], [None, 9]):
         with subtests.test(options=options, budget=budget):
@@ -275,6 +294,7 @@ async def test_schema_after_the_thinking(client, subtests):
             assert reply.reasoning_tokens == (budget or 25 - bool(options))
 
 
+@pytest.mark.every_api
 async def test_forced_tool_after_the_thinking(client, subtests):
     for choice, budget in itertools.product(FORCED_CHOICES, [None, 9]):
         with subtests.test(choice=choice, budget=budget):
@@ -282,6 +302,7 @@ async def test_forced_tool_after_the_thinking(client, subtests):
             assert reply.thinking and (reply.content, reply.calls[0][0]) == ("", "get_weather")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_model_that_skips_its_thinking_still_gets_the_schema(dialect):
     async with scripted(dialect) as client:
         await client.chat()
@@ -290,6 +311,7 @@ async def test_a_model_that_skips_its_thinking_still_gets_the_schema(dialect):
         assert (reply.split, reply.usage["completion_tokens"]) == (("", '{"answer": 1}'), 7)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_schema_is_left_to_the_engine_if_it_gates_or_thinking_is_off(client):
     fields = {"response_format": SCHEMA, **({} if client.engine.reasoning_parser else OFF)}
     await client.chat(JSON_SUM, **fields)  # the first schema makes the proxy try the engine's gate
@@ -298,6 +320,7 @@ async def test_a_schema_is_left_to_the_engine_if_it_gates_or_thinking_is_off(cli
     assert len(client.engine.generations) == 1
 
 
+@pytest.mark.every_api(quick=False)
 async def test_sglangs_gate_does_not_drop_the_schema():
     said = assistant(f"<think>\n{SUM_THOUGHT}\n</think>\n\n")
     for template in (TINY_TEMPLATE, NO_SWITCH):
@@ -309,6 +332,7 @@ async def test_sglangs_gate_does_not_drop_the_schema():
             assert [json.loads(reply.content) for reply in (cut, continued)] == [{"answer": 5}] * 2
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_bad_schema_costs_no_thinking_and_a_good_one_is_checked_once(dialect):
     bad = {"type": "json_schema", "json_schema": {"name": "bad", "schema": {"type": "no-such-type"}}}
     async with scripted(dialect) as client:
@@ -328,15 +352,18 @@ STOPS = [
 ]
 
 
-async def test_stop_strings_match_the_answer_only(client, subtests):
+@pytest.mark.every_api
+async def test_stop_strings_match_the_answer_only(client, subtests, api):
     for stop, content, tokens in STOPS:
         with subtests.test(stop=stop):
             reply = await client.both(stop=stop, logprobs=True)
             assert reply.split == (SUM_THOUGHT, content)
             assert (reply.finish, reply.usage["completion_tokens"]) == ("stop", tokens)
-            assert len([token for token in reply.logprobs if token != "<|im_end|>"]) == min(tokens, 34)
+            if api == "chat":  # no other has logprobs for the thinking
+                assert len([token for token in reply.logprobs if token != "<|im_end|>"]) == min(tokens, 34)
 
 
+@pytest.mark.every_api
 async def test_a_stop_string_leaves_the_parts_of_one_step_in_order(dialect):
     settings = {**rule(format="think_reopen"), "exact_text": True}
     async with scripted(dialect, settings=settings) as client:
@@ -347,12 +374,14 @@ async def test_a_stop_string_leaves_the_parts_of_one_step_in_order(dialect):
             assert (await client.both(stop=["zzz"])).parts == parts
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_stop_string_stops_the_engine(client):
     client.engine.model.reply = lambda *_: itertools.chain(["<think>a</think>b STOP"], itertools.repeat(" more"))
     assert (await client.both(stop="STOP", include_stop_str_in_output=True)).content == "b STOP"
     await until(lambda: all(generation.done for generation in client.engine.generations))
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("budget", [None, 5])
 async def test_a_stop_string_with_a_marker_keeps_its_plain_meaning(dialect, budget):
     async with scripted(dialect) as client:
@@ -360,6 +389,7 @@ async def test_a_stop_string_with_a_marker_keeps_its_plain_meaning(dialect, budg
         assert (reply.content, reply.finish, reply.reasoning_tokens) == ("", "stop", budget or 25)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_an_engine_that_ignores_the_ids_is_noticed(dialect):
     async with scripted(dialect, tool_parser=True) as client:
         await client.chat()
@@ -370,6 +400,7 @@ async def test_an_engine_that_ignores_the_ids_is_noticed(dialect):
         assert (await client.chat(WEATHER, tools=TOOLS, thinking_budget=2)).error["code"] == "unsupported_control"
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(
     "options", [{}, {"ids": False}, {"ids": False, "counts": False}], ids=["admin-key", "counts", "text"]
 )
@@ -383,6 +414,7 @@ async def test_without_ids_a_cut_goes_on_from_the_text(options):
         assert (reply.reasoning_tokens, reply.estimated) == (8, True)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("fields", [{"thinking_budget": 5}, {"response_format": SCHEMA}])
 async def test_images_are_kept_on_every_leg(dialect, fields):
     async with scripted(dialect) as client:
@@ -391,21 +423,29 @@ async def test_images_are_kept_on_every_leg(dialect, fields):
         assert ["<image>" in generation.prompt for generation in client.engine.generations[-4:]] == [True] * 4
 
 
-async def test_what_cannot_be_honoured_is_refused_but_a_default_is_skipped(log):
+@pytest.mark.every_api
+async def test_what_cannot_be_honoured_is_refused_but_a_default_is_skipped(log, api):
     template = TINY_TEMPLATE.replace("{{- m.content or '' }}", "{{- m.content.split('</think>')[-1] }}")
     async with scripted("vllm", Model(template), settings=rule(budget=3)) as client:
         refused = await client.chat(IMAGE, thinking_budget=5)
-        assert (refused.status, refused.error["param"]) == (400, "thinking_budget") and "images" in refused.raw
+        field = "thinking.budget_tokens" if api == "messages" else "thinking_budget"
+        assert (refused.status, refused.error["param"]) == (400, field) and "images" in refused.raw
         assert ((await client.chat(IMAGE)).thinking, log[-1]["skipped"]) == (SUM_THOUGHT, "budget")
 
 
-async def test_a_model_that_does_not_reason():
+@pytest.mark.every_api(quick=False)
+async def test_a_model_that_does_not_reason(api):
     async with scripted("vllm", Model("{{ messages[0].content }}", reply="Hi")) as client:
         for fields in ({"reasoning_effort": "high"}, {"thinking_budget": 5}, {"enable_thinking": False}):
             assert (await client.chat(**fields)).content == "Hi"
-        assert (await client.chat(enable_thinking=True)).error["code"] == "unsupported_control"
+        asked = await client.chat(enable_thinking=True)
+        if api == "messages":  # whose agents ask every model to think
+            assert asked.content == "Hi"
+        else:
+            assert asked.error["code"] == "unsupported_control"
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(("dialect", "parser"), [("vllm", "harmony"), ("vllm", False), ("sglang", False)])
 @pytest.mark.parametrize("step", [1, 4])
 async def test_harmony(dialect, parser, step):
@@ -424,6 +464,7 @@ async def test_harmony(dialect, parser, step):
         assert (await client.both(tools=TOOLS, thinking_budget=2)).calls == [["get_weather", '{"city": "Paris"}']]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_model_that_keeps_reopening_is_not_given_legs_for_ever(dialect):
     async with scripted(dialect, Model(reply="<think>a b c</think>d"), settings=rule(format="think_reopen")) as client:
         reply = await client.both(thinking_budget=2)
@@ -431,18 +472,21 @@ async def test_a_model_that_keeps_reopening_is_not_given_legs_for_ever(dialect):
         assert sent(client.engine)["logit_bias"] == {"3": -100}
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_budget_holds_while_text_lags():
     async with scripted("vllm") as client:
         reply = await client.both(thinking_budget=4, stop=["</think>" + "z" * 30])
         assert (reply.split, reply.reasoning_tokens) == (("Start at", SUM_ANSWER), 4)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_min_tokens_does_not_keep_the_thinking_from_ending(dialect):
     async with scripted(dialect) as client:
         await client.chat(response_format=SCHEMA, min_tokens=30)
         assert [generation.body.get("min_tokens") for generation in client.engine.generations[-2:]] == [None, 3]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_reply_in_one_piece_escapes_neither_the_cap_nor_its_stop_strings():
     async with scripted("vllm", settings=rule(max_budget=3)) as client:
         assert (await client.chat(prompt_logprobs=0)).error["param"] == "max_tokens"
@@ -450,6 +494,7 @@ async def test_a_reply_in_one_piece_escapes_neither_the_cap_nor_its_stop_strings
         assert (await client.chat(prompt_logprobs=0, max_tokens=3, stop="is")).error["param"] == "stop"
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_operators_reserve_leaves_half_for_thinking():
     async with scripted(settings={"answer_reserve": 1000}) as client:
         assert (await client.chat(FOREVER, max_tokens=40)).reasoning_tokens == 17

@@ -75,6 +75,7 @@ async def sweep(client, question=SUM, stride=1, modes=(True, False), start=0, ho
         yield at, reply, unbroken
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("how", ["error", "cut", "stopped", 429, 503])
 async def test_before_the_first_token(dialect, how, stream, log):
@@ -90,6 +91,7 @@ async def test_before_the_first_token(dialect, how, stream, log):
         assert [(line["backend"], line["failovers"]) for line in log if "failovers" in line] == [(client.spare.url, 1)]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_bad_request_is_not_sent_on(dialect):
     async def refuse(*_):
         return web.json_response({"message": "No."}, status=400)
@@ -99,6 +101,7 @@ async def test_a_bad_request_is_not_sent_on(dialect):
         assert ((await client.chat()).status, len(client.spare.requests)) == (400, before)
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("variant", VARIANTS)
 async def test_at_every_token(dialects, variant):
     """Each pair meets every position. In the other variants, the four pairs share the positions out."""
@@ -115,6 +118,7 @@ async def test_at_every_token(dialects, variant):
         assert client.spare.generations
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_connection_that_breaks(dialects):
     async with pair(dialects) as client:
         estimates = {reply.estimated async for _, reply, _ in sweep(client, CHINESE, 13, start=5, how="cut")}
@@ -129,12 +133,14 @@ async def test_ids_and_logprobs_come_once(dialect, variant):
             assert dialect != "vllm" or reply.logprobs == unbroken.logprobs
 
 
+@pytest.mark.every_api(quick=False)
 async def test_logprobs_from_text():
     async with pair(["sglang"] * 2) as client:
         async for at, reply, unbroken in sweep(client, SUM, 3, logprobs=True):
             assert reply.logprobs == unbroken.logprobs, at
 
 
+@pytest.mark.every_api(quick=False)
 async def test_an_engine_that_hangs(dialects):
     async with pair(dialects, engine_timeout=0.5) as client:
         client.engine.fail_after = 8, "hang"
@@ -143,15 +149,17 @@ async def test_an_engine_that_hangs(dialects):
         await until(lambda: all(generation.aborted for generation in client.engine.generations[-2:]))
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("parser", [False, True])
-async def test_ids_do_not_move_to_another_vocabulary(dialect, parser):
+async def test_ids_do_not_move_to_another_vocabulary(dialect, parser, api):
     other = Tokenizer(added={"<think>": 13, "</think>": 14, "<tool_call>": 3, "</tool_call>": 4})
     first, second = Engine("vllm", reasoning_parser=parser), Engine(dialect, Model(tokenizer=other))
     async with pool(first, second) as client:
         async for at, reply, _ in sweep(client, SPELLED, 3):
             assert reply.estimated == (at > 0)
         assert not any({3, 4} & set(generation.prompt_ids) for generation in second.generations)
-        assert (await broken(client, 8, return_token_ids=True)).error["code"] == "cannot_continue"
+        if api == "chat":  # no other returns ids
+            assert (await broken(client, 8, return_token_ids=True)).error["code"] == "cannot_continue"
 
 
 async def test_final_ids_are_read_with_the_vocabulary_of_the_backend_that_finished():
@@ -175,9 +183,12 @@ CONTROLS = {
 }
 
 
-async def test_with_controls(dialects, subtests):
+@pytest.mark.every_api(quick=False)
+async def test_with_controls(dialects, subtests, api):
     async with pair(dialects) as client:
         for name, fields in CONTROLS.items():
+            if "n" in fields and api != "chat":
+                continue
             with subtests.test(name):
                 assert [at async for at, *_ in sweep(client, SUM, 7, start=3, **fields)]
 
@@ -197,6 +208,7 @@ async def test_one_choice_has_finished(dialects):
         assert len(client.spare.generations) - before == (1 if dialects[0] == "vllm" else 2)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("parser", [False, True])
 async def test_harmony(dialects, parser):
     models = (Engine(d, harmony_model(), reasoning_parser=parser and d == "vllm" and "harmony") for d in dialects)
@@ -204,6 +216,7 @@ async def test_harmony(dialects, parser):
         assert [at async for at, *_ in sweep(client, SUM, 3)]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_model_that_does_not_reason(dialects):
     def model():
         template = "{% for m in messages %}{{ m.content }}{% endfor %}:"
@@ -214,6 +227,7 @@ async def test_a_model_that_does_not_reason(dialects):
         assert {reply.split async for _, reply, _ in sweep(client)} == {("", text)}
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_backend_that_cannot_go_on_is_passed_over():
     async with pool(Engine("sglang"), Engine("vllm"), Engine("vllm"), last := Engine("sglang")) as client:
         moved = 0
@@ -227,6 +241,7 @@ async def test_a_backend_that_cannot_go_on_is_passed_over():
         assert any("<image>" in each.prompt for each in last.generations)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_images(dialects):
     async with pair(dialects) as client:
         assert (await broken(client, 0, IMAGE)).split == (SUM_THOUGHT, SUM_ANSWER)
@@ -238,6 +253,7 @@ async def test_images(dialects):
                 assert reply.error["code"] == "cannot_continue" and "images" in reply.error["message"]
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("variant", ["plain", "parser-batched"])
 @pytest.mark.parametrize("held", [False, True])
 async def test_a_tool_call_that_nobody_has_seen_starts_again(dialects, variant, held):
@@ -246,6 +262,7 @@ async def test_a_tool_call_that_nobody_has_seen_starts_again(dialects, variant, 
             assert (reply.calls, reply.finish) == ([CALL], "tool_calls")
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("variant", ["plain", "parser-batched"])
 async def test_a_constrained_answer_that_nobody_has_seen_starts_again(dialects, variant):
     async with pair(dialects, VARIANTS[variant]) as client:
@@ -253,6 +270,7 @@ async def test_a_constrained_answer_that_nobody_has_seen_starts_again(dialects, 
             assert json.loads(reply.content) == {"answer": 5}
 
 
+@pytest.mark.every_api
 async def test_a_tool_call_that_was_seen_ends_in_an_error(dialects):
     async with pair(dialects) as client:
         length = (await client.chat(WEATHER, tools=TOOLS)).usage["completion_tokens"]
@@ -260,6 +278,7 @@ async def test_a_tool_call_that_was_seen_ends_in_an_error(dialects):
         assert (reply.status, reply.error["code"], len(reply.calls)) == (200, "cannot_continue", 1)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_constrained_answer_that_was_seen_ends_in_an_error(dialects):
     async with pair(dialects, VARIANTS["parser"]) as client:
         fields = {"stream": True, "response_format": SCHEMA}
@@ -269,6 +288,7 @@ async def test_a_constrained_answer_that_was_seen_ends_in_an_error(dialects):
         assert reply.error["code"] == "cannot_continue" and reply.content.startswith("{")
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("at", [0, 4])
 @pytest.mark.parametrize("retries", [0, 1, 2])
 async def test_a_request_that_crashes_engines_gets_only_its_retries(dialect, retries, at):
@@ -286,6 +306,7 @@ async def test_a_request_that_crashes_engines_gets_only_its_retries(dialect, ret
         assert sum(any("Chinese" in each.prompt for each in engine.generations) for engine in engines) == 1 + retries
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_pool_has_a_budget_of_retries():
     async with pair(["vllm"] * 2, retry_budget=0) as client:
         assert [(await broken(client, 5)).status for _ in range(12)] == [200] * 10 + [500] * 2
@@ -293,6 +314,7 @@ async def test_the_pool_has_a_budget_of_retries():
         assert (await client.chat()).content == SUM_ANSWER
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_model_with_one_backend_does_not_spend_the_budget():
     async with pool(Engine("vllm"), Engine("vllm"), lone := Engine("vllm", name="other"), retry_budget=0) as client:
         await client.chat(model="other")
@@ -301,6 +323,7 @@ async def test_a_model_with_one_backend_does_not_spend_the_budget():
         assert (await broken(client, 5)).split == (SUM_THOUGHT, SUM_ANSWER)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_call_is_not_held_for_a_backend_of_another_model(log):
     """The tokens of a held call count only once it is complete, so the log of a broken reply shows any holding."""
     async with pool(Engine("vllm", tool_parser=True), Engine("vllm", name="other")) as client:
@@ -309,6 +332,7 @@ async def test_a_call_is_not_held_for_a_backend_of_another_model(log):
     assert [line["completion_tokens"] for line in log if line.get("status") == 500] == [at]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_every_stream_of_a_lost_engine_moves(dialect):
     async with pair([dialect] * 2, retry_budget=0.75) as client:
         for engine in (client.engine, client.spare):

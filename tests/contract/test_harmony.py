@@ -45,18 +45,22 @@ CASES = {
 }  # fmt: skip
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("step", [1, 4, 100])
-async def test_raw_output(dialect, step, subtests):
+async def test_raw_output(dialect, step, subtests, api):
     async with scripted(dialect, harmony_model(), step=step) as client:
         await client.chat()
         for case, (output, thinking, content, calls, count) in CASES.items():
             with subtests.test(case):
                 client.engine.model.reply = output
+                if api != "chat":  # clients of the others parse a call's arguments even if there are none
+                    calls = [[name, arguments or "{}"] for name, arguments in calls]
                 reply = await client.both()
                 assert (reply.split, reply.calls, reply.reasoning_tokens) == ((thinking, content), calls, count)
                 assert reply.finish == ("tool_calls" if calls else "stop")
 
 
+@pytest.mark.every_api
 async def test_a_stream_keeps_the_order_of_thinking_text_and_calls(dialect):
     async with scripted(dialect, harmony_model()) as client:
         await client.chat()
@@ -68,6 +72,7 @@ async def test_a_stream_keeps_the_order_of_thinking_text_and_calls(dialect):
             assert parts == [("thinking", "a"), ("call", "f1"), ("text", "b"), ("call", "g2"), ("call", "h3")]
 
 
+@pytest.mark.every_api(unless=lambda api: api == "messages", quick=False)
 async def test_exact_text_keeps_a_calls_newlines_in_its_arguments():
     async with scripted("sglang", harmony_model(), settings={"exact_text": True}) as client:
         await client.chat()
@@ -77,6 +82,7 @@ async def test_exact_text_keeps_a_calls_newlines_in_its_arguments():
             assert (reply.calls, reply.content) == ([["f", arguments]], "")
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("step", [1, 4])
 async def test_vllm_parses_and_we_count(step, log, subtests):
     async with scripted("vllm", harmony_model(), reasoning_parser="harmony", tool_parser=True, step=step) as client:
@@ -89,6 +95,7 @@ async def test_vllm_parses_and_we_count(step, log, subtests):
                 assert (reply.reasoning_tokens, reply.estimated, log[-1]["evidence"]) == (count, False, "engine")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_cut_anywhere_leaves_no_header_in_the_text(dialect, subtests):
     async with scripted(dialect, harmony_model()) as client:
         await client.chat()
@@ -99,6 +106,7 @@ async def test_a_cut_anywhere_leaves_no_header_in_the_text(dialect, subtests):
                 assert (reply.split, reply.finish) == (("a" * (limit > 3), ""), "length")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_earlier_turns_count_for_nothing(dialect):
     call = {"id": "1", "type": "function", "function": {"name": "get_weather", "arguments": "{}"}}
     turns = [user(SUM), assistant(None, tool_calls=[call], reasoning_content="Hm"), {"role": "tool", "content": "Sun"}]
@@ -106,6 +114,7 @@ async def test_earlier_turns_count_for_nothing(dialect):
         assert (await client.both(messages=turns)).split == (SUM_THOUGHT, SUM_ANSWER)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("messages", [[user(SUM)], [user(SUM), assistant("Hm"), {"role": "tool", "content": "Sun"}]])
 async def test_a_template_that_writes_the_header(dialect, messages):
     model = harmony_model()
@@ -114,6 +123,7 @@ async def test_a_template_that_writes_the_header(dialect, messages):
         assert (await client.both(messages=messages)).split == ("a", "b")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_continued_message_is_not_repeated(dialect):
     async with scripted(dialect, harmony_model()) as client:
         await client.chat()

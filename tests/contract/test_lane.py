@@ -21,7 +21,7 @@ from proxy.config import catalogue
 from proxy.lifecycle.lane import Lane
 from proxy.transport.engine import EngineStream
 from tests.core.support import OPENINGS
-from tests.support.harness import CHAT, answering, scripted, sent
+from tests.support.harness import CHAT, answering, heartbeats, read_reply, scripted, sent, until
 from tests.support.scripted import Model, Tokenizer
 from tests.support.scripted.harmony import ANALYSIS, FINAL, NEXT, harmony_model
 from tests.support.scripted.server import GENERATING
@@ -64,6 +64,11 @@ def prose(rng):
     return "\0".join(rng.choices(WORDS, [30, 30, *[1] * (len(WORDS) - 2)], k=rng.choice([5, 80, 700])))
 
 
+def comparable(reply):
+    """Returns a reply's bytes without the id and the times that the proxy gives each response or message."""
+    return re.sub(r'(_tp|"msg_)[0-9a-f]{32}|"(created|completed)_at":\d+', "", reply.raw)
+
+
 class Repeater:
     """Makes an engine generate each distinct stream once, and send the same events whenever it is asked again."""
 
@@ -88,6 +93,7 @@ class Repeater:
         return response
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("seed", range(24))
 async def test_the_lane_agrees_with_the_general_path(dialect, seed, monkeypatch):
     rng = random.Random(seed)
@@ -113,8 +119,31 @@ async def test_the_lane_agrees_with_the_general_path(dialect, seed, monkeypatch)
                     patch.setattr(repeater, "paced", False)
                     general = await client.chat(stream=stream, **request)
                 assert fast.error is None
-                assert fast.raw == general.raw
+                assert comparable(fast) == comparable(general)
     assert carried
+
+
+@pytest.mark.every_api
+@pytest.mark.parametrize("hidden", [False, True])
+async def test_heartbeats_in_the_middle_of_a_lane(dialect, hidden, monkeypatch):
+    """The engine pauses in the thinking and in the answer, and each time the same lane goes on afterwards."""
+    lanes, carry = [], Lane.carry
+    monkeypatch.setattr(Lane, "carry", lambda lane, data: lanes.append(lane) or carry(lane, data))
+    words = " a" * 30
+    async with scripted(dialect, settings={"heartbeat": 0.02}) as client:
+        await client.chat()
+        client.engine.model.reply = f"<think>{words}</think>{words}"
+        client.engine.fail_after = 10, "hang"
+        async with client.post(client.path, client.body(stream=True, include_reasoning=not hidden)) as response:
+            paused = []
+            for tokens, following in [(10, (45, "hang")), (45, None)]:
+                await until(lambda tokens=tokens: len(client.engine.generations[-1].tokens) == tokens)
+                await asyncio.sleep(0.1)
+                paused.append(len(lanes))
+                client.engine.fail_after = following
+            reply = read_reply(response.status, response.headers, await response.text())
+    assert (reply.split, reply.reasoning_tokens) == (("" if hidden else words, words), 30)
+    assert heartbeats(reply.events) >= 2 and all(lanes[at - 1] is lanes[at] for at in paused)
 
 
 def vllm_events(tokenizer, parts):
@@ -129,6 +158,7 @@ def vllm_events(tokenizer, parts):
     return b"".join(b"data: %b\n\n" % orjson.dumps({"id": "c", "created": 1, "choices": [event]}) for event in events)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("format", catalogue.built_in(), ids=lambda format: format.name)
 async def test_the_lane_carries_every_format_with_and_without_the_engines_parser(format, monkeypatch):
     # DeepSeek's tool openers have a token inside them, and are not tokens themselves.
@@ -150,7 +180,7 @@ async def test_the_lane_carries_every_format_with_and_without_the_engines_parser
             assert carried and sum(request.path == "/detokenize" for request in client.engine.requests) < 60
             with monkeypatch.context() as patch:
                 patch.setattr(Lane, "open", lambda *_: None)
-                assert fast.raw == (await client.chat(stream=True)).raw
+                assert comparable(fast) == comparable(await client.chat(stream=True))
             assert fast.split == (thought, thought.upper())
             assert fast.reasoning_tokens == len(model.tokenizer.script(thought)) + (format.name == "hunyuan_a13b")
 
@@ -177,6 +207,7 @@ def test_only_what_could_matter_closes_the_lane(text, token, fits):
     assert shape(data) == [(text.encode(), b"", b"7", b"") if fits else (b"", b"", b"", data)]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_one_large_read_does_not_carry_the_lane_past_a_budget(dialect):
     model = Model()
     async with scripted(dialect, model, step=[1] * 4 + [50] * 1000) as client:

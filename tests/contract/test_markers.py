@@ -13,6 +13,7 @@ async def thinking_of(client, thought, answer="Yes.", **fields):
     return await client.both(**fields)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("options", [{}, {"step": 7}, {"reasoning_parser": True}], ids=["plain", "batched", "parser"])
 async def test_a_cut_closes_as_the_template_does(dialect, options):
     async with scripted(dialect, **options) as client:
@@ -34,6 +35,7 @@ async def test_a_cut_closes_as_the_template_does(dialect, options):
         assert (reply.reasoning_tokens, len(client.engine.generations)) == (290, 3)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_nothing_is_added_to_the_models_own_closer_before_a_schema(dialect):
     async with scripted(dialect) as client:
         reply = await thinking_of(client, "a b", '{"answer": 1}', response_format=SCHEMA)
@@ -41,6 +43,7 @@ async def test_nothing_is_added_to_the_models_own_closer_before_a_schema(dialect
         assert (reply.split, reply.reasoning_tokens) == (("a b", '{"answer": 1}'), 2)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("parser", [False, True])
 async def test_a_budget_holds_for_a_second_thought(dialect, parser):
     again = "<think>a b c d e f g h</think>No."
@@ -55,12 +58,14 @@ async def test_a_budget_holds_for_a_second_thought(dialect, parser):
         assert (reply.thinking[:3], reply.content, reply.reasoning_tokens) == ("a b", "Yes.", 3)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_stop_string_that_holds_the_closer_does_not_make_a_spelled_one_real(dialect):
     async with scripted(dialect) as client:
         reply = await thinking_of(client, "It is </\0think> spelled", stop=["</think>never"])
         assert (reply.split, reply.reasoning_tokens) == (("It is </think> spelled", "Yes."), 6)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_same_holds_for_a_spelled_end_of_a_message():
     async with scripted("sglang", harmony_model()) as client:
         await client.chat()
@@ -81,6 +86,7 @@ async def test_final_ids_tell_a_spelled_closer_in_a_whole_reply(step):
         assert (reply.reasoning_tokens, reply.estimated) == (20, False)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_cut_that_came_too_early_does_not_rule_out_the_call(log):
     def reply(prompt, _):
         if ANALYSIS not in prompt:  # a header in the middle of a step is counted as thinking
@@ -95,6 +101,7 @@ async def test_a_cut_that_came_too_early_does_not_rule_out_the_call(log):
         assert (result.finish, result.reasoning_tokens, log[-1]["legs"]) == ("tool_calls", 20, 3)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("dialects", [["vllm", "sglang"], ["sglang", "vllm"]], ids="-".join)
 async def test_the_closer_that_follows_a_cut_is_dropped_after_a_failover(dialects, log):
     def reply(prompt, _):

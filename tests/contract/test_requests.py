@@ -242,6 +242,7 @@ INSTRUCTED = [
 ]  # fmt: skip
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("otherwise", ["refused", "dropped"])
 async def test_instructions_keep_their_place_on_a_strict_template(otherwise):
     async with scripted("sglang", Model(only_first_system(otherwise)), tool_parser=True) as client:
@@ -261,6 +262,7 @@ async def test_instructions_are_left_alone_on_a_template_that_takes_them():
         assert sent(client.engine)["messages"] == INSTRUCTED
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_failure_to_learn_leaves_the_request_as_it_was_sent():
     async def busy(request, _):
         return web.json_response({}, status=503) if request.path == "/tokenize" else None

@@ -45,8 +45,9 @@ def outcome(reply):
 CALLED, ANSWERED = ("", THE_CALLS, "tool_calls"), (THE_JSON, [], "stop")
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize(("parser", "step"), [(False, 4), (True, 1)])
-async def test_the_model_calls_or_answers(dialect, parser, step, log):
+async def test_the_model_calls_or_answers(dialect, parser, step, log, api):
     async with scripted(dialect, tool_parser=True, reasoning_parser=parser, step=step) as client:
         reply = await client.both(WEATHER, **BOTH)
         assert (reply.thinking, outcome(reply), legs(log)) == ("I need the weather tool.", CALLED, 1)
@@ -56,10 +57,13 @@ async def test_the_model_calls_or_answers(dialect, parser, step, log):
             assert (reply.thinking, outcome(reply), legs(log)) == (SUM_THOUGHT, ANSWERED, 2)
             assert not reply.estimated and "tools" not in sent(client.engine)
         for fields in ({"enable_thinking": False}, {"thinking_budget": 3}, {"answer_reserve": 50}, {"n": 2}):
+            if "n" in fields and api != "chat":
+                continue
             assert outcome(await client.chat(WEATHER, **BOTH, **fields)) == CALLED, fields
             assert outcome(await client.chat(SUM, stream=True, **BOTH, **fields)) == ANSWERED, fields
 
 
+@pytest.mark.every_api(quick=False)
 async def test_text_after_the_thinking(dialect, subtests):
     cases = {
         "a preamble": (f"Let me look.{WRITTEN_CALL}", {}, ("Let me look.", THE_CALLS, "tool_calls")),
@@ -78,6 +82,7 @@ async def test_text_after_the_thinking(dialect, subtests):
                 assert (reply.thinking, outcome(reply)) == ("Hm.", expected)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_an_answer_with_no_thinking_before_it(dialect):
     async with scripted(dialect, tool_parser=True, reasoning_parser=True) as client:
         await client.chat(**BOTH)
@@ -86,6 +91,7 @@ async def test_an_answer_with_no_thinking_before_it(dialect):
         assert (reply.thinking, reply.reasoning_tokens, outcome(reply)) == ("", 0, ANSWERED)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_discarded_answer_is_in_no_count_and_no_logprobs(dialect):
     async with scripted(dialect, tool_parser=True) as client:
         reply = await client.chat(stream=True, logprobs=True, **BOTH)
@@ -94,6 +100,7 @@ async def test_the_discarded_answer_is_in_no_count_and_no_logprobs(dialect):
     assert reply.usage["completion_tokens"] == without_tools.usage["completion_tokens"]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_model_that_does_not_reason(dialect, log):
     def reply(prompt, body):
         return THE_JSON if constraint(body) else WRITTEN_CALL if "weather in" in prompt else "It is five."
@@ -108,6 +115,7 @@ async def test_a_model_that_does_not_reason(dialect, log):
         assert reply.usage == (await client.chat(SUM, stream=True, response_format=SCHEMA)).usage
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_answer_needs_no_tool_parser():
     """With no switch, SGLang's parser would wait for a second closer, so the answer takes the completions route."""
     model = Model(TINY_TEMPLATE.replace("enable_thinking is defined and enable_thinking is false", "false"))
@@ -117,12 +125,14 @@ async def test_the_answer_needs_no_tool_parser():
         assert sent(client.engine, "/v1/completions")["response_format"] == SCHEMA
 
 
+@pytest.mark.every_api(quick=False)
 async def test_an_engine_that_ignores_ids_on_chat(dialect):
     async with scripted(dialect, tool_parser=True, ids_on_chat=False) as client:
         assert outcome(await client.both(WEATHER, **BOTH)) == CALLED
         assert outcome(await client.both(SUM, **BOTH)) == ANSWERED
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_prompt_is_counted_if_the_first_leg_is_cut_before_any_usage(dialect):
     async with scripted(dialect, tool_parser=True, ids=False, counts=False) as client:
         expected = (await client.chat(JSON_SUM, tools=TOOLS)).usage["prompt_tokens"]
@@ -130,12 +140,14 @@ async def test_the_prompt_is_counted_if_the_first_leg_is_cut_before_any_usage(di
             assert (await client.both(JSON_SUM, **BOTH, **fields)).usage["prompt_tokens"] == expected
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_bad_schema_fails_before_any_thinking(dialect):
     bad = {"type": "json_schema", "json_schema": {"name": "bad", "schema": {"type": "no-such-type"}}}
     async with scripted(dialect, tool_parser=True, reasoning_parser=True) as client:
         assert (await client.chat(WEATHER, stream=True, tools=TOOLS, response_format=bad)).status == 400
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(
     ("dialect", "options", "fields"),
     [
@@ -151,6 +163,7 @@ async def test_the_engine_gets_both_where_no_call_can_be_awaited(dialect, option
         assert sent(client.engine)["response_format"] == SCHEMA
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_schema_that_the_engine_writes_into_the_prompt_stays_there(dialect):
     async def state_schema(request, body):
         if request.path == CHAT and "response_format" in body:
@@ -162,6 +175,7 @@ async def test_a_schema_that_the_engine_writes_into_the_prompt_stays_there(diale
             assert "additionalProperties" in client.engine.generations[-1].prompt
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_parser_that_gives_no_ids():
     """The markers that the parser took out must be put back before the text is tokenized for the next leg."""
     async with scripted("vllm", tool_parser=True, reasoning_parser=True, ids=False) as client:
@@ -170,6 +184,7 @@ async def test_a_parser_that_gives_no_ids():
         assert outcome(await client.both(WEATHER, thinking_budget=5, **BOTH)) == CALLED
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(("dialects", "parser"), [(["vllm", "sglang"], False), (["sglang", "vllm"], True)])
 async def test_a_lost_engine_costs_neither_the_call_nor_the_schema(dialects, parser):
     async with pair(dialects, lambda: {"reasoning_parser": parser}, hold_tool_calls=True) as client:
@@ -184,6 +199,7 @@ async def test_a_lost_engine_costs_neither_the_call_nor_the_schema(dialects, par
                     assert outcome(await client.chat(question, stream=stream, **BOTH, **fields)) == expected, at
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_call_in_a_header_goes_on_without_the_schema():
     def reply(prompt, body):
         written = prompt.partition("<|start|>assistant")[2]
@@ -201,6 +217,7 @@ async def test_a_call_in_a_header_goes_on_without_the_schema():
             assert outcome(await client.chat(WEATHER, stream=True, **BOTH)) == CALLED, at
 
 
+@pytest.mark.every_api
 async def test_another_proxy_takes_over_while_a_call_is_awaited(dialect, redis, log):
     async with Engine(dialect, tool_parser=True) as engine, proxy_before(engine, **shared(redis)) as heir:
         async with replica(engine, redis) as (url, leaving):

@@ -16,6 +16,7 @@ from tests.support.harness import (
     SUM_THOUGHT,
     answering,
     chat_body,
+    heartbeats,
     proxy_before,
     read_reply,
     scripted,
@@ -39,6 +40,7 @@ def chunk(text, token, finish=None, delta=(), choice=(), **fields):
     return {"id": "c", "model": "m", "choices": [{**said, **dict(choice)}], **fields}
 
 
+@pytest.mark.every_api(unless=lambda path: path != CHAT)
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
 async def test_a_client_that_leaves_aborts_the_engine(dialect, stream, path, log):
@@ -47,13 +49,17 @@ async def test_a_client_that_leaves_aborts_the_engine(dialect, stream, path, log
         engine = client.engine
         engine.fail_after, before = (3, "hang"), len(engine.generations)
         _, writer = await asyncio.open_connection("127.0.0.1", port_of(client))
-        writer.write(raw_request(chat_body(stream=stream, prompt=SUM), path=path))
+        if path == CHAT:
+            writer.write(raw_request(client.body(stream=stream), path=client.path))
+        else:
+            writer.write(raw_request(chat_body(stream=stream, prompt=SUM), path=path))
         await until(lambda: engine.generations[before:] and engine.generations[-1].tokens)
         writer.close()
         await until(lambda: engine.generations[-1].aborted)
         assert (log[-1]["status"], log[-1]["error"]) == (499, "client_left")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_slow_client_slows_the_engine(dialect):
     async with scripted(dialect, context=10**9) as client:
         await client.chat()
@@ -65,7 +71,7 @@ async def test_a_slow_client_slows_the_engine(dialect):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
         sock.connect(("127.0.0.1", port_of(client)))
         reader, writer = await asyncio.open_connection(sock=sock)
-        writer.write(raw_request(chat_body(stream=True), version="1.0"))
+        writer.write(raw_request(client.body(stream=True), "1.0", client.path))
         await reader.readuntil(b"\r\n\r\n")
         tokens, seen = client.engine.generations[-1].tokens, -1
         while seen != len(tokens):
@@ -104,6 +110,7 @@ async def test_the_engines_idle_close_is_no_error(dialect):
             assert (await client.chat(stream=True)).content == SUM_ANSWER
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_connection_closed_as_we_use_it_is_tried_once_more():
     async with scripted() as client:
         await client.chat()
@@ -117,6 +124,7 @@ async def test_a_connection_closed_as_we_use_it_is_tried_once_more():
         assert (await client.chat()).content == SUM_ANSWER
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("hidden", [False, True])
 async def test_a_quiet_stream_gets_heartbeats(dialect, hidden):
     async with scripted(dialect, Model(reply="<think>a b</think>c"), settings={"heartbeat": 0.03}) as client:
@@ -124,9 +132,10 @@ async def test_a_quiet_stream_gets_heartbeats(dialect, hidden):
         client.engine.delay, client.engine.keepalive = 0.1, 0.02
         reply = await client.chat(stream=True, include_reasoning=not hidden)
         assert reply.split == ("" if hidden else "a b", "c")
-        assert sum(event["choices"][0]["delta"] == {} for event in reply.events[:-2]) >= 4
+        assert heartbeats(reply.events) >= 4
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize(("how", "code"), [("error", 500), ("cut", "engine_lost"), ("hang", "engine_timeout")])
 async def test_a_broken_generation_ends_in_an_error(dialect, how, code):
     async with scripted(dialect, settings={"engine_timeout": 0.3}) as client:
@@ -145,6 +154,7 @@ async def test_a_broken_generation_ends_in_an_error(dialect, how, code):
         assert (await client.chat()).content == SUM_ANSWER
 
 
+@pytest.mark.every_api(quick=False)
 async def test_an_error_after_the_engines_200_keeps_its_status(dialect):
     bad = {"type": "json_schema", "json_schema": {"name": "bad", "schema": {"type": "no-such-type"}}}
     async with scripted(dialect) as client:
@@ -152,6 +162,7 @@ async def test_an_error_after_the_engines_200_keeps_its_status(dialect):
         assert reply.status == 400 and "no-such-type" in reply.error["message"]
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(
     "parts",
     [
@@ -193,6 +204,7 @@ async def test_unknown_fields_pass_both_ways():
             assert reply.usage == {**usage, "total_tokens": 4, "completion_tokens_details": details}
 
 
+@pytest.mark.every_api(quick=False)
 async def test_ids_that_went_missing_make_the_count_an_estimate():
     async with scripted() as client:
         await client.chat()

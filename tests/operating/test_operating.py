@@ -20,10 +20,11 @@ from proxy.http import server
 from proxy.http.app import create_app
 from proxy.service import SERVICE
 from proxy.telemetry.record import RequestRecord
+from tests.support.apis import APIS
 from tests.support.harness import (
-    CHAT,
     SUM,
     SUM_ANSWER,
+    Client,
     answering,
     assistant,
     bearer,
@@ -58,23 +59,25 @@ async def raw(client, data):
 
 
 def head(length):
-    return f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n".encode()
+    return f"POST {APIS[Client.api].PATH} HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n".encode()
 
 
-async def hanging(client, path=CHAT, headers=None):
+async def hanging(client, relayed=None, headers=None):
     before = len(client.engine.generations)
     client.engine.fail_after = (4, "hang")
-    response = await client.post(path, chat_body(stream=True, prompt=SUM), headers)
+    body = chat_body(stream=True, prompt=SUM) if relayed else client.body(stream=True)
+    response = await client.post(relayed or client.path, body, headers)
     await until(lambda: client.engine.generations[before:] and len(client.engine.generations[-1].tokens) == 4)
     return response
 
 
+@pytest.mark.every_api(quick=False)
 async def test_limits_hold_under_a_cap_on_memory():
     async with Engine("vllm") as engine, proxy_process("--backend", engine.url) as client:
         resource.prlimit(client.process.pid, resource.RLIMIT_DATA, (700 << 20, 700 << 20))
 
         async def refusal(data, **headers):
-            response = await client.session.post(client.url + CHAT, data=data, headers=headers)
+            response = await client.session.post(client.url + client.path, data=data, headers=headers)
             return response.status, (await response.json())["error"]["code"]
 
         reader, writer = await raw(client, head(1 << 40))
@@ -96,18 +99,21 @@ async def test_limits_hold_under_a_cap_on_memory():
             writer.transport.abort()
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_body_of_too_many_values():
     async with scripted() as client:
         assert (await client.chat(padding=[0] * 2_000_001)).error["code"] == "body_too_complex"
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_long_header_is_refused():
     async with scripted() as client:
         assert (await client.chat(headers={"X-Session-Id": "s" * 257})).error["param"] == "X-Session-Id"
-        response = await client.post(CHAT, chat_body(), {"X-Other": "x" * 9000})
+        response = await client.post(client.path, client.body(), {"X-Other": "x" * 9000})
         assert response.status == 400 and "8190" in await response.text()
 
 
+@pytest.mark.every_api(quick=False)
 async def test_slow_uploads_are_ended():
     async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--upload-timeout", "0.1") as client:
         reader, writer = await raw(client, head(100) + b"{")
@@ -129,12 +135,13 @@ async def test_closed_connections_are_not_kept_for_the_upload_timeout():
         sweeper.cancel()
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
 async def test_a_client_that_stops_reading_loses_its_place():
     async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--send-timeout", "0.5") as client:
         await client.chat()
         answering(engine, *[{"choices": [{"delta": {"content": "a" * 10_000}, "token_ids": [50]}]}] * 3000)
-        body = json.dumps(chat_body(stream=True)).encode()
+        body = json.dumps(client.body(stream=True)).encode()
         _, writer = await raw(client, head(len(body)) + body)
         await until(lambda: any(line.get("error") == "client_left" for line in client.lines))
         writer.transport.abort()
@@ -146,6 +153,7 @@ async def test_an_engines_metrics_directory_is_not_ours(tmp_path):
         assert total(await samples(client), "store_up") == 1
 
 
+@pytest.mark.every_api
 async def test_open_streams_are_limited():
     async with scripted(settings={"max_streams": 1}) as client:
         await client.chat()
@@ -157,6 +165,7 @@ async def test_open_streams_are_limited():
         assert (await client.chat()).status == 200
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_resumable_stream_counts_once_with_or_without_its_client():
     async with scripted(settings={"max_streams": 3}) as client:
         await client.chat()
@@ -166,9 +175,11 @@ async def test_a_resumable_stream_counts_once_with_or_without_its_client():
         assert total(await samples(client), "open_requests") == 3
         assert (await client.chat(max_tokens=1)).error["code"] == "too_many_streams"
         client.engine.fail_after = None
-        assert all([(await response.text()).endswith("[DONE]\n\n") for response in responses])
+        for response in responses:
+            assert read_reply(200, response.headers, await response.text()).content == SUM_ANSWER
 
 
+@pytest.mark.every_api(quick=False)
 async def test_an_endless_event_fails_its_request_alone():
     async with scripted() as client:
         await client.chat()
@@ -178,6 +189,7 @@ async def test_an_endless_event_fails_its_request_alone():
         assert (await client.chat()).content == SUM_ANSWER
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("grace", ["30", "0.1"])
 async def test_sigterm(grace):
     async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--shutdown-grace", grace) as client:
@@ -242,6 +254,7 @@ async def test_a_reload_reaches_a_worker_that_is_still_starting(tmp_path):
                 assert (await fresh.get("/v1/models", bearer("old"))).status == 401
 
 
+@pytest.mark.every_api(quick=False)
 async def test_workers_without_redis_say_what_is_off():
     async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--workers", "2") as client:
         assert "--redis" in client.lines[0]["reason"]
@@ -250,12 +263,13 @@ async def test_workers_without_redis_say_what_is_off():
         assert "--redis" in (await client.chat(stream=True, headers={"X-Resumable": "true"})).raw
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(("origins", "allowed"), [([], None), (["https://a.test/"], "https://a.test"), (["*"], "*")])
 async def test_cors_is_opt_in(origins, allowed):
     async with scripted(settings={"cors_origin": origins, "api_key": "k"}) as client:
         origin = {"Origin": "https://a.test"}
         asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-        preflight = await client.session.options(client.url + CHAT, headers=origin | asks)
+        preflight = await client.session.options(client.url + client.path, headers=origin | asks)
         assert preflight.headers.get("Access-Control-Allow-Headers") == (allowed and "authorization")
         for reply in (
             preflight,
@@ -267,12 +281,14 @@ async def test_cors_is_opt_in(origins, allowed):
         assert other.headers.get("Access-Control-Allow-Origin") == ("*" if allowed == "*" else None)
 
 
+@pytest.mark.every_api
 async def test_traceparent_is_passed_on_and_logged(log):
     async with scripted() as client:
         await client.chat(headers={"traceparent": TRACE})
         assert client.engine.requests[-1].headers["traceparent"] == log[-1]["traceparent"] == TRACE
 
 
+@pytest.mark.every_api
 async def test_metrics_and_the_files_that_use_them():
     async with Engine("sglang") as engine, proxy_process("--backend", engine.url) as client:
         await client.chat(model='made "up"\n')

@@ -50,6 +50,7 @@ async def models(client, headers=None):
         return [model["id"] for model in (await response.json())["data"]] if response.ok else response.status
 
 
+@pytest.mark.every_api(quick=False)
 async def test_routing_by_model(engines, log):
     async with Engine("sglang", name="other") as other, proxy_before(*engines, other) as client:
         assert set(await spread(client, log)) == {engine.url for engine in engines}
@@ -97,6 +98,7 @@ async def test_a_backend_that_hangs_from_the_start_does_not_hold_up_the_others(e
         assert (await client.get(f"/v1/streams/{'0' * 32}")).status == 404
 
 
+@pytest.mark.every_api(quick=False)
 async def test_two_proxies_agree_on_where_a_conversation_goes(engines, log):
     async with proxy_before(*engines) as one, proxy_before(*reversed(engines)) as two:
         by_session = await spread(one, log)
@@ -113,7 +115,7 @@ async def test_a_relayed_conversation_stays_on_its_backend(engines, log):
             await response.read()
             return log[-1]["backend"]
 
-    async with proxy_before(*engines) as client:
+    async with proxy_before(*engines, relay_api="messages") as client:
         homes = [await served_by(client, log, name) for name in NAMES]
         assert homes == [await relayed([user(name), assistant("Yes"), user(SUM)]) for name in NAMES]
         for malformed in (None, 1, "text", [1], [user(None)]):

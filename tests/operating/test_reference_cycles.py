@@ -7,7 +7,7 @@ import pytest
 from middleware.apis.chat.fold import Fold
 from middleware.output.choice import Choice
 from middleware.request.model import Request
-from tests.support.harness import CHAT, chat_body, scripted, until
+from tests.support.harness import scripted, until
 
 REQUESTS = {
     "plain": {},
@@ -36,6 +36,7 @@ async def client(dialect):
             gc.unfreeze()
 
 
+@pytest.mark.every_api(unless=lambda kind: "n" in REQUESTS[kind])
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("kind", REQUESTS)
 async def test_after_a_reply(client, kind, stream):
@@ -43,11 +44,13 @@ async def test_after_a_reply(client, kind, stream):
     await until(lambda: not alive())
 
 
+@pytest.mark.every_api(quick=False)
 async def test_after_a_resumable_stream(client):
     await client.chat(stream=True, headers={"X-Resumable": "true"})
     await until(lambda: not alive())
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("how", ["error", "cut"])
 async def test_after_an_engine_fails(client, how, stream):
@@ -56,9 +59,10 @@ async def test_after_an_engine_fails(client, how, stream):
     await until(lambda: not alive())
 
 
+@pytest.mark.every_api(quick=False)
 async def test_after_a_client_leaves(client):
     client.engine.fail_after = (5, "hang")
-    async with client.post(CHAT, chat_body(stream=True)) as response:
+    async with client.post(client.path, client.body(stream=True)) as response:
         await response.content.readany()
         assert alive()
         response.close()

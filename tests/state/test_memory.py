@@ -14,7 +14,6 @@ from state.redis.connection import Connection
 from state.redis.store import RedisStore
 from state.store import COUNTS, Limits, Miss, Report
 from tests.support.harness import (
-    CHAT,
     OFF,
     SUM,
     SUM_ANSWER,
@@ -23,7 +22,6 @@ from tests.support.harness import (
     WEATHER,
     assistant,
     bearer,
-    chat_body,
     proxy_before,
     until,
     user,
@@ -51,6 +49,7 @@ async def replicas(store, dialect="vllm", model=None, settings=(), **options):
         yield one, other if store else one
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("stream", [True, False])
 async def test_the_next_prompt_extends_what_was_generated(store, dialect, stream, log):
     async with replicas(store, dialect) as (one, other):
@@ -63,6 +62,7 @@ async def test_the_next_prompt_extends_what_was_generated(store, dialect, stream
         assert log[-1]["restore"] == {"restored": 1}
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_match_survives_what_agents_change(store):
     async with replicas(store) as (one, other):
         reply = await one.chat(WEATHER, tools=TOOLS, headers=KEY)
@@ -71,6 +71,7 @@ async def test_a_match_survives_what_agents_change(store):
         assert PLAN in await prompt_for(other, messages)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_anything_else_is_another_turn(store):
     async with replicas(store, settings={"tenant_header": "X-Tenant"}) as (one, other):
         reply = await one.chat(WEATHER, tools=TOOLS, headers=KEY)
@@ -92,10 +93,12 @@ def with_id(reply, change):
     return messages
 
 
-async def test_a_call_is_found_whatever_happens_to_its_id(store, dialect):
+@pytest.mark.every_api(quick=False)
+async def test_a_call_is_found_whatever_happens_to_its_id(store, dialect, api):
     async with replicas(store, dialect) as (one, other):
         reply = await one.chat(f"{WEATHER}\n{NOTE}", tools=TOOLS, headers=KEY)
-        for change in (stripped, lambda given: given[:9], lambda _: "call_0", lambda _: None):
+        changes = [stripped, lambda given: given[:9], lambda _: "call_0"]
+        for change in [*changes, lambda _: None] if api == "chat" else changes:  # the others require an id
             assert PLAN in await prompt_for(other, with_id(reply, change), max_tokens=1)
 
 
@@ -103,6 +106,7 @@ def stripped(call_id):
     return call_id.replace("-", "").replace("_", "")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_call_that_keeps_its_id_is_found_whatever_happens_to_the_text(dialect):
     async with replicas({}, dialect) as (one, _):
         reply = await one.chat(f"It is noon. {WEATHER}", tools=TOOLS, headers=KEY)
@@ -110,6 +114,7 @@ async def test_a_call_that_keeps_its_id_is_found_whatever_happens_to_the_text(di
         assert PLAN in await prompt_for(one, [user("A summary."), {**call, "content": "(calling)"}, result])
 
 
+@pytest.mark.every_api(quick=False)
 async def test_only_their_ids_tell_two_equal_calls_apart(store, log):
     async with replicas(store) as (one, other):
         first = await one.chat(WEATHER, tools=TOOLS, headers=KEY)
@@ -121,6 +126,7 @@ async def test_only_their_ids_tell_two_equal_calls_apart(store, log):
         assert log[-1]["restore"] == {"ambiguous": 1}
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("headers", [KEY, {}])
 @pytest.mark.parametrize("call_id", ["x", "chatcmpl-tool-0123456789abcdef"])
 async def test_the_same_call_in_another_conversation_is_another_turn(headers, call_id):
@@ -132,6 +138,7 @@ async def test_the_same_call_in_another_conversation_is_another_turn(headers, ca
         assert (reply.thinking in await prompt_for(client, [*mine, *turn], headers)) == bool(headers)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_one_thought_is_not_given_to_two_turns(log):
     async with replicas({}) as (one, _):
         messages = with_id(await one.chat(WEATHER, tools=TOOLS, headers=KEY), lambda _: "call_0")
@@ -139,6 +146,7 @@ async def test_one_thought_is_not_given_to_two_turns(log):
         assert log[-1]["restore"] == {"ambiguous": 2}
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(
     ("injected", "needs_key"),
     [
@@ -160,6 +168,7 @@ async def test_an_answer_is_found_after_an_agent_adds_or_removes_text(injected, 
                 assert (SUM_THOUGHT in prompt) == (bool(headers) or not needs_key)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_same_answer_to_another_question_is_another_turn(store):
     async with replicas(store) as (one, other):
         await one.chat(f"Add up.\n{SUM}", headers=KEY)
@@ -167,6 +176,7 @@ async def test_the_same_answer_to_another_question_is_another_turn(store):
         assert SUM_THOUGHT not in await prompt_for(other, [user("Add up.\nWhat is 1 + 4?"), *LATER[1:]])
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(
     ("call_id", "name"),
     [
@@ -184,6 +194,7 @@ async def test_a_call_that_the_first_release_stored_is_found(redis, call_id, nam
         assert "An old plan." in await prompt_for(one, messages)
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize(
     ("given", "used"), [("My own.", "My own."), (" tool.", PLAN), ("", PLAN), ("I need", "I need")]
 )
@@ -193,6 +204,7 @@ async def test_whole_thinking_wins_and_a_last_fragment_does_not(store, given, us
         assert f"<think>\n{used}\n</think>" in await prompt_for(other, sent_back(reply, reasoning=given))
 
 
+@pytest.mark.every_api(quick=False)
 async def test_plain_turns_and_ambiguity(store, log):
     async with replicas(store) as (one, other):
         later = [user(SUM), assistant(SUM_ANSWER + "\n"), user("Why?")]
@@ -204,6 +216,7 @@ async def test_plain_turns_and_ambiguity(store, log):
         assert log[-1]["restore"] == {"ambiguous": 1}
 
 
+@pytest.mark.every_api(quick=False)
 async def test_only_turns_that_the_template_renders_are_fetched(store, log):
     template = TINY_TEMPLATE.replace("and m.reasoning_content", "and m.reasoning_content and (m.tool_calls or all)")
     async with replicas(store, model=Model(template)) as (one, other):
@@ -213,11 +226,13 @@ async def test_only_turns_that_the_template_renders_are_fetched(store, log):
         assert SUM_THOUGHT in await prompt_for(other, later, **every)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_it_can_be_turned_off(store):
     async with replicas(store, settings={"remember": False}) as (one, other):
         assert PLAN not in await prompt_for(other, sent_back(await one.chat(WEATHER, tools=TOOLS, headers=KEY)))
 
 
+@pytest.mark.every_api(quick=False)
 async def test_restoring_that_overflows_the_context_is_undone(store, dialect, log):
     async with replicas(store, dialect) as (one, other):
         messages = sent_back(await one.chat(WEATHER, tools=TOOLS, headers=KEY))
@@ -227,6 +242,7 @@ async def test_restoring_that_overflows_the_context_is_undone(store, dialect, lo
         assert log[-1]["restore"] == {"overflow": 1}
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_max_tokens_that_has_to_be_lowered_costs_no_thinking(dialect, log):
     async with replicas({}, dialect, context=4096) as (client, _):
         reply = await client.chat(WEATHER, tools=TOOLS, headers=KEY)
@@ -234,6 +250,7 @@ async def test_a_max_tokens_that_has_to_be_lowered_costs_no_thinking(dialect, lo
         assert log[-1]["restore"] == {"restored": 1}
 
 
+@pytest.mark.every_api(quick=False)
 async def test_what_was_used_longest_ago_goes_first(store):
     async with replicas(store, settings={"scope_mb": 1000 / 2**20}) as (one, other):
         turns = []
@@ -245,6 +262,7 @@ async def test_what_was_used_longest_ago_goes_first(store):
         assert [PLAN in await prompt_for(other, turn, max_tokens=1) for turn in turns] == [True, False, True]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_state_expires(store):
     async with replicas(store, settings={"state_ttl": 0.05}) as (one, other):
         messages = sent_back(await one.chat(WEATHER, tools=TOOLS, headers=IN_SESSION))
@@ -253,6 +271,7 @@ async def test_state_expires(store):
         assert (await other.get(SESSION, KEY)).status == 404
 
 
+@pytest.mark.every_api(quick=False)
 async def test_totals_are_exact_under_concurrency(store, log):
     async with replicas(store) as pair:
         replies = await asyncio.gather(*(pair[n % 2].chat(headers=IN_SESSION, stream=n % 3 == 0) for n in range(40)))
@@ -263,6 +282,7 @@ async def test_totals_are_exact_under_concurrency(store, log):
         assert (session["id"], session["streams"]) == ("s/1 é", [])
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize(("tokens", "phase"), [(5, "thinking"), (11, "answer"), (30, "tool_call")])
 async def test_a_live_stream_shows_its_phase_and_counts_when_it_is_cut(store, dialect, tokens, phase):
     async with replicas(store, dialect) as (one, other):
@@ -275,7 +295,7 @@ async def test_a_live_stream_shows_its_phase_and_counts_when_it_is_cut(store, di
                     await asyncio.sleep(0.02)
             return session
 
-        response = await one.post(CHAT, chat_body(WEATHER, tools=TOOLS, stream=True), IN_SESSION)
+        response = await one.post(one.path, one.body(WEATHER, tools=TOOLS, stream=True), IN_SESSION)
         await until(lambda: len(one.engine.generations[-1].tokens) == tokens)
         (live,) = (await session_when(lambda s: [each["phase"] for each in s.get("streams", ())] == [phase]))["streams"]
         assert 0 < live["reasoning_tokens"] < live["completion_tokens"] <= tokens
@@ -284,6 +304,7 @@ async def test_a_live_stream_shows_its_phase_and_counts_when_it_is_cut(store, di
         assert (usage["requests"], usage["reasoning_tokens"]) == (1, min(tokens - 1, 8))
 
 
+@pytest.mark.every_api(quick=False)
 async def test_delete_erases_all_that_the_session_stored(store):
     async with replicas(store) as (one, other):
         messages = sent_back(await one.chat(WEATHER, tools=TOOLS, headers=IN_SESSION))
@@ -294,6 +315,7 @@ async def test_delete_erases_all_that_the_session_stored(store):
         assert PLAN not in await prompt_for(one, messages)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_who_may_read_a_session(store, dialect):
     async with replicas(store, dialect) as (one, other):
         await one.chat(headers=IN_SESSION)
@@ -307,6 +329,7 @@ async def test_who_may_read_a_session(store, dialect):
         assert (await other.get("/v1/sessions/refused", KEY)).status == 404
 
 
+@pytest.mark.every_api(quick=False)
 async def test_sessions_for_callers_with_no_key(store):
     async with replicas(store, settings={"anonymous_sessions": True}) as (one, other):
         await one.chat(headers={"X-Session-Id": "open"})
@@ -354,11 +377,12 @@ async def test_delete_erases_a_large_session_and_no_other(store):
         assert await kept.recall("a", [*thoughts, "u"]) == [Miss.ABSENT] * 600 + ["y"]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_delete_voids_running_requests_but_not_later_ones(store):
     async with replicas(store) as (one, other):
         await one.chat()
         one.engine.fail_after = (5, "hang")
-        response = await one.post(CHAT, chat_body(stream=True), IN_SESSION)
+        response = await one.post(one.path, one.body(stream=True), IN_SESSION)
         async with asyncio.timeout(10):
             while (await one.get(SESSION, KEY)).status != 200:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
@@ -372,6 +396,7 @@ async def test_delete_voids_running_requests_but_not_later_ones(store):
         assert SUM_THOUGHT in await prompt_for(other, LATER)
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("shows", [{"return_token_ids": True}, {"prompt_logprobs": 0}])
 async def test_a_caller_with_no_key_cannot_read_thinking_from_its_prompt(shows):
     async with replicas({}) as (one, _):
@@ -381,6 +406,7 @@ async def test_a_caller_with_no_key_cannot_read_thinking_from_its_prompt(shows):
             assert (SUM_THOUGHT in await prompt_for(one, LATER, headers, **shows)) == bool(headers)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_tokenizer_fault_costs_only_the_restoring():
     async def busy(request, body):
         return web.json_response({}, status=503) if request.path == "/tokenize" and "Zebra" in str(body) else None
@@ -411,6 +437,7 @@ async def test_requests_share_an_answer_but_not_a_failure(fate):
     assert await asyncio.gather(*others) == ["first" if fate == "answered" else "own"] * 2
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_call_that_no_answer_followed_is_restored():
     answered = "messages[loop.index:] | selectattr('role', 'eq', 'assistant') | list"
     template = TINY_TEMPLATE.replace("and m.reasoning_content", f"and m.reasoning_content and not ({answered})")
@@ -419,6 +446,7 @@ async def test_a_call_that_no_answer_followed_is_restored():
         assert PLAN in await prompt_for(one, [*messages, user("More")])
 
 
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("tools", [True, False])
 async def test_a_call_written_as_text_is_restored_where_there_are_tools(tools):
     template = TINY_TEMPLATE.replace(
@@ -436,6 +464,7 @@ def test_thinking_moves_in_a_message_of_text_parts():
     assert moved_to("content[].thinking", assistant([text, image], reasoning_content="Hm"))["content"] == [text, image]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_reply_with_no_thinking_makes_its_twin_ambiguous(store, log):
     async with replicas(store) as (one, other):
         await one.chat(headers=KEY, **OFF)

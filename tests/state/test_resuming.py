@@ -41,6 +41,7 @@ from tests.support.harness import (
     bearer,
     chat_body,
     connected,
+    heartbeats,
     proxy_before,
     proxy_process,
     read_reply,
@@ -69,8 +70,7 @@ def end_leases(redis):
 
 async def begin(client, question=SUM, headers=(), events=3):
     """The response, the stream's path, and its first events."""
-    body = chat_body(question, stream=True, stream_options={"include_usage": True})
-    response = await client.post(CHAT, body, {**RESUMABLE, **dict(headers)})
+    response = await client.post(client.path, client.body(question, stream=True), {**RESUMABLE, **dict(headers)})
     seen = [(await response.content.readuntil(b"\n\n")).decode() for _ in range(events)]
     return response, f"/v1/streams/{response.headers['X-Stream-Id']}", "".join(seen)
 
@@ -100,15 +100,18 @@ async def held_at(engine, tokens, readers):
     await asyncio.sleep(0.2)
 
 
-async def test_only_a_resumable_stream_has_ids(store):
+@pytest.mark.every_api(quick=False)
+async def test_only_a_resumable_stream_has_ids(store, api):
     async with scripted(settings=store, delay=0.005) as client:
         plain, resumable = await client.chat(stream=True), await client.chat(stream=True, headers=RESUMABLE)
     assert "X-Stream-Id" not in plain.headers and not re.search("^id:", plain.raw, re.M)
-    assert re.fullmatch("[0-9a-f]{32}", resumable.headers["X-Stream-Id"])
-    assert list(map(int, re.findall("^id: (.*)", resumable.raw, re.M))) == list(range(1, len(resumable.events) + 2))
+    assert re.fullmatch("[0-9a-f]{32}" if api == "chat" else f"{api}_[0-9a-f]{{32}}", resumable.headers["X-Stream-Id"])
+    numbers = list(map(int, re.findall("^id: (.*)", resumable.raw, re.M)))
+    assert numbers == list(range(1, resumable.raw.count("\n\n") + 1))
     assert (resumable.choices, resumable.usage) == (plain.choices, plain.usage)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_request_that_fails_at_once_has_a_status():
     async with scripted() as client:
         assert (await client.chat(headers=RESUMABLE)).status == 400
@@ -116,6 +119,7 @@ async def test_a_request_that_fails_at_once_has_a_status():
         assert (await client.chat(stream=True, headers=RESUMABLE, temperature=-1)).status == 400
 
 
+@pytest.mark.every_api
 async def test_exactly_the_rest_from_any_event(store):
     async with scripted(settings=store, delay=0.005) as client, proxy_before(client.engine, **store) as other:
         whole = await client.chat(stream=True, headers=RESUMABLE)
@@ -130,6 +134,7 @@ async def test_exactly_the_rest_from_any_event(store):
         assert await refusal(replica.get(path, after(len(events) + 1))) == (410, "stream_not_resumable")
 
 
+@pytest.mark.every_api
 async def test_a_client_comes_back_and_follows_live(store):
     async with scripted(settings=store) as client, proxy_before(client.engine, **store) as other:
         await client.chat()
@@ -143,6 +148,7 @@ async def test_a_client_comes_back_and_follows_live(store):
         assert len(client.engine.generations) == before + 1
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_client_comes_back_to_a_proxy_that_its_own_stream_fills(log):
     async with scripted(settings={"max_streams": 1}) as client:
         await client.chat()
@@ -155,6 +161,7 @@ async def test_a_client_comes_back_to_a_proxy_that_its_own_stream_fills(log):
     assert [line["status"] for line in log if line.get("method") == "POST"] == [200, 499]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_grace_period_runs_only_while_nobody_reads(store):
     async with scripted(settings={**store, "resume_grace": 0.6}, delay=0.01) as client:
         response, path, seen = await begin(client, FOREVER)
@@ -167,6 +174,7 @@ async def test_the_grace_period_runs_only_while_nobody_reads(store):
         assert result.error["code"] == "stream_abandoned" and result.thinking
 
 
+@pytest.mark.every_api
 async def test_delete_cancels(store):
     async with scripted(settings=store, delay=0.01) as client:
         response, path, seen = await begin(client, FOREVER)
@@ -179,6 +187,7 @@ async def test_delete_cancels(store):
         assert await refusal(client.session.delete(client.url + path, headers=KEY)) == (404, "stream_not_found")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_stream_is_its_callers_while_the_key_is_good(store):
     async with scripted(settings=store) as client:
         response, path, _ = await begin(client)
@@ -193,6 +202,7 @@ async def test_a_stream_is_its_callers_while_the_key_is_good(store):
         assert (await client.session.delete(client.url + path, headers=KEY)).status == 401
 
 
+@pytest.mark.every_api(quick=False)
 async def test_erasing_a_session_erases_its_streams(store):
     async with scripted(settings=store) as client:
         response, path, _ = await begin(client, headers=SESSION)
@@ -226,6 +236,7 @@ async def test_the_example_passes_over_a_full_replica():
         assert result.split == (SUM_THOUGHT, SUM_ANSWER)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_without_redis_a_stream_is_an_ordinary_one():
     with redis_server() as redis:
         redis.kill()
@@ -235,6 +246,7 @@ async def test_without_redis_a_stream_is_an_ordinary_one():
             assert await refusal(client.get("/v1/streams/" + "0" * 32, KEY)) == (503, "store_unavailable")
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_stream_outlives_a_stalled_redis_and_is_no_longer_resumable(redis, log):
     async with scripted(settings={"redis": redis.url, "redis_timeout": 0.5}, delay=0.005) as client:
         response, path, seen = await begin_and_outlast_a_stall(client, redis)
@@ -245,6 +257,7 @@ async def test_a_stream_outlives_a_stalled_redis_and_is_no_longer_resumable(redi
         await until(lambda: client.engine.generations[-1].aborted)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_delete_cancels_a_stream_that_is_no_longer_resumable(redis):
     async with scripted(settings={"redis": redis.url, "redis_timeout": 0.5}, delay=0.005) as client:
         response, path, seen = await begin_and_outlast_a_stall(client, redis)
@@ -253,6 +266,7 @@ async def test_delete_cancels_a_stream_that_is_no_longer_resumable(redis):
         assert (await joined(seen, response)).error["code"] == "stream_cancelled"
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_redis_that_goes_back_to_an_older_copy_ends_the_resuming(redis):
     """As it does when a replica that lags is promoted."""
     async with scripted(settings=shared(redis), fail_after=(12, "hang")) as client:
@@ -267,14 +281,16 @@ async def test_a_redis_that_goes_back_to_an_older_copy_ends_the_resuming(redis):
         assert await refusal(client.get(path, after(3))) == (410, "stream_not_resumable")
 
 
-async def test_a_killed_proxy_is_taken_over_twice(dialect, redis, log):
+@pytest.mark.every_api(quick=False)
+async def test_a_killed_proxy_is_taken_over_twice(dialect, redis, log, api):
+    variants = list(VARIANTS) if api == "chat" else ["plain", "budget", "stop"]
     async with (
         Engine(dialect, rambler(), fail_after=(35, "hang")) as engine,
         proxy_process(*flags(engine, redis)) as first,
         proxy_process(*flags(engine, redis)) as second,
         proxy_before(engine, **shared(redis)) as third,
     ):
-        readers = [ramble([first.url, second.url, third.url], variant, headers=SESSION) for variant in VARIANTS]
+        readers = [ramble([first.url, second.url, third.url], variant, headers=SESSION) for variant in variants]
         for owner in (first, second):
             await held_at(engine, 35, readers)
             owner.process.kill()
@@ -283,7 +299,7 @@ async def test_a_killed_proxy_is_taken_over_twice(dialect, redis, log):
         engine.fail_after = None
         results = [await reader.result() for reader in readers]
         session = await (await third.get("/v1/sessions/s", KEY)).json()
-    for variant, result in zip(VARIANTS, results, strict=True):
+    for variant, result in zip(variants, results, strict=True):
         assert result.error is None and result.estimated == (dialect == "sglang")
         check(result, variant)
     assert len([line for line in log if line.get("taken_over")]) == len(readers)
@@ -295,6 +311,7 @@ async def test_a_killed_proxy_is_taken_over_twice(dialect, redis, log):
     }
 
 
+@pytest.mark.every_api
 @pytest.mark.parametrize("parser", [False, True])
 async def test_a_proxy_that_leaves_hands_over_at_any_token(dialect, parser, redis, log):
     requests = [
@@ -322,6 +339,7 @@ async def test_a_proxy_that_leaves_hands_over_at_any_token(dialect, parser, redi
                     result = await reader.result()
                     assert (result.error, result.choices) == (None, expected.choices)
                     assert result.estimated or result.usage == expected.usage
+                    assert result.sealed == expected.sealed
     assert len([line for line in log if line.get("taken_over")]) == 3 * len(requests)
 
 
@@ -346,7 +364,7 @@ async def leave_after_a_heartbeat(engine, reader, leaving):
     """Makes a replica with a hanging leg leave, once a heartbeat has taken all of its journal to the store."""
     await until(lambda: not engine.generations[-1].done)
     chunks = len(reader.chunks)
-    await until(lambda: [chunk["choices"][0]["delta"] for chunk in reader.chunks[chunks:][-2:]] == [{}, {}])
+    await until(lambda: heartbeats(reader.chunks[chunks:][-2:]) == 2)
     leaving.set()
     await until(lambda: engine.generations[-1].done)
 
@@ -371,6 +389,7 @@ async def test_a_takeover_after_a_cut_still_bans_the_opener(redis, log):
     assert [line["leg_causes"] for line in log if line.get("taken_over")] == ["failover"], "the cut counts only once"
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_takeover_gives_a_model_that_keeps_reopening_no_more_legs(redis):
     settings = {"models": [{"match": "*", "format": "think_reopen"}], "heartbeat": 0.05}
     body = chat_body(thinking_budget=2, seed=1)
@@ -418,6 +437,7 @@ async def test_ids_that_one_takeover_took_back_are_not_sent_again_after_the_next
         assert (await reader.result()).choices == unbroken.choices
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_long_journal_is_inherited_in_pages(redis, monkeypatch):
     monkeypatch.setattr(streams, "PAGE", 2)
     async with Engine("vllm", rambler(), delay=0.01) as engine, proxy_before(engine, **shared(redis)) as heir:
@@ -433,6 +453,7 @@ async def test_a_long_journal_is_inherited_in_pages(redis, monkeypatch):
     assert result.error is None
 
 
+@pytest.mark.every_api
 async def test_the_thinking_before_a_call_is_kept_under_the_id_that_the_client_has(redis):
     async with Engine("sglang", harmony_model()) as engine, proxy_before(engine, **shared(redis)) as heir:
         async with replica(engine, redis) as (url, leaving):
@@ -453,6 +474,7 @@ async def test_the_thinking_before_a_call_is_kept_under_the_id_that_the_client_h
         assert "Look it up." in await prompt_for(heir, sent_back(result), KEY)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_paused_owner_that_wakes_does_no_harm(redis):
     async with (
         SteeredEngine("vllm", rambler()) as engine,
@@ -477,6 +499,7 @@ async def test_a_paused_owner_that_wakes_does_no_harm(redis):
     assert (session["usage"]["requests"], session["streams"]) == (1, [])
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_example_follows_a_stream_that_has_moved(redis, log):
     async with scripted("vllm", rambler(), settings=shared(redis), fail_after=(35, "hang")) as client:
         reader = ramble([client.url])
@@ -487,6 +510,7 @@ async def test_the_example_follows_a_stream_that_has_moved(redis, log):
     assert result.error is None and "stream_moved" in [line.get("error") for line in log]
 
 
+@pytest.mark.every_api(quick=False)
 async def test_a_request_counts_once_if_its_proxy_dies_between_its_report_and_its_last_events(redis):
     async with scripted(settings=shared(redis), fail_after=(12, "hang")) as client:
         response, path, seen = await begin(client, headers=SESSION)
@@ -561,6 +585,7 @@ async def test_a_stream_of_a_later_release_is_left_for_a_replica_that_knows_it(r
         assert (await joined(seen, await heir.get(path, after(3)))).split == (SUM_THOUGHT, SUM_ANSWER)
 
 
+@pytest.mark.every_api(quick=False)
 async def test_the_example_tries_again_when_a_takeover_is_refused(redis, log):
     async with Engine("vllm", rambler()) as engine, proxy_before(engine, **shared(redis)) as heir:
         async with replica(engine, redis) as (url, leaving):

@@ -120,6 +120,11 @@ class Client:
         return streamed
 
 
+def heartbeats(events):
+    """Returns how many of a stream's events are heartbeats."""
+    return sum(map(APIS[Client.api].is_heartbeat, events))
+
+
 def _counts(result):
     return result.usage["prompt_tokens"], result.usage["completion_tokens"], result.reasoning_tokens
 

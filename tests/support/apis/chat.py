@@ -11,6 +11,10 @@ def write(body):
     return body
 
 
+def is_heartbeat(event):
+    return any(choice["delta"] == {} and not choice.get("finish_reason") for choice in event.get("choices", ()))
+
+
 def read_whole(result, body):
     result.usage = body.get("usage")
     for choice in body.get("choices", ()):

@@ -1,11 +1,13 @@
 """Writes Messages requests, and reads and checks their replies."""
 
+import contextlib
 import copy
 import json
 
 from tests.support.apis.result import Said, chat_usage, data_lines, named_event
 
 PATH = "/v1/messages"
+LAST_LINES = ("event: message_stop", "event: error")  # the last event of a stream begins with one of these
 
 _CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
@@ -114,6 +116,10 @@ def _write_controls(body):
         body["thinking"] = thinking
 
 
+def is_heartbeat(event):
+    return event["type"] == "ping" or (event["type"] == "content_block_delta" and "" in event["delta"].values())
+
+
 def read_error(body):
     assert body["type"] == "error" and body["error"]["type"] in _ERRORS and body["error"]["message"]
     return body["error"]
@@ -174,10 +180,11 @@ def _read_blocks(events, content):
 
 
 def _parsed(arguments):
-    try:
-        return json.loads(arguments or "{}")
-    except ValueError:
-        return {"INVALID_JSON": arguments}
+    """Returns a call's input. A stream has whatever the model wrote, which a whole reply wraps if it is no object."""
+    with contextlib.suppress(ValueError):
+        if isinstance(given := json.loads(arguments or "{}"), dict):
+            return given
+    return {"INVALID_JSON": arguments}
 
 
 def _said(content, arguments):

@@ -6,6 +6,7 @@ import json
 from tests.support.apis.result import Said, chat_usage, data_lines, named_event
 
 PATH = "/v1/responses"
+LAST_LINES = ("data: [DONE]",)  # the last event of a stream begins with one of these
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 # Each family of events adds a part to one list of an item.
@@ -77,6 +78,10 @@ def _parts(content, text_type):
         return {**part, "type": text_type} if part["type"] == "text" else part
 
     return [native(part) for part in content] if isinstance(content, list) else content
+
+
+def is_heartbeat(event):
+    return event["type"] == "response.in_progress" and event["sequence_number"] > 1
 
 
 def read_error(body):
