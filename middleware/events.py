@@ -110,6 +110,7 @@ class Tokens:
     choice: int
     ids: list[int]
     logprobs: list[Json]
+    private: bool = False  # they belong to the thinking or its markers, though they may follow text of the answer
 
 
 @dataclass(slots=True)

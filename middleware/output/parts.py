@@ -35,16 +35,16 @@ class Parts:
         self._view = view
         self._count = 0
         self._engine_calls: dict[int, Part] = {}
-        self._just_hid = False
+        self._was_private = False
         self._repeated_ids = self._repeated_logprobs = 0
 
     def events_for(self, spans: list[Span], step: Step, current: Channel, usage: Usage | None = None) -> list[Event]:
         """Returns the events of one step. `current` is the channel of any tokens that no span accounts for."""
         view, unplaced = self._view, self.unplaced
-        if step.tokens and view.hide_thinking:
-            self._just_hid = any(span.tokens and span.channel in PRIVATE for span in spans)
+        if step.tokens:
+            self._was_private = any(span.tokens and span.channel in PRIVATE for span in spans)
         if step.logprobs or (view.ids and step.ids) or unplaced:
-            spans = [*spans, Span(Channel.MARKUP if self._just_hid else current, tokens=self._queue(step))]
+            spans = [*spans, Span(Channel.MARKUP if self._was_private else current, tokens=self._queue(step))]
         if step.finish:
             spans = [*spans, Span(current, tokens=len(unplaced))]
 
@@ -61,7 +61,7 @@ class Parts:
                     PartKind.THINKING if span.channel is Channel.THINKING else PartKind.TEXT, span.text, events
                 )
             if tokens:
-                events.append(self._tokens(tokens))
+                events.append(self._tokens(tokens, private=span.channel in PRIVATE))
         for fragment in step.tool_calls or ():
             self._add_to_engine_call(fragment, events)
         if step.finish:
@@ -137,10 +137,10 @@ class Parts:
         self.unplaced += zip(padded_ids, [*[None] * (size - len(logprobs)), *logprobs], strict=True)
         return size - step.tokens
 
-    def _tokens(self, tokens: list[tuple[int | None, Json | None]]) -> Tokens:
+    def _tokens(self, tokens: list[tuple[int | None, Json | None]], *, private: bool) -> Tokens:
         ids = [token for token, _ in tokens if token is not None]
         logprobs = [entry for _, entry in tokens if entry is not None]
-        event = Tokens(self._choice, ids[self._repeated_ids :], logprobs[self._repeated_logprobs :])
+        event = Tokens(self._choice, ids[self._repeated_ids :], logprobs[self._repeated_logprobs :], private)
         self._repeated_ids = max(self._repeated_ids - len(ids), 0)
         self._repeated_logprobs = max(self._repeated_logprobs - len(logprobs), 0)
         return event

@@ -427,6 +427,16 @@ async def test_logprobs_that_follow_their_text_stay_hidden():
 
 
 @pytest.mark.every_api(quick=False)
+@pytest.mark.parametrize("parser", [False, True])
+async def test_the_answer_of_a_response_has_no_logprobs_of_the_thinking(dialect, parser):
+    async with scripted(dialect, reasoning_parser=parser, tool_parser=True) as client:
+        await client.chat()
+        client.api, client.engine.model.reply = "responses", "<think>a b c d</think>e f g h i j k l"
+        for client.engine.step in (1, 4, 7):
+            reply = await client.both(tools=TOOLS, logprobs=True, include_reasoning=False)
+            assert reply.logprobs and not {"a", " b", " c", " d"} & set(reply.logprobs), client.engine.step
+
+
 @pytest.mark.parametrize(
     ("fields", "vllm", "sglang"),
     [

@@ -88,7 +88,7 @@ class Blocks:
                 self._waiting.append(self._latest)
             case PartEnd(part):
                 self._by_part[part].ended = True
-            case Tokens() if self._latest and self._latest.part.kind is PartKind.TEXT:
+            case Tokens(private=False) if self._latest and self._latest.part.kind is PartKind.TEXT:
                 self._latest.logprobs += event.logprobs
             case ChoiceEnd():
                 self.ending = event
