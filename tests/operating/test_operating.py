@@ -189,7 +189,7 @@ async def test_an_endless_event_fails_its_request_alone():
         assert (await client.chat()).content == SUM_ANSWER
 
 
-@pytest.mark.every_api
+@pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize("grace", ["30", "0.1"])
 async def test_sigterm(grace):
     async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--shutdown-grace", grace) as client:
@@ -288,7 +288,7 @@ async def test_traceparent_is_passed_on_and_logged(log):
         assert client.engine.requests[-1].headers["traceparent"] == log[-1]["traceparent"] == TRACE
 
 
-@pytest.mark.every_api
+@pytest.mark.every_api(quick=False)
 async def test_metrics_and_the_files_that_use_them():
     async with Engine("sglang") as engine, proxy_process("--backend", engine.url) as client:
         await client.chat(model='made "up"\n')
