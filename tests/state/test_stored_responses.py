@@ -220,3 +220,14 @@ async def test_responses_of_format_1_can_still_be_read_continued_and_taken_over(
         assert all(words in prompt for words in (SUM, SUM_THOUGHT, SUM_ANSWER, "Why?", "Hello there."))
         segments = [redis.client.hget(key, "items") for key in redis.client.keys("*}:segment:*")]
         assert sum(b"Why?" in items for items in segments) == 1, "the stored history is shared, and not copied"
+
+
+async def test_a_response_with_only_instructions_is_stored_and_can_be_continued(pair):
+    maker, reader = pair
+    first = await maker.new_id([], instructions=SUM)
+    assert (await reader.get(f"{first}/input_items"))["data"] == []
+    second = await reader.new_id(WEATHER, previous_response_id=first)
+    assert [item.get("role") for item in (await maker.get(f"{second}/input_items"))["data"][:2]] == [
+        "user",
+        "assistant",
+    ]

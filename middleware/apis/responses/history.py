@@ -22,7 +22,7 @@ class History:
         self._items = [orjson.dumps(item) for item in items]
         self.names: list[str] = []
         digest = hashlib.sha256(orjson.dumps(session))
-        for item in self._items:
+        for item in self._items or [b""]:  # a request with only instructions has no items, but needs a name too
             digest.update(item)
             self.names.append(digest.hexdigest()[:32])
 
