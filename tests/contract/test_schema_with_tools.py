@@ -8,6 +8,7 @@ from middleware.output.gate import MAX_PREAMBLE
 from tests.faults import Reader
 from tests.state.test_resuming import held_at, replica, shared
 from tests.support.harness import (
+    ANSWER,
     CHAT,
     JSON_SUM,
     SCHEMA,
@@ -122,7 +123,7 @@ async def test_the_answer_needs_no_tool_parser():
     async with scripted("sglang", model, tool_parser=True, reasoning_parser=True) as client:
         assert outcome(await client.both(WEATHER, **BOTH)) == CALLED
         assert outcome(await client.both(SUM, **BOTH)) == ANSWERED
-        assert sent(client.engine, "/v1/completions")["response_format"] == SCHEMA
+        assert sent(client.engine, "/v1/completions")["response_format"]["json_schema"]["schema"] == ANSWER
 
 
 @pytest.mark.every_api(quick=False)
@@ -160,7 +161,7 @@ async def test_a_bad_schema_fails_before_any_thinking(dialect):
 async def test_the_engine_gets_both_where_no_call_can_be_awaited(dialect, options, fields, log):
     async with scripted(dialect, **{"tool_parser": True, "reasoning_parser": True, **options}) as client:
         assert (outcome(await client.chat(**BOTH, **fields)), legs(log)) == (ANSWERED, 1)
-        assert sent(client.engine)["response_format"] == SCHEMA
+        assert sent(client.engine)["response_format"]["json_schema"]["schema"] == ANSWER
 
 
 @pytest.mark.every_api(quick=False)
