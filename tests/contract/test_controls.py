@@ -344,6 +344,13 @@ async def test_a_bad_schema_costs_no_thinking_and_a_good_one_is_checked_once(dia
         assert [generation.body.get("max_tokens") for generation in generations] == [1, 1, *[None] * 4]
 
 
+@pytest.mark.every_api
+async def test_a_schema_is_not_marked_as_loose_unless_its_client_says_so():
+    async with scripted("sglang") as client:
+        await client.chat(JSON_SUM, response_format=SCHEMA)
+        assert "strict" not in sent(client.engine)["response_format"]["json_schema"]
+
+
 STOPS = [
     (["the sum"], SUM_ANSWER, 35),
     (" is", "The answer", 31),

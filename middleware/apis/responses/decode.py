@@ -176,6 +176,8 @@ def _output_fields(body: _Body, format: _Format) -> Json:
         if format.json_schema is None:
             raise invalid("text.format.schema", "is required")
         schema = format.model_dump(by_alias=True, exclude_none=True, exclude={"type"})
+        if "strict" not in format.model_fields_set:  # for some models, SGLang drops a schema whose `strict` is false
+            del schema["strict"]
         fields["response_format"] = {"type": format.type, "json_schema": schema}
     return fields
 
