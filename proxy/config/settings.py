@@ -172,7 +172,7 @@ class Settings(Table):
     )
     exact_text: bool = Field(False, description="Keep the newlines that touch a marker.")
     always_usage: bool = Field(False, description="End every stream with usage, asked for or not.")
-    heartbeat: Seconds = Field(15, description="Seconds of quiet before a stream gets an empty delta.")
+    heartbeat: Seconds = Field(15, description="Seconds of quiet before a stream gets an event that changes nothing.")
 
     wrap_up: str = Field("", description="A phrase that ends thinking which a budget has cut.")
     answer_reserve: Tokens = Field(0, description="Tokens of `max_tokens` to keep for the answer.")

@@ -35,7 +35,7 @@ RESTORES = _counter("restores", "Earlier turns whose thinking was looked for.", 
 REDIS_ERRORS = _counter("redis_errors", "Redis operations that failed or timed out.")
 FIRST_TOKEN = _histogram("first_token", "From a request's arrival to its first token.")
 FIRST_ANSWER = _histogram("first_answer", "From a request's arrival to its first token of answer.")
-DURATION = _histogram("duration", "From a chat request's arrival to its end.")
+DURATION = _histogram("duration", "From a request's arrival to its end.")
 OPEN = Gauge("thinkproxy_open_requests", "Requests in flight.", registry=REGISTRY, multiprocess_mode="livesum")
 TASKS = Gauge("thinkproxy_tasks", "asyncio tasks.", registry=REGISTRY, multiprocess_mode="livesum")
 STORE_UP = Gauge("thinkproxy_store_up", "Whether state can be stored.", registry=REGISTRY, multiprocess_mode="livemin")
