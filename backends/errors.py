@@ -17,6 +17,7 @@ _TRACEBACK = re.compile(r'\s*\n\s*File ".*', re.DOTALL)
 _TOO_LONG = re.compile(
     r"maximum context length|longer than the (maximum )?model|exceeds the maximum allowed length|prompt is too long"
 )
+_TEXT_ONLY = re.compile(r"only supports text input|not a multimodal model|text-only model|At most 0 ")
 _LIMIT = re.compile(r"(?:(?:context|model|allowed) length (?:is |of |\()| >= )(\d{1,9})")
 _PROMPT = re.compile(
     r"(\d{1,9}) (?:input tokens|tokens from the input|in the messages)"
@@ -130,6 +131,10 @@ class PromptTooLong(EngineError, ContextFull):
             self.sizes = max(int(prompt[1] or prompt[2]) if prompt else 0, limit + 1), limit
 
 
+class TextOnly(EngineError):
+    """The engine refused a request because its model takes no images or other media."""
+
+
 def from_reply(status: int, body: bytes) -> EngineError:
     """Returns the error for an engine's reply whose status is not 200. A status below 400 becomes a 502."""
     try:
@@ -150,6 +155,8 @@ def _reported(status: int, fields: dict[str, Any]) -> EngineError:
     """Returns an engine's error as the class that says what can be done about it."""
     if status == 400 and _TOO_LONG.search(str(fields.get("message"))):
         return PromptTooLong(status, fields)
+    if status == 400 and _TEXT_ONLY.search(str(fields.get("message"))):
+        return TextOnly(status, fields)
     return EngineFailed(status, fields) if status >= 500 or status == 429 else EngineError(status, fields)
 
 

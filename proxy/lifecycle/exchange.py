@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from backends.errors import EngineError
+from backends.errors import EngineError, TextOnly
 from backends.model import ModelClient
 from backends.requests import context, fitting
 from backends.requests.abilities import ModelAbilities
@@ -14,6 +14,7 @@ from middleware.output.journal import Progress
 from middleware.output.output import Output
 from middleware.request.model import Request
 from middleware.request.plan import Plan, make_plan
+from middleware.request.unreadable import with_text_results
 from proxy.caller import Caller
 from proxy.config.policy import policy_for
 from proxy.lifecycle.generation import Generation
@@ -99,7 +100,10 @@ class Exchange:
             except ApiError as error:
                 if self._has_tokens:
                     raise
-                model = await self._routing.instead_of(model, error)
+                if isinstance(error, TextOnly) and (readable := with_text_results(self._request)):
+                    self._request = readable
+                else:
+                    model = await self._routing.instead_of(model, error)
 
     async def _generate_on(self, model: ModelClient) -> Output:
         """Runs the request on one backend, and again with no `max_tokens` if that does not fit the context."""

@@ -20,6 +20,7 @@ from tests.support.harness import (
     bearer,
     proxy_before,
     scripted,
+    sent,
     until,
     user,
 )
@@ -284,3 +285,28 @@ async def test_the_log_has_no_prompt_thinking_or_key(client, log, api):
     await outcome(client.get(f"{RESPONSES}/{hush}?after={hush}", KEY))
     await until(lambda: sum(line["event"] == "request" for line in log) == 5)
     assert not any(words in repr(log) for words in (hush, "weather", "Paris", result.sealed[0]))
+
+
+@both_apis
+@pytest.mark.parametrize(
+    "refusal", ["tiny is not a multimodal model", "Model only supports text input; received 'image_url'."]
+)
+async def test_a_model_that_reads_only_text_gets_a_note_for_an_image_in_a_result(client, api, refusal):
+    async def refuse_images(request, body):
+        if request.path == CHAT and "image_url" in json.dumps(body):
+            return web.json_response({"error": {"message": refusal, "code": 400}}, status=400)
+        return None
+
+    client.api, client.engine.intercept = api, refuse_images
+    parts = [
+        {"type": "text", "text": "A map."},
+        {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}},
+    ]
+    call = {"id": "a", "type": "function", "function": {"name": "get_weather", "arguments": "{}"}}
+    turn = [assistant("", tool_calls=[call]), {"role": "tool", "tool_call_id": "a", "content": parts}]
+    assert (await ask(client, messages=[user(WEATHER), *turn], tools=TOOLS)).status == 200
+    note = "A map.\n[A file was left out here, because this model cannot read its format.]"
+    assert sent(client.engine)["messages"][-1]["content"] == note
+
+    refused = await ask(client, messages=[user(parts), *turn], tools=TOOLS)
+    assert (refused.status, refused.error["message"]) == (400, refusal)

@@ -19,14 +19,6 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def unreadable_part(thing: str) -> Json:
-    """Returns a note that stands for a part of a tool's result that no engine reads.
-
-    An agent sends the result again with every request, so a refusal would end its conversation.
-    """
-    return text_part(f"[A {thing} was left out here, because this model cannot read its format.]")
-
-
 def is_json_object(text: str) -> bool:
     try:
         return isinstance(orjson.loads(text), dict)

@@ -5,10 +5,11 @@ from typing import Literal
 import orjson
 from pydantic import AliasChoices, BaseModel, Field
 
-from middleware.apis.common.conversation import Conversation, image_part, text_part, unreadable_part
+from middleware.apis.common.conversation import Conversation, image_part, text_part
 from middleware.apis.common.fields import Content, Text, checked, type_of
 from middleware.apis.seal import Seal
 from middleware.errors import invalid
+from middleware.request.unreadable import unreadable_part
 from middleware.types import Json
 
 _BILLING = "x-anthropic-billing-header:"

@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 import orjson
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
-from middleware.apis.common.conversation import Conversation, as_arguments, text_part, unreadable_part
+from middleware.apis.common.conversation import Conversation, as_arguments, text_part
 from middleware.apis.common.fields import Content, Text, checked, type_of
 from middleware.apis.responses.tools import SEARCH, Tools, custom_arguments, function_name
 from middleware.apis.seal import Seal
 from middleware.errors import ApiError, invalid
+from middleware.request.unreadable import unreadable_part
 from middleware.types import Json
 
 # Histories move between providers. These items record what another one did by itself, and say nothing to our model.
