@@ -35,16 +35,17 @@ def cached_tokenizer(family, cache, python):
     names = ("vocabulary", "special", "plain", "bos", "tekken_version")
     settings = json.dumps({name: getattr(family, name) for name in names})
     key = settings + (HERE / "tokenizer.py").read_text(encoding="utf-8")
-    return _cached(cache, key, lambda folder: [python, "-m", f"{__package__}.tokenizer", folder, settings])
+    return cached(cache, key, lambda folder: [python, "-m", f"{__package__}.tokenizer", folder, settings])
 
 
 def cached_packages(requirements, cache, python):
     """Gives a folder in `cache` that holds these packages, for PYTHONPATH."""
     install = [python, "-m", "pip", "install", "--quiet", "--no-deps", *requirements, "--target"]
-    return _cached(cache, " ".join(requirements), lambda folder: [*install, folder])
+    return cached(cache, " ".join(requirements), lambda folder: [*install, folder])
 
 
-def _cached(cache, key, command_to_fill):
+def cached(cache, key, command_to_fill):
+    """Gives the folder in `cache` for this key. If there is none, a command fills a new one."""
     folder = cache / hashlib.sha256(key.encode()).hexdigest()[:16]
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)

@@ -38,6 +38,7 @@ class Script:
     raw: str = None  # the whole turn, without its end token; once somebody else changes it, the fields above apply
     after_cut: str = None  # what it writes in place of the answer if somebody else closed its thinking
     seconds_per_token: float = 0  # a delay of its own, which holds up the engine's other requests too
+    instead: dict = field(default_factory=dict)  # words, and the tag of the script for a prompt that holds them
 
 
 @dataclass
@@ -85,7 +86,8 @@ class ScriptFolder:
         """Gives the name and the script that the prompt's last tag asks for."""
         name = ["default", *SCRIPT_TAG.findall(prompt)][-1]
         stored = self.path / f"{name}.json"
-        return name, Script(**json.loads(stored.read_text()) if stored.exists() else READY_MADE.get(name, {}))
+        script = Script(**json.loads(stored.read_text()) if stored.exists() else READY_MADE.get(name, {}))
+        return next((self.pick(tag) for words, tag in script.instead.items() if words in prompt), (name, script))
 
     def record(self, name, request, **facts):
         """Adds a line to a script's log. Bytes are written in hexadecimal."""
