@@ -108,16 +108,23 @@ def whole_characters(ids: Sequence[int], keep: int, token_text: TokenText) -> in
     return next((end for end, text in zip(ends, texts, strict=True) if not text.endswith(BROKEN)), keep)
 
 
-def catch_up(choice: Choice, ids: Sequence[int], held: list[Step], table: MarkerTable, token_text: TokenText) -> Step:
-    """Returns the step that takes the choice from what it has read to the end of `ids`."""
+def catch_up(
+    choice: Choice, ids: Sequence[int], held: list[Step], table: MarkerTable, token_text: TokenText
+) -> list[Step]:
+    """Returns the steps that take the choice from what it has read to the end of `ids`.
+
+    Text that the engine still owes for earlier tokens gets a step of its own. A reader expects a step's text to begin
+    with its first token, and would otherwise put a marker in the wrong place.
+    """
     read = min(choice.tokens, len(ids))
     window = range(max(read - _OVERLAP, 0), read)
     start = max((at + 1 for at in window if ids[at] in table.by_id), default=window.start)
     before, whole = token_text.of(ids[start:read], ids[start:])
-    # The engine may have kept back the end of `before`: part of a character, or what might begin a stop string.
+    # The engine may have kept back the end of `before`: part of a character, what might begin a stop string, or
+    # whitespace that its parser drops before a closer.
     shown = bytes(choice.reader.said[-_OVERLAP:]).decode(errors="ignore")
     before = before.rstrip(BROKEN) if whole[: len(before)] != before else before
-    given = shown_length(before, shown)
+    owed = whole[shown_length(before, shown) : len(before)]
 
     logprobs: list[Json | None] = []
     for step in held:
@@ -125,7 +132,8 @@ def catch_up(choice: Choice, ids: Sequence[int], held: list[Step], table: Marker
         late = max(len(entries) - step.tokens, 0)
         logprobs[max(len(logprobs) - late, 0) :] = [*[None] * (step.tokens - len(entries)), *entries]
     kept = [entry for entry in logprobs[: len(ids) - read] if entry]
-    return Step(text=whole[given:], tokens=len(ids) - read, ids=ids[read:], logprobs=kept)
+    rest = Step(text=whole[len(before) :], tokens=len(ids) - read, ids=ids[read:], logprobs=kept)
+    return [Step(text=owed, ids=()), rest] if owed else [rest]
 
 
 def past_stop(ids: Sequence[int], hit: Hit, token_text: TokenText) -> int:

@@ -5,6 +5,7 @@ for the ids and the text that they need.
 """
 
 import contextlib
+from functools import partial
 
 from backends.model import ModelClient
 from middleware.errors import ApiError
@@ -168,8 +169,8 @@ class Handover:
         vocabulary = model.profile.fingerprint
         ours = StreamTraits(Evidence.IDS, model.token_text, True, printed=set(table.by_id), vocabulary=vocabulary)
         await self.attach(ours, table)
-        step = await model.resolve(lambda: cuts.catch_up(choice, ids, held, table, model.token_text))
-        await model.resolve(lambda: choice.read(step))
+        for step in await model.resolve(lambda: cuts.catch_up(choice, ids, held, table, model.token_text)):
+            await model.resolve(partial(choice.read, step))
         await model.resolve(lambda: choice.recount(table))
 
     async def _write_closing(self, *, over: bool, stopped_at_closer: bool) -> None:

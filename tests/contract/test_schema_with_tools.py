@@ -185,6 +185,17 @@ async def test_a_parser_that_gives_no_ids():
         assert outcome(await client.both(WEATHER, thinking_budget=5, **BOTH)) == CALLED
 
 
+async def test_a_parser_that_drops_the_newline_before_the_closer():
+    """The newline ends a step that the choice has read, so its text is still owed when the closer's step is cut."""
+    async with scripted("vllm", tool_parser=True, reasoning_parser=True, trims_thinking=True) as client:
+        await client.chat(**BOTH)
+        client.engine.model.reply = thinker("Hm.", "It is five.")
+        for step in range(1, 7):
+            client.engine.step = step
+            reply = await client.chat(stream=True, **BOTH)
+            assert (reply.thinking, outcome(reply)) == ("Hm.", ANSWERED), step
+
+
 @pytest.mark.every_api(quick=False)
 @pytest.mark.parametrize(("dialects", "parser"), [(["vllm", "sglang"], False), (["sglang", "vllm"], True)])
 async def test_a_lost_engine_costs_neither_the_call_nor_the_schema(dialects, parser):

@@ -136,8 +136,8 @@ def cut(choice):
     ids, held, table, token_text = choice.ids_with_held(), choice.gate.held, choice.table, choice.traits.token_text
     place = resolved(TOKENIZER, cuts.place, choice, ids, table, token_text)
     choice.attach(choice.traits, table)
-    step = resolved(TOKENIZER, cuts.catch_up, choice, ids[: place.keep], held, table, token_text)
-    resolved(TOKENIZER, choice.read, step)
+    for step in resolved(TOKENIZER, cuts.catch_up, choice, ids[: place.keep], held, table, token_text):
+        resolved(TOKENIZER, choice.read, step)
     resolved(TOKENIZER, choice.recount, table)
     return place
 

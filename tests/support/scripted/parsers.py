@@ -60,6 +60,19 @@ class Think:
         return Parsed(text[:cut])
 
 
+class TrimmingThink(Think):
+    """Holds back whitespace in the thinking until more thinking follows, so it is lost before a closer."""
+
+    _blank = ""
+
+    def feed(self, step, final):
+        parsed = super().feed(step, final)
+        text = self._blank + parsed.reasoning
+        parsed.reasoning = text.rstrip()
+        self._blank = text[len(parsed.reasoning) :]
+        return parsed
+
+
 class Hermes:
     """Takes `<tool_call>{"name": ..., "arguments": ...}</tool_call>` out of the content."""
 

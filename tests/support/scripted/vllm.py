@@ -9,7 +9,7 @@ from .constraints import forced_tool
 from .exchange import Exchange, is_ids
 from .generation import VllmGeneration
 from .model import Refusal, has_media
-from .parsers import CLOSER, OPENER, Harmony, Hermes, Parsed, Think
+from .parsers import CLOSER, OPENER, Harmony, Hermes, Parsed, Think, TrimmingThink
 
 VERSION = "0.35.0"
 FINGERPRINT = f"vllm-{VERSION}-00000000"
@@ -266,7 +266,8 @@ class Reader:
         if exchange.harmony:
             self._parser = Harmony(self.tokenizer, exchange.engine.tool_parser)
         elif exchange.reasons:  # a whole reply is split by its text, so a spelled closer fools it
-            self._parser = Think(exchange.thinking, self.tokenizer if exchange.stream else None)
+            think = TrimmingThink if exchange.engine.trims_thinking else Think
+            self._parser = think(exchange.thinking, self.tokenizer if exchange.stream else None)
 
     def read(self, step, final):
         exchange = self.exchange
