@@ -6,7 +6,6 @@ import pytest
 
 from middleware.output.gate import MAX_PREAMBLE
 from tests.faults import Reader
-from tests.state.test_resuming import held_at, replica, shared
 from tests.support.harness import (
     ANSWER,
     CHAT,
@@ -23,6 +22,7 @@ from tests.support.harness import (
     until,
 )
 from tests.support.pools import pair, pool
+from tests.support.replicas import held_at, replica, shared
 from tests.support.scripted import Engine, Model, Tokenizer, thinker
 from tests.support.scripted.constraints import constraint, tool_call
 from tests.support.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model

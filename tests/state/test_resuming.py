@@ -51,7 +51,7 @@ from tests.support.harness import (
 )
 from tests.support.history import prompt_for, sent_back
 from tests.support.redis_servers import load_stored, redis_server
-from tests.support.replicas import RESUMABLE, after, refusal, replica, shared, stream_keys
+from tests.support.replicas import RESUMABLE, after, held_at, refusal, replica, shared, stream_keys
 from tests.support.scripted import Engine, Model
 from tests.support.scripted.harmony import ANALYSIS, CALL, NEXT, harmony_model
 
@@ -87,17 +87,6 @@ async def begin_and_outlast_a_stall(client, redis):
 
 async def joined(seen, response):
     return read_reply(response.status, response.headers, seen + await response.text())
-
-
-async def held_at(engine, tokens, readers):
-    """Until every generation hangs, and its output has had the time to reach its reader."""
-
-    def hanging():
-        live = [generation for generation in engine.generations if not generation.done]
-        return len(live) >= len(readers) and all(len(generation.tokens) == tokens for generation in live)
-
-    await until(lambda: hanging() and all(reader.chunks for reader in readers))
-    await asyncio.sleep(0.2)
 
 
 @pytest.mark.every_api(quick=False)

@@ -1,5 +1,6 @@
 """Proxies that share one Redis, and requests for their resumable streams."""
 
+import asyncio
 import contextlib
 
 from proxy.config import sources
@@ -7,6 +8,7 @@ from proxy.http import server
 from proxy.http.app import create_app
 from proxy.service import SERVICE
 from tests.faults import KEY
+from tests.support.harness import until
 
 RESUMABLE = {**KEY, "X-Resumable": "true"}
 
@@ -34,3 +36,14 @@ async def replica(engine, redis, **settings):
     app = create_app(sources.load({"backend": engine.url, **shared(redis), **settings}, {}))
     async with server.listening(app, "127.0.0.1", 0) as url:
         yield url, app[SERVICE].leaving
+
+
+async def held_at(engine, tokens, readers):
+    """Until every generation hangs, and its output has had the time to reach its reader."""
+
+    def hanging():
+        live = [generation for generation in engine.generations if not generation.done]
+        return len(live) >= len(readers) and all(len(generation.tokens) == tokens for generation in live)
+
+    await until(lambda: hanging() and all(reader.chunks for reader in readers))
+    await asyncio.sleep(0.2)
