@@ -5,7 +5,7 @@ from middleware.apis.common.encoder import frame
 from middleware.errors import ApiError, ContextFull
 from middleware.types import Json
 
-_CONTEXT_FULL = "context_length_exceeded"  # this code makes Codex and opencode compact their conversations
+_CONTEXT_FULL = "context_length_exceeded"  # Codex and opencode recognise a full context by this code
 
 
 def error_body(error: ApiError) -> Json:
