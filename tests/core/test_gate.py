@@ -172,7 +172,7 @@ def test_a_call_that_the_engine_parses_waits_for_its_end():
 
 def test_a_lost_leg_takes_its_held_steps_with_it():
     choice = gated("<think>a b c d e f g h", limit=10)
-    choice.lose_leg()
+    choice.drop_leg(Cause.FAILOVER)
     assert shown(feed(choice, steps_for(" x</think>Yes"))) == ("a b c d e f x", "Yes")
 
 

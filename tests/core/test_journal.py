@@ -84,7 +84,7 @@ def test_the_stored_keys_do_not_change():
     choice.read(Step(text="<think>", tokens=1, ids=[3], logprobs=[{"token": "<think>"}], delta_fields={"a": 1}))
     choice.note_cause(Cause.BUDGET)
     choice.read(Step(text="</think>", tokens=1, ids=[4], cut=True))
-    choice.lose_leg()
+    choice.drop_leg(Cause.FAILOVER)
     choice.expect_repeats(1)
     choice.expect_repeats(2)
     choice.learn_ids([3, 4])
@@ -189,7 +189,7 @@ def test_the_causes_of_legs_and_the_count_of_cuts_survive_two_takeovers():
     close_thinking(feed(owner.begin(), steps_for("<think>a b c")))
     heir = owner.taken_over()
     choice = heir.output.choices[0]
-    choice.lose_leg()
+    choice.drop_leg(Cause.FAILOVER)
     choice.attach(choice.traits, choice.table)
 
     choice = heir.taken_over().output.choices[0]
