@@ -137,7 +137,9 @@ async def test_a_quiet_stream_gets_heartbeats(dialect, hidden):
 
 @pytest.mark.every_api
 @pytest.mark.parametrize(("how", "code"), [("error", 500), ("cut", "engine_lost"), ("hang", "engine_timeout")])
-async def test_a_broken_generation_ends_in_an_error(dialect, how, code):
+async def test_a_broken_generation_ends_in_an_error(dialect, how, code, api):
+    if code == 500 and api != "chat":  # the others have only strings as codes
+        code = "engine_error"
     async with scripted(dialect, settings={"engine_timeout": 0.3}) as client:
         await client.chat()
         client.engine.delay = 0.002
