@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 # SGLang appends a line of its own traceback, with the server's file paths, to validation errors.
 _TRACEBACK = re.compile(r'\s*\n\s*File ".*', re.DOTALL)
+# Such an error may also quote the request, with thinking that the proxy has put back and the client is not to see.
+_QUOTED_REQUEST = re.compile(r", (?:'input': |input_value=)[\[{].*", re.DOTALL)
 # Each engine has several wordings for a prompt that is too long, and has changed them between releases.
 _TOO_LONG = re.compile(
     r"maximum context length|longer than the (maximum )?model|exceeds the maximum allowed length|prompt is too long"
@@ -106,10 +108,11 @@ class EngineError(ApiError):
 
     def __init__(self, status: int, fields: dict[str, Any]) -> None:
         message, kind, param = (fields.get(name) for name in ("message", "type", "param"))
+        text = message if isinstance(message, str) else f"The engine answered {status}."
         super().__init__(
             status,
             "engine_error",
-            _TRACEBACK.sub("", message) if isinstance(message, str) else f"The engine answered {status}.",
+            _QUOTED_REQUEST.sub("", _TRACEBACK.sub("", text)),
             param=param if isinstance(param, str) else None,
             kind=kind if isinstance(kind, str) else None,
         )

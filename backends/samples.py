@@ -20,3 +20,8 @@ def tool_round(call_id: str = "a1b2c3d4e") -> list[Json]:
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": call_id, "content": "Done"},
     ]
+
+
+# This is a black square of 64 pixels, since some models refuse smaller images.
+_PNG = "iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC"
+IMAGE: Json = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{_PNG}"}}

@@ -5,7 +5,8 @@ STREAM = "/v1/streams/{id}"
 RESPONSE = "/v1/responses/{id}"
 READERS = (STREAM, RESPONSE, f"{RESPONSE}/cancel", f"{RESPONSE}/input_items")  # these only read or end a generation
 
-# Each key is the name by which an operator can turn those routes off, and each route is a method and a path.
+# These routes are the engines' own. Each key is the name by which an operator can turn them off, and each route is a
+# method and a path. Those that the proxy does not serve itself are relayed.
 RELAYED: dict[str, tuple[tuple[str, str], ...]] = {
     "models": (("GET", "/v1/models"),),
     "completions": (("POST", "/v1/completions"),),

@@ -28,4 +28,4 @@ class AbsentStore:
         raise Unavailable
 
     recall = write = session = erase = append = read = claim = cancel = _refuse
-    shared_secret = longest_known = add = finish = get = delete = _refuse
+    shared_secret = longest_known = add = finish = get = record = delete = _refuse

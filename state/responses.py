@@ -41,7 +41,7 @@ class StoredResponse:
 class Responses(Protocol):
     """Keeps responses for each scope. Any method may raise `Unavailable`.
 
-    Storing or reading a response renews it and all its history, which therefore never expires before it does.
+    `add` and `get` renew a response and all its history, so that the history does not expire first.
     """
 
     async def longest_known(self, scope: str, names: Sequence[str]) -> int:
@@ -58,6 +58,9 @@ class Responses(Protocol):
 
     async def get(self, scope: str, name: str, *, history: bool = False) -> StoredResponse | None:
         """Returns a response, or None if it is missing or if any of a history that was asked for is."""
+
+    async def record(self, scope: str, name: str) -> bytes | None:
+        """Returns a response's record, and renews only that. A request may ask for hundreds that share one history."""
 
     async def delete(self, scope: str, name: str) -> bool:
         """Deletes a response, with the segments that no other response needs. Returns whether there was one."""

@@ -49,11 +49,13 @@ class ModelAbilities:
     async def can_answer_in_later_leg(self, request: Request) -> bool:
         if self.format is None:  # nothing is kept of the first leg, so the request is simply sent again
             return not (self.may_think_unseen or self.option_in_one_piece(request) or request.has_structural_tag)
-        if await self.why_no_cut(request, start_from_ids=False):
+        if self.why_no_cut(request):
             return False
-        return request.has_media or not self.why_no_later_leg(continuation.without_tools(request))
+        if request.has_media:
+            return not await self.why_no_leg_with_media(request, start_from_ids=False)
+        return not self.why_no_later_leg(continuation.without_tools(request))
 
-    async def why_no_cut(self, request: Request, *, start_from_ids: bool) -> str | None:
+    def why_no_cut(self, request: Request) -> str | None:
         profile = self._profile
         if not (profile.tokenizes and profile.renders):
             return "the engine does not tokenize chats"
@@ -63,7 +65,10 @@ class ModelAbilities:
             return f"`{option}` needs the reply in one piece"
         if request.has_structural_tag:
             return "a structural tag cannot be continued"
-        if request.has_media and (start_from_ids or not await continuation.continues_by_message(self._model, request)):
+        return None
+
+    async def why_no_leg_with_media(self, request: Request, *, start_from_ids: bool) -> str | None:
+        if start_from_ids or not await continuation.continues_by_message(self._model, request):
             return "this model cannot be continued with its images"
         return None
 

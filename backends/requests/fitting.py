@@ -4,12 +4,14 @@ What the template does is learned through the engine's /tokenize, when a request
 the request goes on as it was sent, and the next one asks again.
 """
 
+from functools import partial
+
 from backends.errors import unless_refused
 from backends.model import ModelClient
 from backends.requests.rendering import options_of, prompt_text
-from backends.samples import QUESTION, tool_round
+from backends.samples import IMAGE, QUESTION, tool_round
 from middleware.errors import ApiError
-from middleware.request import instructions, returned
+from middleware.request import instructions, results, returned
 from middleware.request.history import HistoryField, with_thinking
 from middleware.request.instructions import Placement
 from middleware.request.model import Request
@@ -25,6 +27,7 @@ _KEEP_VARIABLES = {
 }
 _ANSWER = {"role": "assistant", "content": "Hi"}
 _TEST_WORDS = ("Zebra", "Walrus", "Pelican")  # no template writes these, so they can be found in a prompt
+_SEPARATOR_TOKENS = 4  # a template may set an image apart in another way in a result
 _CUE_TOKENS = 2  # this many tokens at the end of a prompt show whether it begins the model's turn
 
 
@@ -66,7 +69,34 @@ async def with_keep_variable(request: Request, model: ModelClient) -> Request:
     return request.with_body({**request.body, "chat_template_kwargs": variables})
 
 
-async def with_instructions_fitted(request: Request, model: ModelClient) -> Request:
+async def with_messages_fitted(request: Request, model: ModelClient) -> Request:
+    """Returns the request with its instructions, and the images in its results, where the template renders them."""
+    request = await _with_instructions_fitted(request, model)
+    if not (model.profile.renders and results.have_media(request)):
+        return request
+    options = options_of(request, model)
+    try:
+        lost = await model.answers.remembered(["loses images", options], lambda: _loses_images(model, options))
+    except ApiError:
+        return request
+    return results.with_media_moved(request) if lost else request
+
+
+async def _loses_images(model: ModelClient, options: Json) -> bool:
+    """Whether the template renders an image in a user's message, and not in the same way in a tool's result."""
+
+    async def cost_of_image(before: list[Json], last: Json) -> int:
+        text = {"type": "text", "text": last["content"]}
+        chats = ({**options, "messages": [*before, {**last, "content": parts}]} for parts in ([text], [text, IMAGE]))
+        without, given = [await unless_refused(partial(model.tokenizer.render, chat)) for chat in chats]
+        return len(given) - len(without) if given and without else 0
+
+    call, result = tool_round()
+    usual = await cost_of_image([], QUESTION)
+    return usual > 0 and not 0 < await cost_of_image([QUESTION, call], result) <= usual + _SEPARATOR_TOKENS
+
+
+async def _with_instructions_fitted(request: Request, model: ModelClient) -> Request:
     """Returns the request with its system and developer messages where the template will render them."""
     if not model.profile.renders or instructions.are_ordinary(request.messages):
         return request

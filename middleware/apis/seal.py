@@ -30,11 +30,11 @@ class Seal:
     ciphers: Sequence[AESSIV] = ()
     scope: str = ""  # this stands for the caller
 
-    def close(self, thinking: str) -> str:
+    def encrypt(self, thinking: str) -> str:
         """Returns the thinking, which must not be empty, as text that is valid base64."""
         return _PREFIX + base64.b64encode(self.ciphers[0].encrypt(thinking.encode(), [self.scope.encode()])).decode()
 
-    def open(self, sealed: str | None) -> str | None:
+    def decrypt(self, sealed: str | None) -> str | None:
         """Returns the thinking, or None if the text is another provider's, another caller's, or has been changed."""
         if not (sealed and sealed.startswith(_PREFIX)):
             return None

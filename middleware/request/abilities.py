@@ -55,7 +55,10 @@ class Abilities(Protocol):
     async def can_answer_in_later_leg(self, request: Request) -> bool:
         """Whether a request with tools can run without its grammar, and get it back in a leg for the answer."""
 
-    async def why_no_cut(self, request: Request, *, start_from_ids: bool) -> str | None:
+    async def why_no_leg_with_media(self, request: Request, *, start_from_ids: bool) -> str | None:
+        """Returns the reason why this request, whose images no ids can carry, can have no later leg."""
+
+    def why_no_cut(self, request: Request) -> str | None:
         """Returns the reason why this request's thinking cannot be cut and closed, if there is one."""
 
     async def expected_start(self, request: Request) -> Splitter:

@@ -212,8 +212,11 @@ async def _within_abilities(
 ) -> Plan:
     """Returns the plan if the engine can run its legs. Otherwise it refuses the control, or falls back to one leg."""
     request = plan.request
-    uncuttable = await model.why_no_cut(request, start_from_ids=plan.start_from_ids)
-    obstacle = uncuttable or (None if request.has_media else model.why_no_later_leg(request))
+    obstacle = uncuttable = model.why_no_cut(request)
+    if not obstacle and request.has_media:
+        obstacle = await model.why_no_leg_with_media(request, start_from_ids=plan.start_from_ids)
+    elif not obstacle:
+        obstacle = model.why_no_later_leg(request)
     if not obstacle:
         return plan
     if model.joins and may_think:  # the one leg that is left does not show where the thinking ends

@@ -11,6 +11,7 @@ from middleware.errors import ApiError, invalid
 from middleware.types import Json
 from proxy.archive import keeping
 from proxy.caller import Caller
+from proxy.http import auth
 from proxy.http.replies import json_response
 from proxy.http.streams import send_stream
 from proxy.resumable import owner
@@ -30,6 +31,7 @@ async def start(http: web.Request, caller: Caller, stored: StoredRequest) -> web
     assert isinstance(request, ResponsesRequest)
     if not service.settings.store_responses:
         raise invalid("background", "needs a proxy that stores responses (`store_responses`)")
+    await auth.confirm_key(http, service)  # the request is stored before any engine has seen its key
     record = orjson.dumps(request.response)
     if not await keeping.add(service.store, caller, request, record, time.monotonic(), running=True):
         raise ApiError(413, "body_too_large", "The request is too large to be stored (`scope_mb`).")
@@ -41,7 +43,7 @@ async def start(http: web.Request, caller: Caller, stored: StoredRequest) -> web
     return json_response({**request.response, "status": "queued"})
 
 
-async def check(service: Service, caller: Caller, name: str, response: Json) -> bool:
+async def take_over_or_fail(service: Service, caller: Caller, name: str, response: Json) -> bool:
     """Takes a running response over if its proxy is gone, or fails it if its stream is. Returns whether it ended."""
     stream = stream_name(RESPONSES, name)
     page = await service.store.streams.read(caller.scope, stream, _NO_BATCH)

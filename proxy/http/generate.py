@@ -7,13 +7,14 @@ from typing import cast, get_args
 from aiohttp import web
 
 from middleware.apis.base import Options
-from middleware.apis.responses import RESPONSES
+from middleware.apis.responses import RESPONSES, ids
 from middleware.apis.seal import NO_SEAL
 from middleware.errors import ApiError, invalid
+from middleware.request.coercion import coerced
 from middleware.request.model import ReasoningField, Request
 from middleware.types import Json
-from proxy.archive import references
 from proxy.archive.keeping import keeping
+from proxy.archive.references import References
 from proxy.caller import Caller
 from proxy.http import auth, background
 from proxy.http.body import json_body
@@ -53,6 +54,7 @@ async def generate(http: web.Request) -> web.StreamResponse:
 async def count_tokens(http: web.Request) -> web.StreamResponse:
     """Replies with the size of the prompt that `generate` would make of the same request."""
     caller, raw, body = await _receive(http)
+    await auth.confirm_key(http, http.app[SERVICE])  # an engine's /tokenize asks for no key
     request = (await _decode(http, caller, body)).request
     if (tokens := await count_prompt(http.app[SERVICE], caller, request, http[RECORD])) is None:
         return await relay(http, caller, f"{http[API].route}/count_tokens", raw, body)
@@ -75,8 +77,8 @@ async def _decode(http: web.Request, caller: Caller, body: Json) -> StoredReques
     service, api, record = http.app[SERVICE], http[API], http[RECORD]
     settings, store, history = service.settings, service.store, list[Json]()
     if api is RESPONSES:
-        history = await references.earlier_items(store, caller.scope, body)
-        body = await references.with_items_looked_up(store, caller.scope, body)
+        stored = References(None if settings.stateless else store.responses, caller.scope, settings.max_body_mb << 20)
+        history, body = await stored.earlier_items(body), await stored.with_items_looked_up(body)
     options = Options(
         settings.reasoning_field,
         _reasoning_field(http),
@@ -89,13 +91,15 @@ async def _decode(http: web.Request, caller: Caller, body: Json) -> StoredReques
         history=history,
     )
     request = api.decode(body, options)
-    record.model, record.stream = request.model, request.stream
+    record.model, record.stream = request.model, bool(coerced(body.get("stream"), bool))
     return StoredRequest(api, body, options, request, caller.session, record.request_id)
 
 
 async def _leave_to_engine(
     http: web.Request, caller: Caller, path: str, raw: bytes, body: Json, field: str
 ) -> web.StreamResponse:
+    if http[API] is RESPONSES and ids.name_in(body.get("previous_response_id")):
+        raise invalid("previous_response_id", f"is unknown to the engine, which `{field}` needs")
     if not http.app[SERVICE].settings.relay_fallback:
         message = f"`{field}` needs the engine's own {path}, which this proxy does not relay (`relay_fallback`)."
         raise ApiError(400, "needs_engine", message, param=field)

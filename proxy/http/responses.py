@@ -36,7 +36,9 @@ async def get_response(http: web.Request) -> web.StreamResponse:
     if query.stream:  # the stream's SSE events have ids from 1, and sequence numbers from 0
         return await send_stream(http, caller, stream_name(RESPONSES, name), query.starting_after + 1)
     stored = await _stored(http, caller, name)
-    if stored.running and await background.check(http.app[SERVICE], caller, name, orjson.loads(stored.record)):
+    if stored.running and await background.take_over_or_fail(
+        http.app[SERVICE], caller, name, orjson.loads(stored.record)
+    ):
         stored = await _stored(http, caller, name)
     return web.Response(body=stored.record, content_type="application/json")
 

@@ -31,6 +31,6 @@ async def count_prompt(service: Service, caller: Caller, request: Request, recor
 async def _count_on(model: ModelClient, request: Request, memory: Memory) -> int:
     profile = model.profile
     request = await fitting.with_keep_variable(fitting.with_thinking_gathered(request, model), model)
-    request = await fitting.with_instructions_fitted(await memory.restore(request, model) or request, model)
+    request = await fitting.with_messages_fitted(await memory.restore(request, model) or request, model)
     request = request.with_body(switched(request.body, request.controls, profile.switch, profile.efforts))
     return len(await model.prompt_ids(chat_request(request, profile, model.token_text)))

@@ -12,9 +12,9 @@ from middleware.errors import ApiError
 from middleware.events import Ended
 from middleware.output.journal import Progress
 from middleware.output.output import Output
+from middleware.request import results
 from middleware.request.model import Request
 from middleware.request.plan import Plan, make_plan
-from middleware.request.unreadable import with_text_results
 from proxy.caller import Caller
 from proxy.config.policy import policy_for
 from proxy.lifecycle.generation import Generation
@@ -100,8 +100,8 @@ class Exchange:
             except ApiError as error:
                 if self._has_tokens:
                     raise
-                if isinstance(error, TextOnly) and (readable := with_text_results(self._request)):
-                    self._request = readable
+                if isinstance(error, TextOnly) and results.have_media(self._request):
+                    self._request = results.with_media_left_out(self._request)
                 else:
                     model = await self._routing.instead_of(model, error)
 
@@ -144,7 +144,7 @@ class Exchange:
 
     async def _make_plan(self, request: Request, model: ModelClient) -> Plan:
         # This comes after the restoring, which recognises turns by the messages as the client has them.
-        request = context.within_context(await fitting.with_instructions_fitted(request, model), model.profile)
+        request = context.within_context(await fitting.with_messages_fitted(request, model), model.profile)
         policy = policy_for(self._settings, model.profile.model)
         plan = await make_plan(request, ModelAbilities(model), policy, may_fail_over=self._routing.has_spare)
         if plan.defer_grammar and plan.request.constrained:

@@ -73,7 +73,12 @@ def _new_recorder(service: Service, caller: Caller, stored: StoredRequest, clien
 
 def _leave_running(service: Service, task: asyncio.Task[ApiError | None], record: RequestRecord) -> None:
     service.count_as_request(task)
-    task.add_done_callback(lambda _: write_record(record, logging.INFO))
+    task.add_done_callback(lambda _: write_record(record, _level(record)))
+
+
+def _level(record: RequestRecord) -> int:
+    """Returns the log level for a stream that has ended with no client. Only a failed background response warns."""
+    return logging.WARNING if record.status == 200 and record.error not in (None, "stream_cancelled") else logging.INFO
 
 
 async def _carry_on(

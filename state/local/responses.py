@@ -75,6 +75,12 @@ class LocalResponses:
         self._touch(chain)
         return StoredResponse(stored.record, stored.running, list(reversed(chain.values())) if history else [])
 
+    async def record(self, scope: str, name: str) -> bytes | None:
+        stored: StoredResponse | None = self._shelf.get(key := (scope, "response", name))
+        if stored:
+            self._shelf.touch(key)
+        return stored.record if stored else None
+
     async def delete(self, scope: str, name: str) -> bool:
         found = self._shelf.get((scope, "response", name)) is not None
         self._forget((scope, "response", name))

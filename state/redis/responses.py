@@ -52,5 +52,8 @@ class RedisResponses:
             del names[: len(page)]
         return None if None in items else StoredResponse(record, bool(running), items[::-1])
 
+    async def record(self, scope: str, name: str) -> bytes | None:
+        return await self._run(scope, "get_record", {"name": name}) or None
+
     async def delete(self, scope: str, name: str) -> bool:
         return bool(await self._run(scope, "delete_response", {"name": name}))

@@ -310,3 +310,42 @@ async def test_a_model_that_reads_only_text_gets_a_note_for_an_image_in_a_result
 
     refused = await ask(client, messages=[user(parts), *turn], tools=TOOLS)
     assert (refused.status, refused.error["message"]) == (400, refusal)
+
+
+@both_apis
+async def test_hidden_thinking_that_begins_with_a_space_opens_its_block(api):
+    async with scripted() as own:
+        await own.chat()
+        own.api, own.engine.model.reply = api, "<think>\n\0 \0One two three</think>\n\nFive."
+        assert (await own.both(include_reasoning=False)).split == ("", "Five.")
+
+
+async def test_a_wrong_key_stores_nothing_and_counts_nothing(client):
+    await ask(client)
+    asked = {RESPONSES: {"input": SUM, "background": True}, COUNT: {"messages": [user(SUM)]}}
+    for path, body in asked.items():
+        assert (await outcome(client.post(path, {"model": MODEL, **body}, bearer("wrong"))))[0] == 401
+
+
+async def test_an_engines_error_does_not_quote_the_thinking_in_the_request(client):
+    async def quote(request, body):
+        message = f"1 validation error: {{'loc': ('body',), 'msg': 'Bad schema', 'input': {body}}}"
+        return web.json_response({"message": message}, status=400) if request.path == CHAT else None
+
+    await ask(client)
+    client.engine.intercept = quote
+    refused = await ask(client, messages=[user(SUM), assistant("Five.", reasoning_content="Secret."), user(SUM)])
+    assert refused.error["message"] == "1 validation error: {'loc': ('body',), 'msg': 'Bad schema'"
+
+
+@pytest.mark.parametrize(("dropped_in", "last_role"), [("nothing", "tool"), ("tool", "user")])
+async def test_an_image_in_a_result_moves_only_if_the_template_would_lose_it(dropped_in, last_role):
+    shown = f"{{{{- m.content.replace('\\n<image>', '') if m.role == '{dropped_in}' else m.content }}}}"
+    template = f"{{%- for m in messages %}}{{{{- m.role + ': ' }}}}{shown}{{%- endfor %}}"
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    messages = [user(SUM), assistant("", tool_calls=[call]), {"role": "tool", "tool_call_id": "a", "content": [image]}]
+    async with scripted("vllm", Model(template, reply="Five.")) as client:
+        assert (await client.chat(messages=messages)).content == "Five."
+        last = sent(client.engine)["messages"][-1]
+        assert (last["role"], last["content"]) == (last_role, [image])

@@ -91,7 +91,7 @@ async def test_a_gateway_that_closes_the_connection_is_not_taken_for_a_restart(l
 async def test_an_engine_with_no_way_to_continue_refuses_a_budget_at_once():
     hidden = refusing(lambda path, _: path == "/v1/completions", status=403)
     async with scripted(ids_on_chat=False, intercept=hidden) as client:
-        assert (await client.chat(thinking_budget=3)).error["code"] == "unsupported_control"
+        assert (await client.chat(thinking_token_budget=3)).error["code"] == "unsupported_control"
         assert (await client.both(response_format=SCHEMA)).finish == "stop"
 
 

@@ -404,7 +404,7 @@ async def test_an_engine_that_ignores_the_ids_is_noticed(dialect):
         reply = await client.both(thinking_budget=6, logprobs=True, top_logprobs=1)
         assert reply.split == ("Start at 2", SUM_ANSWER)
         assert client.engine.generations[-1].body["max_tokens"] > 16
-        assert (await client.chat(WEATHER, tools=TOOLS, thinking_budget=2)).error["code"] == "unsupported_control"
+        assert (await client.chat(WEATHER, tools=TOOLS, thinking_token_budget=2)).error["code"] == "unsupported_control"
 
 
 @pytest.mark.every_api(quick=False)
@@ -434,10 +434,22 @@ async def test_images_are_kept_on_every_leg(dialect, fields):
 async def test_what_cannot_be_honoured_is_refused_but_a_default_is_skipped(log, api):
     template = TINY_TEMPLATE.replace("{{- m.content or '' }}", "{{- m.content.split('</think>')[-1] }}")
     async with scripted("vllm", Model(template), settings=rule(budget=3)) as client:
-        refused = await client.chat(IMAGE, thinking_budget=5)
-        field = "thinking.budget_tokens" if api == "messages" else "thinking_budget"
-        assert (refused.status, refused.error["param"]) == (400, field) and "images" in refused.raw
+        refused = await client.chat(IMAGE, thinking_token_budget=5)
+        assert (refused.status, refused.error["param"]) == (400, "thinking_token_budget") and "images" in refused.raw
         assert ((await client.chat(IMAGE)).thinking, log[-1]["skipped"]) == (SUM_THOUGHT, "budget")
+        if api == "messages":  # its clients cannot turn thinking on without naming a budget
+            served = await client.chat(IMAGE, thinking={"type": "enabled", "budget_tokens": 5})
+            assert (served.thinking, log[-1]["skipped"]) == (SUM_THOUGHT, "budget")
+
+
+@pytest.mark.every_api
+async def test_a_cap_ends_a_choice_whose_images_allow_no_second_leg():
+    template = TINY_TEMPLATE.replace("{{- m.content or '' }}", "{{- m.content.split('</think>')[-1] }}")
+    async with scripted("vllm", Model(template), settings=rule(max_budget=3)) as client:
+        reply = await client.both(IMAGE, max_tokens=1000)
+        assert (reply.reasoning_tokens, reply.content, reply.finish) == (3, "", "length")
+    async with scripted("vllm", Model(template), settings=rule(max_budget=300)) as client:
+        assert (await client.both(IMAGE, max_tokens=1000)).content
 
 
 @pytest.mark.every_api(quick=False)

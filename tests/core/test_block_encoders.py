@@ -54,7 +54,7 @@ def test_a_message_has_these_fields(stream):
         "role": "assistant",
         "model": "m",
         "content": [
-            {"type": "thinking", "thinking": "Secret plan.", "signature": SEAL.close("Secret plan.")},
+            {"type": "thinking", "thinking": "Secret plan.", "signature": SEAL.encrypt("Secret plan.")},
             {"type": "text", "text": "So."},
             {"type": "tool_use", "id": "c1", "name": "read", "input": {"a": 1}},
         ],
@@ -102,7 +102,7 @@ def test_a_response_has_these_items_and_counts(stream):
 def test_a_response_shows_its_thinking_where_the_client_looks_and_seals_it_if_needed(fields, place, sealed):
     result = reply("responses", usual_steps(), **fields)
     assert result.final["output"][0][place][0]["text"] == "Secret plan."
-    assert list(map(SEAL.open, result.sealed)) == ["Secret plan."] * sealed
+    assert list(map(SEAL.decrypt, result.sealed)) == ["Secret plan."] * sealed
 
 
 @both_apis
@@ -110,7 +110,7 @@ def test_a_response_shows_its_thinking_where_the_client_looks_and_seals_it_if_ne
 def test_hidden_thinking_is_only_sealed(api, stream):
     result = reply(api, usual_steps(), stream, **HIDDEN[api])
     assert "Secret" not in result.raw and result.split == ("", "So.")
-    assert (list(map(SEAL.open, result.sealed)), result.reasoning_tokens) == (["Secret plan."], 3)
+    assert (list(map(SEAL.decrypt, result.sealed)), result.reasoning_tokens) == (["Secret plan."], 3)
 
 
 @both_apis

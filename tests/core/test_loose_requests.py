@@ -50,7 +50,7 @@ FULL = {
         "system": [text("x-anthropic-billing-header: a\nBe brief.")],
         "messages": [
             says("user", *BLOCKS),
-            says("assistant", {"type": "thinking", "thinking": "Hm", "signature": SEAL.close("Hm")}, "So.", USE),
+            says("assistant", {"type": "thinking", "thinking": "Hm", "signature": SEAL.encrypt("Hm")}, "So.", USE),
             says("user", {"type": "tool_result", "tool_use_id": "a", "is_error": True, "content": [text("No")]}, "Go"),
             says("system", {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "read"}}, "Late."),
         ],
@@ -67,7 +67,7 @@ FULL = {
         "input": [
             {"type": "additional_tools", "tools": [READ]},
             says("user", {"type": "input_text", "text": "Hi"}, {"type": "input_image", "image_url": PICTURE}),
-            {"type": "reasoning", "id": "r", "summary": [text("Hm")], "encrypted_content": SEAL.close("Hm")},
+            {"type": "reasoning", "id": "r", "summary": [text("Hm")], "encrypted_content": SEAL.encrypt("Hm")},
             {**says("assistant", {"type": "refusal", "refusal": "No"}), "type": "message", "status": "completed"},
             CALL,
             {"type": "custom_tool_call", "call_id": "b", "name": "patch", "input": "x"},

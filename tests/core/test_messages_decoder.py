@@ -153,8 +153,8 @@ def test_images_and_text_documents_become_parts():
 @pytest.mark.parametrize(
     ("block", "restored"),
     [
-        (thinking("", SEAL.close("Sealed.")), "Sealed."),
-        (thinking("Edited.", SEAL.close("Sealed.")), "Sealed."),
+        (thinking("", SEAL.encrypt("Sealed.")), "Sealed."),
+        (thinking("Edited.", SEAL.encrypt("Sealed.")), "Sealed."),
         (thinking("Shown.", "EqQBCkYIBRgC"), "Shown."),
         (thinking("", "EqQBCkYIBRgC"), None),
         ({"type": "redacted_thinking", "data": "EqQB"}, None),
@@ -286,7 +286,7 @@ def test_a_growing_conversation_gives_a_growing_list_of_messages():
             assert history == kept, "the body is not changed"
             assert messages[: len(before)] == before and len(messages) > len(before)
             before, calls = messages, [f"{turn}-{number}" for number in range(rng.randint(0, 3))]
-            history.append(says("assistant", thinking("", SEAL.close(f"Turn {turn}.")), "So.", *map(use, calls)))
+            history.append(says("assistant", thinking("", SEAL.encrypt(f"Turn {turn}.")), "So.", *map(use, calls)))
             results = [result(call, rng.choice(["Done", [IMAGE]])) for call in rng.sample(calls, len(calls))]
             history.append(says("user", *results, *rng.sample(["Go on.", REMINDER], rng.randint(not calls, 2))))
             history += [says("system", "Mind the time.")] * rng.randint(0, 1)

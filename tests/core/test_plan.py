@@ -59,7 +59,10 @@ class Model:
     def why_no_later_leg(self, request):
         return self.no_later_leg
 
-    async def why_no_cut(self, request, *, start_from_ids):
+    async def why_no_leg_with_media(self, request, *, start_from_ids):
+        return None
+
+    def why_no_cut(self, request):
         return self.no_cut
 
     async def expected_start(self, request):

@@ -130,8 +130,8 @@ def test_arguments_that_are_no_json_object_become_one(given, sent):
 @pytest.mark.parametrize(
     ("item", "restored"),
     [
-        (reasoning(encrypted_content=SEAL.close("Sealed.")), "Sealed."),
-        (reasoning("Summary.", encrypted_content=SEAL.close("Sealed.")), "Sealed."),
+        (reasoning(encrypted_content=SEAL.encrypt("Sealed.")), "Sealed."),
+        (reasoning("Summary.", encrypted_content=SEAL.encrypt("Sealed.")), "Sealed."),
         (reasoning("Summary.", content=[{"type": "reasoning_text", "text": "Raw."}]), "Raw."),
         (reasoning("Summary.", content=None, encrypted_content="gAAAAABo"), "Summary."),
         (reasoning(encrypted_content="gAAAAABo"), None),
@@ -249,7 +249,7 @@ def test_a_growing_conversation_gives_a_growing_list_of_messages():
             assert items == kept, "the body is not changed"
             assert messages[: len(before)] == before and len(messages) > len(before)
             before, calls = messages, [f"{turn}-{number}" for number in range(rng.randint(0, 3))]
-            items += [reasoning(encrypted_content=SEAL.close(f"Turn {turn}."))] * rng.randint(0, 1)
+            items += [reasoning(encrypted_content=SEAL.encrypt(f"Turn {turn}."))] * rng.randint(0, 1)
             items += [says("assistant", "So.")] * rng.randint(not calls, 1) + list(map(call, calls))
             items += [output(each, rng.choice(["Done", [IMAGE]])) for each in rng.sample(calls, len(calls))]
             items += rng.sample([says("user", "Go on."), says("developer", "Hurry.")], rng.randint(not calls, 2))

@@ -14,15 +14,15 @@ SEALED = "tp017goRZICFNJKnndcVUUTNKF5yoTuKoUCA9ONz69vEGm5rIUDQaXIJh9aqdAg="
 
 def test_what_this_release_sealed_can_be_opened():
     """Clients keep sealed thinking in their saved conversations, so this sample must never be changed."""
-    assert ALICE.open(SEALED) == THOUGHT
+    assert ALICE.decrypt(SEALED) == THOUGHT
 
 
 def test_the_same_thinking_is_sealed_alike_every_time():
-    assert ALICE.close(THOUGHT) == Seal([cipher_for(b"the old secret")], "alice").close(THOUGHT)
+    assert ALICE.encrypt(THOUGHT) == Seal([cipher_for(b"the old secret")], "alice").encrypt(THOUGHT)
 
 
 def test_sealed_thinking_is_base64_that_shows_none_of_the_text():
-    data = base64.b64decode(ALICE.close(THOUGHT * 20), validate=True)
+    data = base64.b64decode(ALICE.encrypt(THOUGHT * 20), validate=True)
     plain, pieces = THOUGHT.encode(), [data[at : at + 4] for at in range(len(data) - 3)]
     assert not any(piece in plain for piece in pieces)
     assert len(set(pieces)) == len(pieces), "repeated text does not show as repeated bytes"
@@ -30,22 +30,25 @@ def test_sealed_thinking_is_base64_that_shows_none_of_the_text():
 
 @pytest.mark.parametrize("other", [Seal([OLD], "bob"), Seal([NEW], "alice"), NO_SEAL])
 def test_no_other_caller_or_secret_opens_it(other):
-    assert other.open(SEALED) is None
+    assert other.decrypt(SEALED) is None
 
 
 @pytest.mark.parametrize("foreign", [None, "", "gAAAAABo", "EqQBCkYIBRgC", "tp01", "tp01AAAA", "tp01é", "tp01\ud800"])
 def test_a_foreign_text_is_ignored(foreign):
-    assert ALICE.open(foreign) is None
+    assert ALICE.decrypt(foreign) is None
 
 
 def test_any_change_makes_it_worthless():
     data = base64.b64decode(SEALED)
     flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(len(data))]
     changed = [*flipped, *(data[:at] for at in range(len(data))), data + b"!"]
-    assert {ALICE.open(base64.b64encode(each).decode()) for each in changed} == {None}
+    assert {ALICE.decrypt(base64.b64encode(each).decode()) for each in changed} == {None}
 
 
 def test_after_a_rotation_the_new_secret_seals_and_both_open():
     rotated = Seal([NEW, OLD], "alice")
-    assert rotated.open(SEALED) == THOUGHT
-    assert (Seal([NEW], "alice").open(rotated.close("Later.")), ALICE.open(rotated.close("Later."))) == ("Later.", None)
+    assert rotated.decrypt(SEALED) == THOUGHT
+    assert (Seal([NEW], "alice").decrypt(rotated.encrypt("Later.")), ALICE.decrypt(rotated.encrypt("Later."))) == (
+        "Later.",
+        None,
+    )

@@ -231,3 +231,22 @@ async def test_a_response_with_only_instructions_is_stored_and_can_be_continued(
         "user",
         "assistant",
     ]
+
+
+async def test_references_cannot_add_up_to_more_than_a_body_may_hold(engine):
+    async with responses_before(engine, max_body_mb=1) as api:
+        first = await api.new_id([{"type": "web_search_call", "query": "a" * 400_000}, user(SUM)])
+        item = {"id": (await api.get(f"{first}/input_items?order=asc"))["data"][0]["id"]}
+        assert (await api.create([item, item, user(SUM)])).status == 200
+        assert refusal(await api.create([item, item, item, user(SUM)])) == (413, "body_too_large")
+
+
+async def test_workers_with_no_store_say_that_there_is_no_previous_response(engine):
+    async with responses_before(engine, workers=2) as api:
+        first = (await api.create()).final
+        assert (first["store"], refusal(await api.create(previous_response_id=first["id"]))) == (False, NO_PREVIOUS)
+
+
+async def test_the_engine_is_not_given_a_previous_response_that_only_the_proxy_has(alone):
+    result = await alone.create(previous_response_id=await alone.new_id(), tools=[{"type": "mcp"}])
+    assert (result.status, result.error["param"]) == (400, "previous_response_id")

@@ -70,10 +70,6 @@ class Blocks:
         self._by_part: dict[Part, Block] = {}
         self._latest: Block | None = None
 
-    def is_streaming(self, part: Part) -> bool:
-        """Whether more text of this part would go straight to the client."""
-        return self.current is not None and self.current.part is part
-
     def take(self, event: Event) -> list[Change]:
         """Notes an event. The changes come at the end of its step, when the step's logprobs are known too."""
         match event:

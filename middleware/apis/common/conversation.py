@@ -4,7 +4,7 @@ A conversation that has only grown must give the same messages as before, follow
 the last one, and the engine's prefix cache serves it.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import orjson
 
@@ -57,11 +57,8 @@ class _Turn:
     texts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     results: list[_Message] = field(default_factory=list)
+    notes: list[Json] = field(default_factory=list)  # these follow the last result
     places: dict[str | None, int] = field(default_factory=dict)  # the position of each call, by its id
-
-    def ordered_results(self) -> list[_Message]:
-        """Returns the results in the order of their calls, which is all that most templates have to match them by."""
-        return sorted(self.results, key=lambda result: self.places[result.call_id])
 
     def as_messages(self) -> list[Json]:
         message: Json = {"role": "assistant", "content": "".join(self.texts)}
@@ -69,7 +66,11 @@ class _Turn:
             message["reasoning_content"] = thinking
         if self.calls:
             message["tool_calls"] = self.calls
-        return [message, *(each for result in self.ordered_results() for each in result.as_messages())]
+        # The order of the results is all that most templates have to match them to their calls by.
+        results = sorted(self.results, key=lambda result: self.places[result.call_id])
+        if self.notes:
+            results[-1] = replace(results[-1], parts=results[-1].parts + self.notes)
+        return [message, *(each for result in results for each in result.as_messages())]
 
 
 class Conversation:
@@ -112,7 +113,7 @@ class Conversation:
         As a user message it would end the assistant's turn, and most templates would then drop the turn's thinking.
         """
         if self._entries and self._entries[-1] is self._turn and self._turn.results:
-            self._turn.ordered_results()[-1].parts += parts
+            self._turn.notes += parts
         else:
             self.ask(parts)
 

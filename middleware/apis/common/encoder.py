@@ -40,9 +40,11 @@ class BlockEncoder(ABC):
 
     def stencil(self, sample: Sequence[Event]) -> Stencil | None:
         part = next(event.part for event in sample if isinstance(event, PartDelta))
-        if not self._stream or (self._hide_thinking and part.kind is PartKind.THINKING):
+        if not self._stream:
             return NOTHING_TO_SEND
-        return self._stencil(self._blocks.opened[-1]) if self._blocks.is_streaming(part) else None
+        if (block := self._blocks.current) is None or block.part is not part:
+            return None  # the event that opens its block has yet to be sent
+        return NOTHING_TO_SEND if self._is_hidden(block) else self._stencil(block)
 
     def heartbeat(self, choice: int) -> bytes:
         return self._frames([*self._start_once(0), self._nothing_new()])

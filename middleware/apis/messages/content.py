@@ -9,7 +9,7 @@ from middleware.apis.common.conversation import Conversation, image_part, text_p
 from middleware.apis.common.fields import Content, Text, checked, type_of
 from middleware.apis.seal import Seal
 from middleware.errors import invalid
-from middleware.request.unreadable import unreadable_part
+from middleware.request.results import unreadable_part
 from middleware.types import Json
 
 _BILLING = "x-anthropic-billing-header:"
@@ -108,7 +108,7 @@ class ContentReader:
                 self.conversation.say(checked(Text, block, where).text)
             elif kind == "thinking":
                 thinking = checked(_Thinking, block, where)
-                self.conversation.think(self._seal.open(thinking.signature) or thinking.thinking)
+                self.conversation.think(self._seal.decrypt(thinking.signature) or thinking.thinking)
             elif kind == "tool_use":
                 call = checked(_ToolUse, block, where)
                 self.conversation.call(call.id, call.name, orjson.dumps(call.input).decode())

@@ -16,6 +16,7 @@ from middleware.apis.seal import Seal
 from middleware.errors import invalid
 from middleware.request.controls import Controls, read_controls
 from middleware.request.model import Request
+from middleware.request.returned import OPENER
 from middleware.types import Json
 
 _ENGINE_ONLY = ("mcp_servers", "container")
@@ -85,8 +86,9 @@ def decode(given: Json, options: Options) -> MessagesRequest:
         chat["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
     request = request_from(chat, options)
-    # Claude Code leaves `thinking` out to turn it off, and a prefill is the start of an answer.
-    controls = _controls(request.controls, body, off_by_default=reader.from_claude_code or request.continued)
+    # Claude Code leaves `thinking` out to turn it off. A prefill begins an answer, unless it opens the thinking.
+    prefills_answer = request.continued and OPENER not in request.messages[-1]["content"]
+    controls = _controls(request.controls, body, off_by_default=reader.from_claude_code or prefills_answer)
     own = options.reply_id, options.seal, request.controls.hide
     return MessagesRequest(request.body, request.view, request.stream, request.n, controls, *own)
 
@@ -106,11 +108,14 @@ def engine_only(body: Json) -> str | None:
 def _controls(controls: Controls, body: _Body, *, off_by_default: bool) -> Controls:
     """Adjusts Chat's reading of the controls to this API, in which an effort is no switch.
 
-    Agents ask every model to think, and to omit the text. No request is refused for those wishes.
+    Agents ask every model to think and to omit the text, and the API makes them name a budget. No request is refused
+    for those wishes.
     """
     controls = replace(controls, hide=False, on_field=None if controls.on else controls.on_field)
     if controls.on is None and off_by_default:
         return replace(controls, on=False)
+    if controls.budget and controls.budget_field == "thinking.budget_tokens":
+        controls = replace(controls, budget_field=None)  # it is then skipped where it cannot apply
     configured = read_controls({"output_config": body.output_config})
     if configured.on and controls.on is not False:
         return replace(controls, effort=controls.effort or configured.effort)

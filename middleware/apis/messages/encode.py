@@ -52,7 +52,7 @@ class MessagesEncoder(BlockEncoder):
         stop = {"type": "content_block_stop", "index": block.index}
         if block.part.kind is not PartKind.THINKING:
             return [stop]
-        return [_delta(block, {"type": "signature_delta", "signature": self._seal.close(block.text)}), stop]
+        return [_delta(block, {"type": "signature_delta", "signature": self._seal.encrypt(block.text)}), stop]
 
     def _end(self, usage: Usage) -> list[Json]:
         return [{"type": "message_delta", "delta": self._stop(), "usage": _usage(usage)}, {"type": "message_stop"}]
@@ -89,7 +89,7 @@ class MessagesEncoder(BlockEncoder):
         if block.part.kind is PartKind.TOOL_CALL:
             return {**content, "input": orjson.loads(as_arguments(text))}
         if block.part.kind is PartKind.THINKING:
-            return {**content, "thinking": "" if self._hide_thinking else text, "signature": self._seal.close(text)}
+            return {**content, "thinking": "" if self._hide_thinking else text, "signature": self._seal.encrypt(text)}
         return {**content, "text": text}
 
     def _stop(self) -> Json:

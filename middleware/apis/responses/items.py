@@ -10,7 +10,7 @@ from middleware.apis.common.fields import Content, Text, checked, type_of
 from middleware.apis.responses.tools import SEARCH, Tools, custom_arguments, function_name
 from middleware.apis.seal import Seal
 from middleware.errors import ApiError, invalid
-from middleware.request.unreadable import unreadable_part
+from middleware.request.results import unreadable_part
 from middleware.types import Json
 
 # Histories move between providers. These items record what another one did by itself, and say nothing to our model.
@@ -75,7 +75,7 @@ def read_item(item: Json, path: str, conversation: Conversation, tools: Tools, s
         case "reasoning":
             reasoning = checked(_Reasoning, item, path)
             shown = "\n\n".join(part.text for part in reasoning.content or reasoning.summary)
-            conversation.think(seal.open(reasoning.encrypted_content) or shown)
+            conversation.think(seal.decrypt(reasoning.encrypted_content) or shown)
         case "function_call" | "custom_tool_call":
             call = checked(_Call, item, path)
             arguments = as_arguments(call.arguments) if kind == "function_call" else custom_arguments(call.input)

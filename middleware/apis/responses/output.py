@@ -99,7 +99,7 @@ class Reasoning(Item):
         if not self._thinking.hidden:
             item[self._field] = [self._part(text)]
         if self._thinking.seal:
-            item["encrypted_content"] = self._thinking.seal.close(text)
+            item["encrypted_content"] = self._thinking.seal.encrypt(text)
         return item
 
     def opening(self) -> list[Json]:

@@ -224,6 +224,16 @@ function operations.get_response()
   return { record, running == '1' and 1 or 0, page, remaining }
 end
 
+-- Returns a response's record, and renews the response alone.
+function operations.get_record()
+  drop_damaged_response_indexes()
+  local record = from_hash('HGET', 'response', args.name, 'record')
+  if record then
+    renew_response({})
+  end
+  return record or false
+end
+
 -- Returns a further page of a history.
 function operations.get_segments()
   return items_page(args.names)
