@@ -148,6 +148,7 @@ async def test_a_request_under_its_budget_costs_one_generation(client):
 
 
 @pytest.mark.every_api(quick=False)
+@pytest.mark.slow
 async def test_a_cut_at_every_position_of_the_emoji_reply(client):
     messages = [{"role": "system", "content": "SECRET"}, user(CHINESE)]
     for budget in range(1, 27):

@@ -184,6 +184,7 @@ async def test_a_package_adds_a_format(tmp_path):
         assert (await client.chat()).split == ("a", "b")
 
 
+@pytest.mark.slow
 async def test_check(dialect):
     async with Engine(dialect, api_key="k") as engine:
         flags = ["check", "--backend", engine.url]

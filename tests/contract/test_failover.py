@@ -103,6 +103,7 @@ async def test_a_bad_request_is_not_sent_on(dialect):
 
 @pytest.mark.every_api
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 async def test_at_every_token(dialects, variant):
     """Each pair meets every position. In the other variants, the four pairs share the positions out."""
     from_ids = dialects[0] == "vllm"

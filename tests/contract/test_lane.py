@@ -95,6 +95,7 @@ class Repeater:
 
 @pytest.mark.every_api
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow
 async def test_the_lane_agrees_with_the_general_path(dialect, seed, monkeypatch):
     rng = random.Random(seed)
     kind = rng.choice(["think", "special", "text", "harmony"])

@@ -113,6 +113,7 @@ def test_every_template_is_covered():
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 async def test_template(dialect, name):
     family = FAMILIES[name]
     async with scripted(dialect, model_of(name, family), name="m-7") as client:

@@ -101,6 +101,7 @@ def test_counts_tell_spelled_tags_at_one_token_a_step():
 
 @pytest.mark.parametrize("tokens", [True, False], ids=["tokens", "text"])
 @pytest.mark.parametrize("format", catalogue.built_in(), ids=lambda format: format.name)
+@pytest.mark.slow
 def test_every_format_in_any_batching(format, tokens):
     tokenizer = Tokenizer(added=[tag for tag in format.tags if tokens or not tag.isascii()])
     opening = OPENINGS.get(format.name) or format.start[0]

@@ -72,6 +72,7 @@ async def hanging(client, relayed=None, headers=None):
 
 
 @pytest.mark.every_api(quick=False)
+@pytest.mark.slow
 async def test_limits_hold_under_a_cap_on_memory():
     async with Engine("vllm") as engine, proxy_process("--backend", engine.url) as client:
         resource.prlimit(client.process.pid, resource.RLIMIT_DATA, (700 << 20, 700 << 20))
@@ -209,6 +210,7 @@ async def test_sigterm(grace):
         assert await client.process.wait() == 0
 
 
+@pytest.mark.slow
 async def test_workers_share_state_and_metrics_and_are_replaced(redis):
     async with Engine("vllm") as engine:
         flags = "--backend", engine.url, "--workers", "2", "--redis", redis.url, "--redis-timeout", "5"

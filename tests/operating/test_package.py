@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 START = """
 import asyncio, proxy
@@ -23,6 +25,7 @@ def run(*command, **options):
     return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
 
 
+@pytest.mark.slow
 def test_install_from_a_git_url(tmp_path):
     site = tmp_path / "site"
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "-t", site, f"git+{ROOT.as_uri()}")

@@ -13,7 +13,7 @@ from tests.release.chat_cases import CASES, OTHER_FLAGS, engines
 from tests.release.versions import request_line, side_by_side
 from tests.support.harness import CHAT, chat_body
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.slow]
 
 CORRECTED = Path(__file__).with_name("corrected.txt")
 RUNS = [(name, dialect, mode) for name, case in CASES.items() for dialect in case.dialects for mode in case.modes]

@@ -13,7 +13,7 @@ from tests.release.versions import TODAY, request_line
 from tests.support.harness import FOREVER, SUM, SUM_ANSWER, answering, assistant, chat_body, until, user
 from tests.support.scripted import Engine
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.slow]
 
 SUBCOMMANDS = ["check", "demo", "formats", "serve"]
 

@@ -30,7 +30,7 @@ from tests.support.redis_servers import redis_server
 from tests.support.scripted import Engine
 from tests.support.scripted.harmony import ANALYSIS, CALL, NEXT
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.slow]
 
 PLAN, PARIS = "I need the weather tool.", [["get_weather", '{"city": "Paris"}']]
 ALICE = bearer("alice")

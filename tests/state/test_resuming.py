@@ -271,6 +271,7 @@ async def test_a_redis_that_goes_back_to_an_older_copy_ends_the_resuming(redis):
 
 
 @pytest.mark.every_api(quick=False)
+@pytest.mark.slow
 async def test_a_killed_proxy_is_taken_over_twice(dialect, redis, log, api):
     variants = list(VARIANTS) if api == "chat" else ["plain", "budget", "stop"]
     async with (
@@ -302,6 +303,7 @@ async def test_a_killed_proxy_is_taken_over_twice(dialect, redis, log, api):
 
 @pytest.mark.every_api
 @pytest.mark.parametrize("parser", [False, True])
+@pytest.mark.slow
 async def test_a_proxy_that_leaves_hands_over_at_any_token(dialect, parser, redis, log):
     requests = [
         chat_body(CHINESE, logprobs=dialect == "vllm"),
