@@ -37,8 +37,9 @@ class StopMatcher:
     def filter(self, spans: list[Span], *, armed: bool, final: bool) -> list[Span]:
         """Returns what may be shown of one step. Nothing matches unless `armed`, and nothing is held if `final`."""
         out: list[Span] = []
-        stop = None
+        stop, thinks_later = None, False
         for span in spans:
+            thinks_later |= stop is not None and span.channel is Channel.THINKING and bool(span.text)
             if stop is None and span.channel is Channel.ANSWER and not span.padding:
                 shown, stop = self._match(span.text, armed=armed)
                 out.append(Span(Channel.ANSWER, shown, span.tokens))
@@ -51,7 +52,9 @@ class StopMatcher:
         if stop is None:
             return [*out, self._release()] if final and self.held else out
         # Only the ids can tell which of the answer's tokens came before the stop string, so all of them wait.
-        for span in out:
+        # Those before the end of the thinking need not, and the thinking may hold the same string.
+        thoughts = [at for at, span in enumerate(out) if span.channel is Channel.THINKING and span.tokens]
+        for span in out[thoughts[-1] + 1 :] if thoughts and not thinks_later else out:
             if span.tokens and (self.left_out or span.channel is Channel.ANSWER):
                 self.left_out.append(Span(span.channel, tokens=span.tokens))
                 span.tokens = 0

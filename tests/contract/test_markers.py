@@ -114,3 +114,14 @@ async def test_the_closer_that_follows_a_cut_is_dropped_after_a_failover(dialect
         client.engine.model.reply = client.spare.model.reply = reply
         result = await client.chat(stream=True, thinking_budget=3)
         assert (result.split, log[-1]["leg_causes"]) == ((" a a", "b c d e\n\nYes."), "budget,failover")
+
+
+async def test_a_stop_string_in_the_thinking_does_not_shorten_the_count(dialect):
+    async with scripted(dialect) as client:
+        await client.chat()
+        client.engine.model.reply = "\n<think>I will not STOP here.</think>\nBefore. STOP After."
+        for client.engine.step in (1, 5, 100):
+            reply = await client.both(stop=["STOP"])
+            assert (reply.split, reply.reasoning_tokens) == (("I will not STOP here.", "Before. "), 6)
+            if dialect == "vllm" or client.engine.step == 1:  # SGLang's counts cannot divide a step
+                assert reply.usage["completion_tokens"] == 13

@@ -19,7 +19,7 @@ from middleware.split.splitter import Splitter
 from middleware.split.token_text import TokenText
 from middleware.steps import Evidence, Step
 from proxy.config import catalogue
-from tests.core.support import OPENINGS, request_for, resolved, split_of, steps_of
+from tests.core.support import OPENINGS, any_batches, request_for, resolved, seeded, split_of, steps_of
 from tests.support.harness import TOOLS
 from tests.support.scripted import Tokenizer
 
@@ -57,9 +57,11 @@ class Scripted:
         tokens = [(token, field) for script, field in parts for token in self.tokenizer.script(script)]
         decoder = codecs.getincrementaldecoder("utf-8")()
         self.ids += [token for token, _ in tokens]
-        for at in range(0, len(tokens), size):
-            step = Step(ids=[token for token, _ in tokens[at : at + size]], tokens=len(tokens[at : at + size]))
-            for token, field in tokens[at : at + size]:
+        sizes = itertools.cycle(size if isinstance(size, list) else [size])
+        while tokens:
+            batch, tokens = tokens[: (count := next(sizes))], tokens[count:]
+            step = Step(ids=[token for token, _ in batch], tokens=len(batch))
+            for token, field in batch:
                 if field:
                     setattr(step, field, getattr(step, field) + decoder.decode(self.tokenizer.piece(token)))
             self.read([step])
@@ -194,6 +196,18 @@ def test_ids_correct_the_engines_parser(case, size):
     for tools in {False, "<tool_call>" not in thinking}:
         output = Scripted(THINK, Evidence.ENGINE, tools=tools).say_parsed(parts, size)
         assert (output.split, output.count) == ((thinking, "Yes"), count)
+
+
+def test_a_parser_that_finds_the_second_thought_is_followed_in_any_batching():
+    def thought(text):
+        return [("\n", "text"), ("<think>", None), (text, "thinking"), ("</think>", None)]
+
+    for rng in seeded(300):
+        sizes = any_batches(rng)
+        parts = [*thought("One."), *thought("Two. Two. Two."), ("\nYes", "text")]
+        output = Scripted(THINK, Evidence.ENGINE, tools=False).say_parsed(parts, sizes)
+        assert ("".join(output.split[0].split()), output.split[1].strip()) == ("One.Two.Two.Two.", "Yes"), sizes
+        assert output.choice.thinking_tokens == 8, sizes
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 100])

@@ -67,7 +67,7 @@ class CorrectedReader(EngineReader):
 
     def read(self, step: Step) -> list[Span]:
         if self._raw:
-            return self._raw.read(_as_raw(step))
+            return self._raw.read(_as_raw(step, self._raw.splitter))
         if not self._corrects:
             return super().read(step)
         if not self._by_ids:
@@ -142,7 +142,7 @@ class CorrectedReader(EngineReader):
             raw.continue_run(self._run, start)
         else:
             raw = DecodingReader(splitter, self._traits, said, self._run, said[start:].decode(errors="ignore"))
-        spans += raw.read(_as_raw(step))
+        spans += raw.read(_as_raw(step, splitter))
         self._take_over(raw)
         return spans
 
@@ -171,6 +171,10 @@ class CorrectedReader(EngineReader):
         return text.startswith(openers) or (not table.format.reopen and any(o.startswith(text) for o in openers))
 
 
-def _as_raw(step: Step) -> Step:
-    """Returns the step with the engine's thinking and answer joined into one raw text."""
-    return replace(step, text=step.thinking + step.text, thinking="") if step.thinking else step
+def _as_raw(step: Step, splitter: Splitter) -> Step:
+    """Returns the step with the engine's thinking and answer joined into one raw text, in the order of writing."""
+    if not step.thinking:
+        return step
+    atoms = [token for token in step.ids or () if token in splitter.table.by_id]
+    only_opens = not splitter.thinking and len(atoms) == 1 and atoms[0] in splitter.table.opening_ids
+    return replace(step, text=step.text + step.thinking if only_opens else step.thinking + step.text, thinking="")

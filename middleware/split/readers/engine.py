@@ -124,7 +124,9 @@ class EngineReader(Reader):
         """Returns a copy of the splitter that has read `ids`, and the spans of their tokens."""
         splitter = self.splitter.copy()
         # Once the thinking has closed, text that the engine calls thinking came from earlier tokens.
-        closed = self._has_thought and not (splitter.thinking and splitter.table.by_id.keys().isdisjoint(ids))
+        atoms = [token for token in ids if token in splitter.table.by_id]
+        opens_and_closes = len(atoms) > 1 and atoms[-1] not in splitter.table.opening_ids
+        closed = opens_and_closes or (self._has_thought and not (splitter.thinking and not atoms))
         text = step.text if closed else step.thinking + step.text
         blank = not text.strip() and self._unseen <= MAX_UNSEEN_BLANKS
         return splitter, follow(splitter, ids, self._traits.token_text, blank=blank)
