@@ -35,16 +35,17 @@ class Parts:
         self._view = view
         self._count = 0
         self._engine_calls: dict[int, Part] = {}
-        self._was_private = False
+        self._last_spans: list[Span] = []  # those of the last step that had tokens
         self._repeated_ids = self._repeated_logprobs = 0
 
     def events_for(self, spans: list[Span], step: Step, current: Channel, usage: Usage | None = None) -> list[Event]:
         """Returns the events of one step. `current` is the channel of any tokens that no span accounts for."""
         view, unplaced = self._view, self.unplaced
         if step.tokens:
-            self._was_private = any(span.tokens and span.channel in PRIVATE for span in spans)
+            self._last_spans = spans
         if step.logprobs or (view.ids and step.ids) or unplaced:
-            spans = [*spans, Span(Channel.MARKUP if self._was_private else current, tokens=self._queue(step))]
+            was_private = any(span.tokens and span.channel in PRIVATE for span in self._last_spans)
+            spans = [*spans, Span(Channel.MARKUP if was_private else current, tokens=self._queue(step))]
         if step.finish:
             spans = [*spans, Span(current, tokens=len(unplaced))]
 

@@ -106,6 +106,11 @@ class EngineStream(asyncio.Protocol):
         waiter, pulled = self._waiter, []
         if waiter is None or waiter.done():
             return []
+        # aiohttp keeps a piece for each HTTP chunk, and tries to resume the socket after it has handed out each one.
+        if len(pieces := self._body._buffer) > 1:
+            joined = b"".join(pieces)
+            pieces.clear()
+            pieces.append(joined)
         try:
             while data := self._body.read_nowait():
                 pulled.append(data)
