@@ -386,6 +386,7 @@ async def test_delete_voids_running_requests_but_not_later_ones(store):
         async with asyncio.timeout(10):
             while (await one.get(SESSION, KEY)).status != 200:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
+        await asyncio.sleep(0.5)  # Redis takes a request to be younger than it is, by the time that a report travels
         assert (await other.session.delete(other.url + SESSION, headers=KEY)).status == 200
         one.engine.fail_after = None
         await response.read()
