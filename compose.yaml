@@ -5,7 +5,7 @@
 #   docker compose --profile sglang-multinode up   two nodes, with one GPU each
 #   THINKPROXY_BACKEND=http://HOST:PORT docker compose up    an engine that runs elsewhere
 #
-# MODEL                    the model to serve; set TOOL_PARSER to match, and HF_TOKEN if it is gated
+# MODEL                    the model to serve; set HF_TOKEN if it is gated
 # PUBLISH                  the proxy's address on the host; set THINKPROXY_API_KEY before widening it
 # THINKPROXY_API_KEY       the key that clients must send
 # THINKPROXY_BACKEND_KEY   the key that the proxy sends, and that an engine started here demands
@@ -84,8 +84,6 @@ services:
       - ${MODEL:-Qwen/Qwen3-0.6B}
       - --host=0.0.0.0
       - --port=8000
-      - --enable-auto-tool-choice
-      - --tool-call-parser=${TOOL_PARSER:-hermes}
     environment:
       HF_TOKEN:
       VLLM_API_KEY: ${THINKPROXY_BACKEND_KEY:-}
@@ -98,7 +96,6 @@ services:
       - --host=0.0.0.0
       - --port=8000
       - --api-key=${THINKPROXY_BACKEND_KEY:-}
-      - --tool-call-parser=${TOOL_PARSER:-qwen}
 
   # One model split over two nodes. Here both are containers on one host. On two machines, run one
   # command on each, with host networking and --dist-init-addr set to the address of rank 0.
@@ -110,7 +107,6 @@ services:
       - --host=0.0.0.0
       - --port=8000
       - --api-key=${THINKPROXY_BACKEND_KEY:-}
-      - --tool-call-parser=${TOOL_PARSER:-qwen}
       - --tp-size=2
       - --nnodes=2
       - --node-rank=0

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from tests.engines import rig
-from tests.engines.agents.clients import AGENTS, Codex
+from tests.engines.agents.clients import AGENTS, ClaudeCode, Codex
 from tests.engines.agents.isolation import isolated
 from tests.engines.agents.relay import EngineRelay
 from tests.engines.agents.task import FAMILY, LAST_WORDS, RESULT, RESULT_PATH, Task
@@ -33,9 +33,9 @@ each_agent_and_engine = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(scope="module")
-def engines():
-    """Both engines by name, one with its reasoning parser and one without."""
+@contextlib.contextmanager
+def both_engines(parsers):
+    """Gives both engines by name. With `parsers`, each has its tool parser, and vLLM its reasoning parser too."""
     # SGLang must read each prompt in one part, or the puppet records each part as a request.
     whole_prompts = [
         "--chunked-prefill-size",
@@ -46,10 +46,23 @@ def engines():
         str(4 * CONTEXT),
     ]
     with (
-        rig.serve_puppet("vllm", FAMILY, context=CONTEXT, reasoning_parser=True) as vllm,
-        rig.serve_puppet("sglang", FAMILY, context=CONTEXT, flags=whole_prompts) as sglang,
+        rig.serve_puppet("vllm", FAMILY, context=CONTEXT, tool_parser=parsers, reasoning_parser=parsers) as vllm,
+        rig.serve_puppet("sglang", FAMILY, context=CONTEXT, tool_parser=parsers, flags=whole_prompts) as sglang,
     ):
         yield {"vllm": vllm, "sglang": sglang}
+
+
+@pytest.fixture(scope="module")
+def engines():
+    """Both engines with no parser flags."""
+    with both_engines(parsers=False) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def engines_with_parsers():
+    with both_engines(parsers=True) as running:
+        yield running
 
 
 @contextlib.asynccontextmanager
@@ -86,7 +99,16 @@ def requests_in(log, agent):
 
 @each_agent_and_engine
 async def test_a_task_survives_budget_cuts_and_a_lost_engine(engines, agent, name, log):
-    """The named engine is lost in the second turn, and the other finishes the task."""
+    await assert_a_task_survives(engines, agent, name, log)
+
+
+@pytest.mark.parametrize(("agent", "name"), [(Codex(), "vllm"), (ClaudeCode(), "sglang")], ids=["codex", "claude-code"])
+async def test_a_task_survives_on_engines_that_parse_the_calls(engines_with_parsers, agent, name, log):
+    await assert_a_task_survives(engines_with_parsers, agent, name, log)
+
+
+async def assert_a_task_survives(engines, agent, name, log):
+    """Runs a task with two budget cuts. The named engine is lost in the second turn, and the other finishes."""
     pool = sorted(engines.values(), key=lambda engine: engine.name != name)
     async with pool_that_loses(*pool) as (proxy, (lost, survivor)), isolated(proxy.url) as isolation:
         task = Task(agent, isolation, pool)

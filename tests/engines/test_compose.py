@@ -26,7 +26,6 @@ ENTRYPOINTS = {"vllm": ["vllm", "serve"], "sglang": ["python3", "-m", "sglang.la
 PARSERS = {
     "vllm": """
 from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 command, top = ServeSubcommand(), FlexibleArgumentParser()
@@ -35,7 +34,6 @@ command.subparser_init(top.add_subparsers(dest="subparser"))
 def parse(flags):
     args = top.parse_args(["serve", *flags])
     command.validate(args)
-    ToolParserManager.get_tool_parser(args.tool_call_parser)  # vLLM itself checks this only once it starts
     return args
 """,
     "sglang": """
@@ -91,7 +89,7 @@ def parsed(tmp_path_factory):
     results = {}
     for engine, flags in commands.items():
         flags[f"{engine} with a bad flag"] = [*flags[engine], "--no-such-flag"]
-        flags[f"{engine} with a bad value"] = [*flags[engine], "--tool-call-parser=no-such-parser"]
+        flags[f"{engine} with a bad value"] = [*flags[engine], "--port=no-such-port"]
         scratch = tmp_path_factory.mktemp(engine)
         out = scratch / "parsed.json"
         subprocess.run(
@@ -149,6 +147,11 @@ def test_the_model_and_the_key_reach_the_engine(profile):
 @pytest.mark.parametrize("name", [name for _, names in PROFILES.values() for name in names])
 def test_the_engine_accepts_its_flags(parsed, name):
     assert parsed[name].get("refused") is None
+
+
+@pytest.mark.parametrize("name", [name for _, names in PROFILES.values() for name in names])
+def test_the_engine_has_no_parser_that_would_have_to_match_the_model(parsed, name):
+    assert not parsed[name]["tool_call_parser"] and not parsed[name]["reasoning_parser"]
 
 
 @pytest.mark.parametrize("engine", PARSERS)

@@ -6,6 +6,8 @@ call and its result has reached the model.
 
 from dataclasses import dataclass
 
+from tests.engines.puppet.families import FAMILIES
+
 from .isolation import WORK
 
 FAMILY = "qwen3.6"  # its template refuses a system message that is not first
@@ -40,8 +42,7 @@ class Turn:
 
 def written_call(name, arguments):
     """Gives a tool call as `FAMILY` writes it."""
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+    return FAMILIES[FAMILY].call_form.write([(name, arguments)])
 
 
 class Task:

@@ -1,4 +1,4 @@
-"""The matrix: every check, for every family, on both real engines, with and without their reasoning parsers.
+"""The matrix: every check, for every family, on both real engines, with and without their parsers.
 
 `python -m tests.engines.matrix --help` shows how to run it, and docs/testing.md explains it.
 

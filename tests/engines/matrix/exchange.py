@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tests.engines.matrix.counting import count
 from tests.engines.puppet.scripts import Script
+from tests.support.apis import APIS
 from tests.support.apis.chat import add_choice
 from tests.support.apis.result import Result, Said
 from tests.support.harness import CHAT, chat_body, read_reply, user
@@ -44,10 +45,11 @@ class Mismatch(Exception):
 
 @dataclass
 class Asker:
-    """Sends a check's requests through the proxy, either all streamed or all whole."""
+    """Sends a check's requests through the proxy in one API, either all streamed or all whole."""
 
     client: object
     set_up: object
+    api: str
     stream: bool
     seconds_per_token: float
 
@@ -61,15 +63,17 @@ class Asker:
         `alone` has the fields that differ when the same is asked of the engine alone.
         """
         tag = self.client.engine.script(**script or {}, seconds_per_token=self.seconds_per_token)
-        fields = {"enable_thinking": True, "max_tokens": MAX_TOKENS, "messages": messages or [user(QUESTION)], **fields}
+        defaults = {"enable_thinking": self.family.reasons or None, "max_tokens": MAX_TOKENS}
+        fields = {**defaults, "messages": messages or [user(QUESTION)], **fields}
         if self.stream:
             fields |= {"stream": True, "stream_options": {"include_usage": True}}
         body = _tagged(chat_body(**fields), tag)
         exchange = Exchange(self, tag, body, _tagged(self._in_the_engines_terms(body) | (alone or {}), tag))
-        async with self.client.post(CHAT, body) as response:
+        api = APIS[self.api]
+        async with self.client.post(api.PATH, api.write(body)) as response:
             text = await response.text()
         try:
-            exchange.reply = read_reply(response.status, response.headers, text)
+            exchange.reply = read_reply(response.status, response.headers, text, self.api)
         except (AssertionError, ValueError) as error:
             raise Mismatch(exchange, {}, {"contract": (f"no breach ({error})", text[-1500:])}) from error
         exchange.legs = self.client.engine.transcripts(tag)
@@ -78,6 +82,8 @@ class Asker:
     def _in_the_engines_terms(self, body):
         switches = {True: self.family.switch_on, False: self.family.switch_off, None: {}}
         own = {name: value for name, value in body.items() if name not in PROXY_FIELDS}
+        if self.set_up.engine == "vllm" and not self.set_up.tool_parser and "tools" in own:
+            own["tool_choice"] = "none"  # with any other, vLLM refuses every request that has tools
         return own | switches[body.get("enable_thinking")]
 
 
@@ -94,7 +100,7 @@ def _tagged(body, tag):
 class Exchange:
     asker: Asker
     tag: str
-    body: dict
+    body: dict  # in the shape of Chat, whichever API it was sent in
     engine_body: dict  # the same request in the engine's own terms
     reply: Result = None
     legs: list = field(default_factory=list)  # the transcripts of the requests that reached the model
@@ -102,11 +108,14 @@ class Exchange:
     def expect(self, thinking=THOUGHT, content=ANSWER, calls=(), finish="stop", *, must_be_served=False, **others):
         """Raises `Mismatch` unless the reply has these values, and the counts that the ids give.
 
-        `others` may have a `prompt`, a further demand on `reasoning_tokens`, or other `completion_tokens`.
+        `others` may have a `prompt`, `call_ids`, the number of `argument_deltas`, a further demand on
+        `reasoning_tokens`, or other `completion_tokens`.
         With `must_be_served`, the proxy is to accept the request even if the engine alone refuses it.
         """
         self.must_be_served = must_be_served
-        expected = {"thinking": thinking, "content": content, "calls": list(calls), "finish": finish, **others}
+        thinking = thinking if self.asker.family.reasons else ""
+        calls = calls if isinstance(calls, Such) else list(calls)
+        expected = {"thinking": thinking, "content": content, "calls": calls, "finish": finish, **others}
         if differences := self.differences(expected) | self._miscounts(expected):
             raise Mismatch(self, expected, differences)
 
@@ -126,6 +135,8 @@ class Exchange:
         actual = {
             "prompt": self.legs[0].prompt,
             "calls": [(name, _parsed(arguments)) for name, arguments in reply.calls],
+            "call_ids": reply.call_ids,
+            "argument_deltas": sum(map(_has_arguments, reply.events)),
             "thinking": tidy(reply.thinking),
             "content": tidy(reply.content),
             "finish": reply.finish,
@@ -170,6 +181,16 @@ class Exchange:
 
 def _compared(expected, actual):
     return {name: (value, actual[name]) for name, value in expected.items() if name in actual and value != actual[name]}
+
+
+def _has_arguments(event):
+    """Whether an event of any API's stream adds to a call's arguments."""
+    if "choices" in event:
+        calls = (call for choice in event["choices"] for call in choice.get("delta", {}).get("tool_calls") or ())
+        return any(call["function"].get("arguments") for call in calls)
+    if event.get("type") == "content_block_delta":
+        return bool(event["delta"].get("partial_json"))
+    return event.get("type") == "response.function_call_arguments.delta" and bool(event["delta"])
 
 
 def _parsed(arguments):

@@ -1,7 +1,8 @@
 """Decides whether a failure is the engine's, by sending the same request straight to it.
 
 That the engine alone does not split without a parser, has no budgets, or binds a grammar over the thinking excuses
-nothing: those are what the proxy is for.
+nothing: those are what the proxy is for. Where the proxy parses the calls, only the template can excuse a request with
+tools: it may refuse the conversation, or leave something out of the prompt.
 """
 
 COUNTS = {"counted_tokens", "reasoning_tokens", "completion_tokens", "prompt_tokens", "estimated"}
@@ -33,6 +34,9 @@ def _reason(mismatch, alone, engine_splits):
         return None
     if "prompt" in wrong:
         return "the engine's own prompt lacks it"
+    if "tools" in ours.body and not ours.asker.set_up.tool_parser:
+        unparsed = "calls" in wrong and not ours.asker.family.shows_calls
+        return "the template shows no call, and the engine parses none" if unparsed else None
 
     has_parser = ours.asker.set_up.reasoning_parser
     # The proxy matches stop strings itself, but leaves those that hold a marker to the engine.

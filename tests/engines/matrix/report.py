@@ -9,6 +9,13 @@ from tests.engines.puppet.families import FAMILIES
 
 PASSED, EXCUSED, FAILED = "passed", "excused", "failed"
 ENGINE_NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
+PARSERS = {  # by whether the engine has its reasoning parser and its tool parser
+    (False, False): "no parser",
+    (False, True): "its tool parser",
+    (True, True): "both parsers",
+    (True, False): "only its reasoning parser",
+}
+COLUMNS = [(engine, *parsers) for engine in ENGINE_NAMES for parsers in list(PARSERS)[:3]]
 LONGEST_LINE = 900
 
 
@@ -19,7 +26,7 @@ class Cell:
     check: str
     verdict: str
     reason: str = None  # why it is excused
-    ways: list = field(default_factory=list)  # "streamed" and "whole", where they did not pass
+    ways: list = field(default_factory=list)  # such as "chat streamed" or "messages whole", where it did not pass
     details: list = field(default_factory=list)
     under_load: list = field(default_factory=list)  # the details of a failure that did not recur when it ran alone
 
@@ -63,7 +70,7 @@ def describe(outcome, verdicts=(FAILED,)):
     times = f"{outcome.start_seconds} s to start, {outcome.check_seconds} s to check"
     lines = [f"{outcome.set_up}: {outcome.tally()} ({times})"]
     for cell in (cell for cell in outcome.cells if cell.verdict in verdicts):
-        notes = "; ".join(filter(None, [" and ".join(cell.ways), cell.reason]))
+        notes = "; ".join(filter(None, [", ".join(cell.ways), cell.reason]))
         lines.append(f"  {cell.verdict.upper()} {outcome.set_up} {cell.check}" + (f" ({notes})" if notes else ""))
         lines += [f"    {_shortened(line)}" for detail in cell.details for line in detail.splitlines()]
     for cell in (cell for cell in outcome.cells if cell.under_load):
@@ -80,9 +87,12 @@ def _shortened(line):
 def markdown(outcomes):
     """Gives a table with a row for each family, and a second one with the reason for each excused check."""
     tallies = {outcome.set_up: outcome.tally() for outcome in outcomes}
-    lines = ["| Family | vLLM | vLLM with its parser | SGLang | SGLang with its parser |", "|---|---|---|---|---|"]
+    lines = [
+        f"| Family | {' | '.join(_title(SetUp('', *column)) for column in COLUMNS)} |",
+        "|---" * (1 + len(COLUMNS)) + "|",
+    ]
     for family in FAMILIES:
-        names = [SetUp(family, engine, parser).name for engine in ENGINE_NAMES for parser in (False, True)]
+        names = [SetUp(family, *column).name for column in COLUMNS]
         if any(tallies.keys() & names):
             cells = [tallies.pop(name, "not run" if name in ALL else "–") for name in names]
             lines.append(f"| {family} | {' | '.join(cells)} |")
@@ -111,6 +121,5 @@ def _excuse_rows(outcomes):
 
 
 def _title(set_up):
-    title = ENGINE_NAMES[set_up.engine] + (" with its parser" if set_up.reasoning_parser else "")
-    title += "" if set_up.tool_parser else " and no tool parser"
+    title = f"{ENGINE_NAMES[set_up.engine]} with {PARSERS[set_up.reasoning_parser, set_up.tool_parser]}"
     return title + (f" at {set_up.stream_interval} tokens a step" if set_up.stream_interval > 1 else "")

@@ -12,6 +12,7 @@ from tests.engines.matrix.exchange import Asker, Mismatch
 from tests.engines.matrix.excuses import excuse_for
 from tests.engines.matrix.report import EXCUSED, FAILED, PASSED, Cell, Outcome
 from tests.engines.puppet.families import FAMILIES
+from tests.engines.puppet.scripts import ScriptFolder
 from tests.support.harness import checked, proxy_before
 
 COMMAND_CHECK = "thinkproxy_check"
@@ -24,7 +25,7 @@ def run_set_up(set_up, names):
     """Gives the `Outcome` of those of the named checks that apply to the set-up."""
     began = time.monotonic()
     checks = [CHECKS[name] for name in names if name in CHECKS]
-    checks = [check for check in checks if check.applies(set_up, FAMILIES[set_up.family])]
+    checks = [check for check in checks if check.is_for(set_up, FAMILIES[set_up.family])]
     try:
         with set_up.serve() as engine, structlog.testing.capture_logs():
             started = time.monotonic()
@@ -35,21 +36,29 @@ def run_set_up(set_up, names):
 
 
 async def _run_checks(set_up, engine, checks, judge_the_command):
+    proxy_parses_calls = not set_up.tool_parser and engine.family.shows_calls
+    if proxy_parses_calls:
+        ScriptFolder(engine.folder).call_when_asked_for_the_weather()
     report = await checked(engine)
     engine_splits = any(model.get("evidence") == "engine" for model in report["backends"][0]["models"])
     places = asyncio.Semaphore(AT_ONCE)
 
     async with proxy_before(engine) as client:
 
-        async def run_once(check, stream, seconds_per_token):
+        async def run_once(check, way, seconds_per_token):
             async with places:
-                return await _run_once(check, Asker(client, set_up, stream, seconds_per_token), engine_splits)
+                return await _run_once(check, Asker(client, set_up, *way, seconds_per_token), engine_splits)
 
         async def run_with_others(check):
-            return _worse(*await asyncio.gather(run_once(check, True, 0), run_once(check, False, 0)))
+            return _worst(await asyncio.gather(*(run_once(check, way, 0) for way in check.ways)))
 
         async def run_quietly(check):
-            return _worse(await run_once(check, True, QUIET_PACE), await run_once(check, False, QUIET_PACE))
+            cells = []
+            for way in check.ways:
+                cells.append(await run_once(check, way, QUIET_PACE))
+                if cells[-1].verdict == FAILED:  # the verdict is settled, and these runs are slow
+                    break
+            return _worst(cells)
 
         together = await asyncio.gather(*(run_with_others(check) for check in checks if not check.needs_quiet))
         cells = {cell.check: cell for cell in together}
@@ -62,11 +71,11 @@ async def _run_checks(set_up, engine, checks, judge_the_command):
                 cells[check.name] = quiet = await run_quietly(check)
                 quiet.under_load = busy.details if quiet.verdict != FAILED else []
     cells = list(cells.values())
-    return [*cells, _judge_the_command(report, cells)] if judge_the_command else cells
+    return [*cells, _judge_the_command(report, cells, proxy_parses_calls)] if judge_the_command else cells
 
 
 async def _run_once(check, asker, engine_splits):
-    ways = ["streamed" if asker.stream else "whole"]
+    ways = [f"{asker.api} {'streamed' if asker.stream else 'whole'}"]
     try:
         try:
             await check.run(asker)
@@ -79,11 +88,11 @@ async def _run_once(check, asker, engine_splits):
     return Cell(check.name, PASSED)
 
 
-def _worse(streamed, whole):
-    """Makes one cell of a check's two runs."""
-    worse = max(streamed, whole, key=lambda cell: [PASSED, EXCUSED, FAILED].index(cell.verdict))
-    worse.ways = [way for cell in (streamed, whole) if cell.verdict == worse.verdict for way in cell.ways]
-    return worse
+def _worst(cells):
+    """Makes one cell of a check's runs."""
+    worst = max(cells, key=lambda cell: [PASSED, EXCUSED, FAILED].index(cell.verdict))
+    worst.ways = [way for cell in cells if cell.verdict == worst.verdict for way in cell.ways]
+    return worst
 
 
 def _describe(mismatch, alone):
@@ -104,13 +113,21 @@ def _describe_leg(leg):
     return f"after {leg.prompt[-70:]!r} the model wrote {leg.text[:300]!r}{overruled}"
 
 
-def _judge_the_command(report, cells):
-    """`thinkproxy check` must report a problem if a check failed, and none if all passed."""
+def _judge_the_command(report, cells, proxy_parses_calls):
+    """`thinkproxy check` must report a problem if a check failed, and none if all passed.
+
+    Where the proxy parses the calls, it must also show their syntax and a parsed call.
+    """
+    (backend,) = report["backends"]
+    shown = [
+        each for each in backend["models"] if each.get("tool_syntax") and each.get("tool_sample", {}).get("tool_calls")
+    ]
+    if proxy_parses_calls and not shown:
+        return Cell(COMMAND_CHECK, FAILED, details=[f"it shows no parsed call: {backend['models']}"])
     failed = [cell.check for cell in cells if cell.verdict == FAILED]
     if report["ok"] and failed:
         return Cell(COMMAND_CHECK, FAILED, details=[f"it says 'No problems', but these failed: {', '.join(failed)}"])
     if not report["ok"] and all(cell.verdict == PASSED for cell in cells):
-        (backend,) = report["backends"]
         problems = [problem["what"] for part in (backend, *backend["models"]) for problem in part["problems"]]
         return Cell(COMMAND_CHECK, FAILED, details=[f"every check passed, but it reports: {problems}"])
     return Cell(COMMAND_CHECK, PASSED)

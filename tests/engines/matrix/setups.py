@@ -7,6 +7,12 @@ from tests.engines.puppet.families import FAMILIES
 
 ENGINES = ("vllm", "sglang")
 CONTEXT = 8192
+ONLY_A_REASONING_PARSER = [
+    ("qwen3.6", "vllm"),
+    ("gemma-4", "vllm"),
+    ("glm-4.7", "sglang"),
+    ("deepseek-v4", "sglang"),  # either parser flag alone makes SGLang parse this one from its ids
+]
 
 
 @dataclass(frozen=True)
@@ -18,10 +24,15 @@ class SetUp:
     stream_interval: int = 1  # SGLang's only way to send several tokens a step
 
     @property
+    def bare(self):
+        """Whether the engine is started with no parser flags."""
+        return not (self.reasoning_parser or self.tool_parser)
+
+    @property
     def name(self):
         parts = [self.family, self.engine]
         parts += ["parser"] if self.reasoning_parser else []
-        parts += [] if self.tool_parser else ["no-tool-parser"]
+        parts += [] if self.tool_parser else ["bare" if self.bare else "no-tool-parser"]
         parts += [f"interval-{self.stream_interval}"] if self.stream_interval > 1 else []
         return "+".join(parts)
 
@@ -42,14 +53,17 @@ def _every_set_up():
         for engine in ENGINES:
             if (settings := family.on(engine)) is None:
                 continue
-            if (family.name, engine) != ("gpt-oss", "vllm"):  # where the parser cannot be turned off
+            yield SetUp(family.name, engine, tool_parser=False)
+            # For gpt-oss, vLLM's reasoning parser cannot be turned off.
+            if "tool_parser" in settings and (family.name, engine) != ("gpt-oss", "vllm"):
                 yield SetUp(family.name, engine)
             if "reasoning_parser" in settings:
                 yield SetUp(family.name, engine, reasoning_parser=True)
-    # Either parser flag alone makes SGLang parse DeepSeek V4 from its ids.
-    yield SetUp("deepseek-v4", "sglang", reasoning_parser=True, tool_parser=False)
+    for family, engine in ONLY_A_REASONING_PARSER:
+        yield SetUp(family, engine, reasoning_parser=True, tool_parser=False)
     for family in ("qwen3", "deepseek-v3.2", "gemma-4", "gpt-oss"):
         yield SetUp(family, "sglang", stream_interval=4)
+    yield SetUp("qwen3.6", "sglang", tool_parser=False, stream_interval=4)
 
 
 ALL = {set_up.name: set_up for set_up in _every_set_up()}
@@ -89,4 +103,6 @@ SELECTION = [
     "kimi-k2.5+vllm+parser",
     "magistral+vllm+parser",  # a grammar that does not wait for the thinking
     "seed-oss+vllm",
+    "qwen2.5+vllm+bare",
+    "llama-3.1+sglang+bare",
 ]

@@ -5,6 +5,7 @@ parsers, schedulers and grammars are their own. `tests.engines.rig.serve_puppet`
 
 What the puppet is and writes:
     families.toml, families.py    each family's markers, and the engines' parsers for it
+    calls.py                      how a family writes a tool call
     scripts.toml, scripts.py      what to write, and the record of what was written
     turns.py, reply.py            which token comes next
     tokenizer.py, folder.py       the files that an engine loads

@@ -4,6 +4,8 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .calls import WEATHER_CALL, CallForm
+
 
 @dataclass(frozen=True)
 class Family:
@@ -22,6 +24,7 @@ class Family:
     tekken_version: str = None  # if set, vLLM also gets a tekken.json, for mistral-common
 
     # When it thinks.
+    reasons: bool = True  # whether it ever does
     cue: str = ""  # a regex for what comes just before a turn, with ~~ for each edge of an added token
     thinks: str = ""  # a regex; if the prompt matches it and leaves the choice open, the model thinks
     switch_on: dict = field(default_factory=dict)  # the request fields that turn thinking on at the engine alone
@@ -35,9 +38,10 @@ class Family:
     lead: str = ""
     other_leads: list = field(default_factory=list)  # for a grammar that forbids `lead`
     next_message: str = ""  # where thinking and answer are messages: what begins any but the first
-    call: str = ""  # a call of get_weather for Paris
+    calls: dict = None  # the fields of its `CallForm`
+    shows_calls: bool = True  # whether the proxy can learn that form, from the template or its markers
     other_calls: list = field(default_factory=list)  # for a grammar that forbids `call`
-    call_leads: list = field(default_factory=list)  # what comes between the closer and a call, if not `lead`
+    call_leads: list = field(default_factory=list)  # what comes between the closer and a call of $name, if not `lead`
     call_end: str = None  # what ends the turn after a call, if not `ends[0]`
     tool_opener: str = "<tool_call>"
 
@@ -45,6 +49,15 @@ class Family:
     # and `packages` that the engine's environment lacks.
     vllm: dict = None
     sglang: dict = None
+
+    @property
+    def call_form(self):
+        return CallForm(**self.calls)
+
+    @property
+    def call(self):
+        """A call of get_weather for Paris."""
+        return self.call_form.write([WEATHER_CALL])
 
     def on(self, engine):
         """Gives the settings for an engine, or None if that engine does not serve this family."""

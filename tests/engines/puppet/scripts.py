@@ -34,6 +34,10 @@ class Script:
     close: bool = True  # if not, the thought runs straight into the call or the end of the turn
     answer: str = "The answer is **5**."
     call: bool = False  # whether it calls get_weather in place of answering
+    calls: list = None  # with `call`: the names and arguments that it prefers to get_weather for Paris
+    earlier_calls: int = 0  # how many the conversation holds, for a family that numbers them
+    around_calls: tuple = ("", "")  # what it says before and after `calls`
+    reluctant: bool = False  # with `call`: whether it answers unless a grammar forbids that
     forced: list = field(default_factory=lambda: ['{"answer": 5}'])  # if a grammar forbids the answer
     raw: str = None  # the whole turn, without its end token; once somebody else changes it, the fields above apply
     after_cut: str = None  # what it writes in place of the answer if somebody else closed its thinking
@@ -81,6 +85,11 @@ class ScriptFolder:
         name = f"n{next(self._numbers):04}"
         (self.path / f"{name}.json").write_text(json.dumps(asdict(script)))
         return f"script:{name}"
+
+    def call_when_asked_for_the_weather(self):
+        """Changes the default script, so that the model calls the tool that `thinkproxy check` offers."""
+        script = Script(instead={"weather in Paris": "script:call"})
+        (self.path / "default.json").write_text(json.dumps(asdict(script)))
 
     def pick(self, prompt):
         """Gives the name and the script that the prompt's last tag asks for."""

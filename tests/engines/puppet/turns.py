@@ -2,6 +2,8 @@
 
 from string import Template
 
+from .calls import WEATHER_CALL
+
 # What an engine's grammar for a required or named tool may demand in place of the family's own call.
 FORCED_CALLS = [
     '[{"name": "get_weather", "parameters": {"city": "Paris"}}]',
@@ -78,14 +80,40 @@ class Turns:
         if not self.script.call:
             return answers
         calls = [self.family.call, *self.family.other_calls]
-        return [call + self.call_end for call in calls] + [call + self.end for call in calls + FORCED_CALLS] + answers
+        bodies = [self._written(each) + self.call_end for each in self._preferred_calls()]
+        bodies += [call + self.call_end for call in calls] + [call + self.end for call in calls + FORCED_CALLS]
+        if self.script.reluctant:
+            return [answers[0], self.script.answer + bodies[0], *bodies]
+        return bodies + answers
+
+    def _preferred_calls(self):
+        """Gives the script's own calls, and then the first alone, for a grammar that allows only one."""
+        return [self.script.calls, self.script.calls[:1]] if self.script.calls else []
+
+    def _written(self, calls):
+        calls = self.family.call_form.write(calls, self.script.earlier_calls)
+        if self.family.call_leads:  # the calls are a message of their own, so `_call_messages` adds the text
+            return calls
+        before, after = self.script.around_calls
+        return before + calls + after
+
+    def _call_messages(self):
+        """Gives the calls with their headers, for a family that has `call_leads`."""
+        family, (before, _) = self.family, self.script.around_calls
+        preamble = Template(family.call_form.preamble).substitute(text=before) if before else ""
+        return [
+            preamble + Template(lead).substitute(name=calls[0][0]) + self._written(calls) + self.call_end
+            for calls in [*self._preferred_calls(), [WEATHER_CALL]]
+            for lead in family.call_leads
+        ]
 
     def _led_bodies(self):
         """Gives the bodies as they follow a closer."""
         family, bodies = self.family, self._bodies()
-        calls = [lead + bodies[0] for lead in family.call_leads] if self.script.call else []
+        calls = self._call_messages() if self.script.call else []
         if family.call_leads and self.script.call:  # under an answer's header, the arguments would be no call
             bodies = [self.script.answer + self.end, *bodies]
+            calls = [family.lead + bodies[0], *calls] if self.script.reluctant else calls
         return calls + [lead + body for lead in (family.lead, *family.other_leads) for body in bodies]
 
     def _with_markers(self, text):
@@ -98,7 +126,7 @@ class Turns:
             reopen=reopen,
             interrupt=family.closer + reopen if family.next_message else reopen,
             tool_opener=family.tool_opener,
-            call=[*family.call_leads, family.lead][0] + family.call,
+            call=Template([*family.call_leads, family.lead][0]).substitute(name=WEATHER_CALL[0]) + family.call,
         )
         return filled + (self.call_end if text.endswith(("$call", "${call}")) else self.end)
 

@@ -1,5 +1,6 @@
 """The list of checks. A check is a coroutine that takes an `Asker`, and raises `Mismatch` if the proxy is wrong."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,13 +13,23 @@ class Check:
     run: Callable
     applies: Callable  # takes the set-up and its family
     needs_quiet: bool  # whether it must run alone, since an engine that is busy joins tokens into one chunk
+    needs_thinking: bool  # whether it is only for families that reason
+    ways: list  # pairs of an API and whether to stream
+
+    def is_for(self, set_up, family):
+        return (family.reasons or not self.needs_thinking) and self.applies(set_up, family)
 
 
-def check(applies=lambda set_up, family: set_up.stream_interval == 1, needs_quiet=False):
+def one_token_a_step(set_up, family):
+    return set_up.stream_interval == 1
+
+
+def check(applies=one_token_a_step, *, needs_quiet=False, needs_thinking=True, apis=("chat",), streams=(True, False)):
     """Makes a decorator that adds a check under its function's name."""
 
     def add(function):
-        CHECKS[function.__name__] = Check(function.__name__, function, applies, needs_quiet)
+        ways = list(itertools.product(apis, streams))
+        CHECKS[function.__name__] = Check(function.__name__, function, applies, needs_quiet, needs_thinking, ways)
         return function
 
     return add

@@ -17,45 +17,45 @@ STRICT_TOOLS = [
         "function": {**TOOLS[0]["function"], "strict": True, "parameters": {**CITY, "additionalProperties": False}},
     }
 ]
+BLANK = Such("nothing but whitespace", lambda text: not text.strip())
 PLAN = "The zebra plan is to ask the tool."
 
 
 def expect_the_call(exchange, thinking=THOUGHT, finish="tool_calls", **others):
-    blank = Such("nothing but whitespace", lambda text: not text.strip())
-    exchange.expect(thinking, blank, [("get_weather", {"city": "Paris"})], finish, **others)
+    exchange.expect(thinking, BLANK, [("get_weather", {"city": "Paris"})], finish, **others)
 
 
-@check()
+@check(needs_thinking=False)
 async def tool_used(ask):
     expect_the_call(await ask(CALL, ASKED, tools=TOOLS))
 
 
-@check(applies=on_vllm)
+@check(applies=on_vllm, needs_thinking=False)
 async def tool_used_with_several_tokens_a_step(ask):
     expect_the_call(await ask(CALL, [user(f"{WEATHER} stride:5")], tools=TOOLS))
 
 
-@check()
+@check(needs_thinking=False)
 async def tool_unused(ask):
     (await ask(tools=TOOLS)).expect()
 
 
-@check()
+@check(needs_thinking=False)
 async def tool_strict(ask):
     expect_the_call(await ask(CALL, ASKED, tools=STRICT_TOOLS))
 
 
-@check()
+@check(needs_thinking=False)
 async def tool_one_at_a_time(ask):
     expect_the_call(await ask(CALL, ASKED, tools=TOOLS, parallel_tool_calls=False))
 
 
-@check()
+@check(needs_thinking=False)
 async def tool_required(ask):
     expect_the_call(await ask(CALL, ASKED, tools=TOOLS, tool_choice="required"))
 
 
-@check()
+@check(needs_thinking=False)
 async def tool_named(ask):
     finish = Such("tool_calls, or stop as OpenAI gives", ("tool_calls", "stop").count)
     expect_the_call(await ask(CALL, ASKED, tools=TOOLS, tool_choice=NAMED), finish=finish)
@@ -87,7 +87,7 @@ async def tool_required_after_a_cut_or_refused_at_once(ask):
     expect_the_call(exchange, AS_IN_THE_IDS, reasoning_tokens=within(20))
 
 
-@check()
+@check(needs_thinking=False)
 async def tool_or_schema(ask):
     """The script's own answer is prose, so JSON shows that the grammar was bound once the model made no call."""
     expect_the_call(await ask(CALL, ASKED, tools=TOOLS))  # an engine that cannot parse this call is excused here
@@ -108,7 +108,7 @@ PLAN_FOR_THE_ENGINE = {"reasoning": PLAN, "reasoning_content": PLAN}
 THE_PLAN_ONCE = Such(f"one that holds {PLAN!r} exactly once", lambda prompt: prompt.count(PLAN) == 1)
 
 
-@check()
+@check(needs_thinking=False)
 async def tool_loop(ask):
     exchange = await ask(messages=loop(user(WEATHER), reasoning_content=PLAN), tools=TOOLS)
     exchange.expect(AS_IN_THE_IDS)  # some templates close the thinking after a tool's result
