@@ -9,7 +9,7 @@ from tests.support.apis import APIS
 from tests.support.harness import CITY, TOOLS, WEATHER, assistant, user
 
 from .registry import check
-from .tools import ASKED, BLANK, NAMED, STRICT_TOOLS, loop
+from .tools import ASKED, BLANK, NAMED, NAMED_FINISH, STRICT_TOOLS, loop
 
 THOUGHT = "I use a tool."  # it is short, since each check runs six times
 ROME, TIME = ("get_weather", {"city": "Rome"}), ("get_time", {"city": "Paris"})
@@ -54,12 +54,12 @@ def calling(*calls, **script):
     return {"thought": THOUGHT, "call": True, "calls": calls, **script}
 
 
-def expect_calls(exchange, *calls, thinking=THOUGHT, content=BLANK, **others):
+def expect_calls(exchange, *calls, thinking=THOUGHT, content=BLANK, finish="tool_calls", **others):
     """Demands these calls. They are compared as JSON, since Python takes 1, 1.0 and True to be equal."""
     wanted = json.dumps(calls, sort_keys=True)
     exact = Such(repr(list(calls)), lambda made: json.dumps(made, sort_keys=True) == wanted)
     distinct = Such("ids that all differ", lambda ids: len(set(ids)) == len(ids))
-    exchange.expect(thinking, content, exact, "tool_calls", **{"call_ids": distinct, **others})
+    exchange.expect(thinking, content, exact, finish, **{"call_ids": distinct, **others})
 
 
 def squeezed(text):
@@ -150,7 +150,8 @@ async def call_required_of_a_model_that_would_answer(ask):
 
 @call_check()
 async def call_named_of_a_model_that_prefers_another(ask):
-    expect_calls(await ask(calling(TIME), ASKED, tools=BOTH_TOOLS, tool_choice=NAMED), WEATHER_CALL)
+    exchange = await ask(calling(TIME), ASKED, tools=BOTH_TOOLS, tool_choice=NAMED)
+    expect_calls(exchange, WEATHER_CALL, finish=NAMED_FINISH)
 
 
 @call_check()

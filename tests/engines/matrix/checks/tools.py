@@ -11,6 +11,7 @@ from .registry import check, on_vllm, only_if
 CALL = {"call": True}
 ASKED = [user(WEATHER)]
 NAMED = {"type": "function", "function": {"name": "get_weather"}}
+NAMED_FINISH = Such("tool_calls, or stop as OpenAI gives", ("tool_calls", "stop").count)
 STRICT_TOOLS = [
     {
         "type": "function",
@@ -57,8 +58,7 @@ async def tool_required(ask):
 
 @check(needs_thinking=False)
 async def tool_named(ask):
-    finish = Such("tool_calls, or stop as OpenAI gives", ("tool_calls", "stop").count)
-    expect_the_call(await ask(CALL, ASKED, tools=TOOLS, tool_choice=NAMED), finish=finish)
+    expect_the_call(await ask(CALL, ASKED, tools=TOOLS, tool_choice=NAMED), finish=NAMED_FINISH)
 
 
 @check(applies=only_if(lambda family: not family.next_message))
