@@ -80,7 +80,7 @@ class ModelClient:
         ids: list[int] = []
         for symbols, characters in groupby(text, is_symbol):
             if symbols:
-                ids += [self.profile.token_ids[table.names[ord(symbol)]] for symbol in characters]
+                ids += [table.by_text[table.names[ord(symbol)]].id for symbol in characters]
                 continue
             run, start = "".join(characters), 0
             cuts = [tag.start() + 2 for tag in TAG.finditer(run) if await self._is_token(tag.group())]
@@ -108,7 +108,7 @@ class ModelClient:
         return response.status == 200
 
     async def check_grammar(self, request: Request) -> None:
-        """Generates one token under the grammar, so that a bad one fails before any thinking is paid for."""
+        """Generates one token under a request's grammar, so that a bad one fails before any thinking is paid for."""
         names = (*GRAMMAR_FIELDS, *(("tools", "tool_choice") if request.forces_tool else ()))
         constraint = self.profile.capabilities.own_grammar(
             {name: request.body[name] for name in names if name in request.body}

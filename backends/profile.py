@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 
 from backends.dialects.base import Dialect
@@ -10,6 +11,7 @@ from backends.dialects.vllm import as_guided
 from backends.samples import PLAIN
 from backends.stream.chunks import Strings
 from middleware.formats.schema import Format
+from middleware.formats.syntax import Syntax
 from middleware.formats.table import MarkerTable, StateName
 from middleware.request.history import HistoryField
 from middleware.request.model import Request
@@ -69,6 +71,23 @@ class Capabilities:
         return Evidence.IDS if self.has_ids else Evidence.COUNTS if self.has_counts else Evidence.TEXT
 
 
+@dataclass(frozen=True, slots=True)
+class OwnCalls:
+    """Says how the proxy parses a model's tool calls. Without a syntax, it leaves them to the engine."""
+
+    syntax: Syntax | None = None
+    grounds: str = ""  # where the syntax comes from, or why there is none
+    token_ids: dict[str, int] = field(default_factory=dict)  # for the syntax's tags that are single tokens
+
+
+class TagSupport(Enum):
+    """Says which of the structural tags for tool calls an engine accepts."""
+
+    FULL = auto()
+    NO_SCHEMAS = auto()  # it cannot apply a schema to arguments in this syntax
+    NONE = auto()
+
+
 @dataclass(slots=True)
 class Learned:
     """Holds what requests have found out since the probe, and share with the later ones."""
@@ -76,6 +95,7 @@ class Learned:
     token_text: dict[Run, str] = field(default_factory=dict)  # the text of short runs of ids
     # The atoms that were seen to have text, in streams that skip special tokens and in those that keep them.
     printed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
+    tags: TagSupport = TagSupport.FULL
 
 
 @dataclass
@@ -111,6 +131,7 @@ class Profile:
     lead: tuple[tuple[int, ...], str] = ((), "")  # see `Tokenizer.lead`
     ids_on_chat: bool = True  # the chat route continues from token ids
     garbles_calls: bool = False  # its tool parser loses parts of a streamed call when tokens share a step
+    own_calls: OwnCalls = field(default_factory=OwnCalls)
     probed_at: float = field(default_factory=time.monotonic)
     learned: Learned = field(default_factory=Learned)
 
@@ -164,7 +185,24 @@ class Profile:
             return True
         format = self.format
         # SGLang's tool parser for header-routed formats would swallow raw thinking.
-        return self.capabilities.parses_thinking and (format is None or format.engine_only or (format.routed and tools))
+        swallows = tools and self.capabilities.parses_tools is not False
+        return self.capabilities.parses_thinking and (
+            format is None or format.engine_only or (format.routed and swallows)
+        )
+
+    def syntax_for(self, request: Request) -> Syntax | None:
+        """Returns the syntax in which the proxy parses this request's calls, or None if the engine is in charge."""
+        if self.own_calls.syntax is None or not request.has_tools:
+            return None
+        if request.forces_tool:
+            return None if self.learned.tags is TagSupport.NONE else self.own_calls.syntax
+        return self.own_calls.syntax if request.body.get("tool_choice") in (None, "auto") else None
+
+    def table_for(self, request: Request, *, atoms: bool = True) -> MarkerTable:
+        """Returns the table with which a request's output is read. Without `atoms`, it matches markers as text."""
+        if (syntax := self.syntax_for(request)) and not syntax.format:
+            return self._call_tables[atoms]
+        return self.table if atoms else self.text_table
 
     def chat_loses_thinking(self, *, tools: bool) -> bool:
         """Whether the chat route would drop the thinking, or join it to the answer."""
@@ -185,6 +223,11 @@ class Profile:
     def text_table(self) -> MarkerTable:
         """The table that matches markers as text, for a stream that has neither ids nor counts."""
         return MarkerTable(self.format, {})
+
+    @cached_property
+    def _call_tables(self) -> dict[bool, MarkerTable]:
+        syntax, token_ids = self.own_calls.syntax, {**self.token_ids, **self.own_calls.token_ids}
+        return {True: MarkerTable(self.format, token_ids, syntax), False: MarkerTable(self.format, {}, syntax)}
 
     @cached_property
     def hides_markers(self) -> bool:

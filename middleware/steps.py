@@ -77,6 +77,13 @@ class Span:
     tokens: int = 0
     padding: bool = False  # the text is newlines that touch a marker
     tool: str | None = None  # a call to this tool begins here
+    call_id: str = ""  # that call's id, if the syntax needs a special form
+    broken: bool = False  # the call that was begun has turned out to be malformed, and ends here
+
+    @property
+    def begins_answer(self) -> bool:
+        """Whether the span shows that the model has answered, with visible text or a call."""
+        return self.channel is not Channel.THINKING and bool(self.tool or self.text.strip())
 
 
 def logprob_entry(token: str, logprob: float) -> Json:

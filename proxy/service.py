@@ -130,7 +130,8 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
     catalogue, warnings = Catalogue(settings), findings.Warnings()
 
     async def probe_model(client: EngineClient, model: ModelCard, headers: Headers) -> Profile:
-        profile = await probe(client, model, headers, catalogue.formats, catalogue.pin_for(model.name))
+        pin, syntaxes = catalogue.pin_for(model.name), catalogue.syntaxes_for(model.name)
+        profile = await probe(client, model, headers, catalogue.formats, pin, syntaxes)
         warnings.log(client.url, profile)
         return profile
 

@@ -16,6 +16,10 @@ from middleware.types import Json
 log = structlog.get_logger()
 
 PIN = "Pin a format under [[models]] in the config"
+ADD_TOOL_PARSER = (
+    "Set `tool_syntax` under [[models]] in the config, or start the engine with its --tool-call-parser; "
+    "vLLM needs --enable-auto-tool-choice too."
+)
 _ADD_PARSER = "Start the engine with its --reasoning-parser."
 _TOKENIZE = "If a gateway stands before the engine, let /tokenize and /detokenize through it."
 
@@ -88,6 +92,12 @@ def limits(profile: Profile) -> Iterator[Json]:
     """Yields a finding for each feature that will not work, though replies stay right."""
     format = profile.format
     yield from missing(profile)
+    if (syntax := profile.own_calls.syntax) and syntax.name == "inferred":
+        what = f"The tool syntax was inferred, and a call looks like {syntax.start + syntax.call[0] + syntax.end!r}."
+        yield finding(what, "Define one under [tool_syntaxes] in the config if that is wrong.")
+    if syntax and not syntax.style:
+        what = "The engine has no grammar for this tool syntax's arguments, so `strict` does not bind them."
+        yield finding(what, "If xgrammar has a style for them, define the syntax with that `style`.")
     if format is None:
         if profile.suspect:
             what = "The vocabulary has thinking tags, but nothing shows that the model uses them, so nothing is split."

@@ -7,6 +7,7 @@ from backends.client import EngineClient, Headers
 from backends.dialects import VLLM
 from backends.errors import EngineError, unless_hidden
 from backends.probe import limits, unrendered, verify, vocabulary
+from backends.probe.calls import Syntaxes, find_own_calls
 from backends.probe.efforts import find_efforts
 from backends.probe.template import Prompt, Template
 from backends.probe.trial import Trial, Trials, try_engine
@@ -35,10 +36,11 @@ async def probe(
     headers: Headers,
     catalogue: Sequence[Format],
     pin: Pin | None,
+    syntaxes: Syntaxes,
 ) -> Profile:
     """Returns the profile of one model, learned from short generations and rendered prompts.
 
-    The model's format is sought in `catalogue`, unless `pin` sets it.
+    The model's format is sought in `catalogue`, unless `pin` sets it. `syntaxes` does the same for its tool calls.
     """
     trials = Trials(client, card.name, headers, Capabilities(card.dialect or VLLM), card.context)
     try:
@@ -54,10 +56,12 @@ async def probe(
     tokenizer = Tokenizer(client, card.name, headers, trials.capabilities.dialect.batch_detokenize)
     if lead := await vocabulary.find_lead(tokenizer):
         profile.tokenizes, profile.lead = True, lead
+    remembering = replace(tokenizer, lead=profile.lead, replies={})
     if pin and pin.format is None:
         profile.grounds, profile.unsplit = "the config", True
     else:
-        await _Probe(profile, replace(tokenizer, lead=profile.lead, replies={}), trials, catalogue, pin).run(first)
+        await _Probe(profile, remembering, trials, catalogue, pin).run(first)
+    profile.own_calls = await find_own_calls(profile, remembering, trials, syntaxes, first.prompt_tokens)
     if profile.renders:
         await tokenizer.render(PLAIN)  # a 500 that repeated was taken for a refusal, unless this fails too
     if profile.tokenizes:
@@ -229,7 +233,7 @@ class _Probe:
 
     async def _tag_ids(self, format: Format) -> dict[str, int]:
         """Returns the ids of the format's single-token tags, or none if no such tag delimits the thinking."""
-        found = await vocabulary.find_tags(self._tokenizer, format, self._template.ids)
+        found = await vocabulary.find_tags(self._tokenizer, format.tags, format.ids, self._template.ids)
         delimiters = "".join(format.start + format.end + format.header_end)
         return found if any(tag in delimiters for tag in found) else {}
 

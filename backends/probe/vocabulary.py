@@ -2,11 +2,10 @@
 
 import asyncio
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from backends.errors import unless_hidden, unless_refused
 from backends.tokenizer import Tokenizer
-from middleware.formats.schema import Format
 
 _NEIGHBOURS = 256
 _SAMPLE = "The quick brown fox; 12345.678\n\n\tdef f(x): return x**2  # naïve 你好, мир 🦜"
@@ -23,10 +22,12 @@ async def find_lead(tokenizer: Tokenizer) -> tuple[tuple[int, ...], str] | None:
     return await unless_hidden(round_trip)
 
 
-async def find_tags(tokenizer: Tokenizer, format: Format, seen: Iterable[int] = ()) -> dict[str, int]:
-    """Returns the ids of the format's tags that are single tokens.
+async def find_tags(
+    tokenizer: Tokenizer, tags: Sequence[str], hints: Mapping[str, int] | None = None, seen: Iterable[int] = ()
+) -> dict[str, int]:
+    """Returns the ids of those tags that are single tokens.
 
-    Some tokenizers never encode a control token's name as that token. Such a token is sought at the id that the format
+    Some tokenizers never encode a control token's name as that token. Such a token is sought at the id that `hints`
     suggests, among the ids that were `seen`, and at the start of the vocabulary.
     """
     candidates = sorted({*seen, *range(_CONTROL_IDS)})
@@ -36,12 +37,12 @@ async def find_tags(tokenizer: Tokenizer, format: Format, seen: Iterable[int] = 
         ids = await tokenizer.encode(tag)
         if len(ids) == 1 and await tokenizer.decode(ids) == tag:
             return ids[0]
-        if tag in format.ids and await _decode_or_nothing(tokenizer, [format.ids[tag]]) == tag:
-            return format.ids[tag]
+        if hints and tag in hints and await _decode_or_nothing(tokenizer, [hints[tag]]) == tag:
+            return hints[tag]
         return await _search(tokenizer, tag, candidates) if tag in candidates_text else None
 
-    found = await asyncio.gather(*map(find, format.tags))
-    return {tag: token for tag, token in zip(format.tags, found, strict=True) if token is not None}
+    found = await asyncio.gather(*map(find, tags))
+    return {tag: token for tag, token in zip(tags, found, strict=True) if token is not None}
 
 
 async def _search(tokenizer: Tokenizer, tag: str, ids: list[int]) -> int | None:

@@ -25,7 +25,8 @@ class ModelAbilities:
         self.parses_thinking = capabilities.parses_thinking
         self.waits_for_closer = capabilities.parses_thinking and model.dialect.parser_reads_prompt
         routes = profile.format.routes if profile.format else ()
-        self.shows_calls = capabilities.parses_tools is not False or any(route.to == "tool" for route in routes)
+        finds_calls = profile.own_calls.syntax is not None or any(route.to == "tool" for route in routes)
+        self.shows_calls = capabilities.parses_tools is not False or finds_calls
         self.joins = capabilities.joins
         self.has_final_ids = capabilities.has_final_ids
         self.appends_continuation = model.dialect.appends_continuation

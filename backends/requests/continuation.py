@@ -7,9 +7,11 @@ from backends.engine_request import EngineRequest
 from backends.errors import CannotContinue, EngineError, Unsuited
 from backends.model import ModelClient
 from backends.probe.standin import switches_of
+from backends.requests.calls import for_raw_calls
 from backends.requests.first import chat_request
 from backends.samples import QUESTION
 from backends.stream.chunks import ChunkReader
+from middleware.calls.tools import Tools
 from middleware.formats.schema import Format
 from middleware.formats.table import StateName
 from middleware.output.choice import Choice
@@ -88,6 +90,8 @@ def check_portable(model: ModelClient, request: Request, choice: Choice) -> None
         raise CannotContinue("the client has seen part of an answer whose grammar cannot be continued")
     if request.has_structural_tag:
         raise CannotContinue("a structural tag cannot be continued")
+    if choice.parts.own_calls or (choice.calls and choice.calls.busy):
+        _check_calls_portable(model, request, choice)
     if not profile.tokenizes or format != profile.format:
         raise Unsuited("no other backend has the same format and a tokenizer")
     if choice.view.ids and choice.ids and (request.has_media or not has_ids):
@@ -96,6 +100,14 @@ def check_portable(model: ModelClient, request: Request, choice: Choice) -> None
         raise Unsuited("ids cannot carry its images")
     if not has_ids and traits.evidence is Evidence.ENGINE and choice.thought and (format is None or format.routed):
         raise Unsuited("the engine's parser kept the raw text to itself")
+
+
+def _check_calls_portable(model: ModelClient, request: Request, choice: Choice) -> None:
+    """Raises unless a choice can go on in which the proxy has found a call, or the beginning of one."""
+    if choice.table.syntax != model.profile.table_for(request).syntax:
+        raise Unsuited("the proxy does not parse the other backend's tool calls in the same way")
+    if model.profile.syntax_for(request) and Tools.of(request.body).need_grammar:
+        raise CannotContinue("a tool call's grammar cannot be continued (`hold_tool_calls` prevents that)")
 
 
 def _without_reopening(model: ModelClient, request: Request, *, seen: bool) -> Request:
@@ -126,7 +138,8 @@ def _why_not_on_completions(model: ModelClient, request: Request) -> str | None:
     profile = model.profile
     if not profile.capabilities.ids_on_completions:
         return "this engine does not continue from token ids"
-    if request.forces_tool or (request.has_tools and not (profile.format and profile.format.routed)):
+    needs_parser = request.forces_tool or (request.has_tools and not (profile.format and profile.format.routed))
+    if needs_parser and not profile.syntax_for(request):
         return "this engine does not continue from token ids with its tool parser"
     return None
 
@@ -208,7 +221,11 @@ def _completions_request(model: ModelClient, request: Request, ids: list[int], r
     has_ids = (
         capabilities.has_ids or capabilities.has_final_ids or capabilities.drops_ids
     )  # no parser runs on this route
-    body = {name: value for name, value in capabilities.own_grammar(request.body).items() if name not in _CHAT_ONLY}
+    body = {
+        name: value
+        for name, value in capabilities.own_grammar(for_raw_calls(request, profile)).items()
+        if name not in _CHAT_ONLY
+    }
     top = request.body.get("top_logprobs") or 0
     body.update(
         model=request.model or profile.model,
@@ -233,7 +250,7 @@ def _completions_request(model: ModelClient, request: Request, ids: list[int], r
             lagging,
             vocabulary=profile.fingerprint,
         ),
-        profile.table if has_ids else profile.text_table,
+        profile.table_for(request, atoms=has_ids),
     )
 
 
@@ -264,7 +281,7 @@ def _by_message(model: ModelClient, request: Request, choice: Choice) -> EngineR
     """Returns a request that continues the output as a message. On vLLM, the thinking must just have been closed."""
     profile, body = model.profile, request.body
     if model.dialect.appends_continuation:
-        text = choice.reader.text().translate(profile.table.names)
+        text = choice.reader.text().translate(choice.table.names)
         if request.continued:
             text, body = text_of(request.messages[-1]) + text, {**body, "messages": request.messages[:-1]}
     else:

@@ -4,6 +4,7 @@ from backends.client import CHAT
 from backends.engine_request import EngineRequest
 from backends.model import ModelClient
 from backends.profile import Profile
+from backends.requests.calls import for_raw_calls
 from backends.stream.chunks import ChunkReader
 from middleware.formats.table import StateName
 from middleware.request.history import moved_to
@@ -48,10 +49,11 @@ def chat_request(request: Request, profile: Profile, token_text: TokenText, *, m
     With `may_cut`, it also asks for all that is needed if the proxy ends it early.
     """
     capabilities, dialect = profile.capabilities, profile.capabilities.dialect
-    body = capabilities.own_grammar(request.body)
+    body = capabilities.own_grammar(for_raw_calls(request, profile))
     if may_cut and not request.stream:
         body = {name: value for name, value in body.items() if name not in dialect.unstreamable(body)}
-    better_whole = (capabilities.drops_ids and request.view.ids) or (profile.garbles_calls and request.has_tools)
+    engine_parses_calls = request.has_tools and not profile.syntax_for(request)
+    better_whole = (capabilities.drops_ids and request.view.ids) or (profile.garbles_calls and engine_parses_calls)
     streamed = request.stream or not (dialect.unstreamable(body) or (better_whole and not may_cut))
 
     has_ids = capabilities.has_ids or ((capabilities.has_final_ids or capabilities.drops_ids) and not streamed)
@@ -112,6 +114,6 @@ def chat_request(request: Request, profile: Profile, token_text: TokenText, *, m
             printed=profile.learned.printed[body.get("skip_special_tokens") is False or bool(body.get("tools"))],
             vocabulary=profile.fingerprint,
         ),
-        profile.text_table if evidence is Evidence.TEXT else profile.table,
+        profile.table_for(request, atoms=evidence is not Evidence.TEXT),
         may_echo,
     )

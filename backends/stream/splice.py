@@ -32,11 +32,14 @@ class Banned(NamedTuple):
     ids: frozenset[int]
 
 
-def shape_of(sample: bytes, text: str, has_ids: bool, banned: Banned, *, newlines_apart: bool) -> Shape | None:
+def shape_of(
+    sample: bytes, text: str, has_ids: bool, banned: Banned, *, newlines_apart: bool, in_string: bool = False
+) -> Shape | None:
     """Returns a matcher for chunks that are laid out like `sample`, or None if the sample is unsuitable.
 
     `text` is the text of the sample's delta. The matcher captures each chunk's ids if `has_ids`, and otherwise its
-    count of tokens. With `newlines_apart`, it captures the text's trailing newlines separately.
+    count of tokens. With `newlines_apart`, it captures the text's trailing newlines separately. With `in_string`, the
+    text must itself be valid inside a JSON string, as that of a call's arguments is.
     """
     delta = sample.find(b'"delta":{')
     before, found, tail = sample[delta:].partition(b'":' + orjson.dumps(text))
@@ -52,11 +55,11 @@ def shape_of(sample: bytes, text: str, has_ids: bool, banned: Banned, *, newline
     tail = _IDS.sub(b'"token_ids":[@]', choice) + usage + counts
     if tail.count(b"@") != 1 or b"#" in choice:
         return None
-    return _compile(head, tail, has_ids, banned, newlines_apart)
+    return _compile(head, tail, has_ids, _text_pattern(banned, newlines_apart, in_string), banned.ids)
 
 
 @functools.lru_cache(256)
-def _compile(head: bytes, tail: bytes, has_ids: bool, banned: Banned, newlines_apart: bool) -> Shape:
+def _compile(head: bytes, tail: bytes, has_ids: bool, text: bytes, banned_ids: frozenset[int]) -> Shape:
     """Builds the matcher from the bytes that come before and after a chunk's text.
 
     In `tail`, `@` stands for the ids or the count to capture, and `#` for a number to ignore.
@@ -64,15 +67,14 @@ def _compile(head: bytes, tail: bytes, has_ids: bool, banned: Banned, newlines_a
     start = re.escape(head).replace(b'"created":', rb'"created":\d++')
     for key in (b'"id":"', b'"model":"'):
         start = start.replace(key + b'"', key + rb'[^"]*+"')
-    ordinary = rb"(?!(?:%b)[,\]])(?:[1-9]\d{0,8}+|0)" % b"|".join(b"%d" % token for token in sorted(banned.ids) or [-1])
+    ordinary = rb"(?!(?:%b)[,\]])(?:[1-9]\d{0,8}+|0)" % b"|".join(b"%d" % token for token in sorted(banned_ids) or [-1])
     number = b"(%b%b)" % (ordinary, _zero_or_more(b"," + ordinary)) if has_ids else rb"(\d{1,9}+)"
     end = re.escape(tail).replace(re.escape(b"#"), rb"\d++").replace(b"@", number)
-    return re.compile(
-        rb'data: %b":"%b"%b\n\n|(.+)' % (start, _text_pattern(banned, newlines_apart), end), re.DOTALL
-    ).findall
+    return re.compile(rb'data: %b":"%b"%b\n\n|(.+)' % (start, text, end), re.DOTALL).findall
 
 
-def _text_pattern(banned: Banned, newlines_apart: bool) -> bytes:
+@functools.lru_cache(256)
+def _text_pattern(banned: Banned, newlines_apart: bool, in_string: bool) -> bytes:
     """Returns the pattern for the inside of a JSON string that holds nothing banned.
 
     It has two groups: the text, and its trailing newlines.
@@ -83,7 +85,10 @@ def _text_pattern(banned: Banned, newlines_apart: bool) -> bytes:
     if allowed := bytes(byte for byte in string_starts - refused if byte >= 0x20 and chr(byte) not in _ESCAPED):
         strings = b"|".join(re.escape(orjson.dumps(string)[1:-1]) for string in sorted(banned.strings))
         others.append(rb"(?!%b)[%b]" % (strings, re.escape(allowed)))
-    if _first_bytes(_ESCAPED).isdisjoint(refused | string_starts):
+    may_escape = _first_bytes(_ESCAPED).isdisjoint(refused | string_starts)
+    if may_escape and in_string:
+        others.append(rb'\\\\(?:[nt]|\\["\\])')  # these are whole escapes of the arguments, escaped once more
+    elif may_escape:
         others += rb'\\["\\t]', rb'(?:\\n)++(?!")' if newlines_apart else rb"\\n"
         newlines = _zero_or_more(rb"\\n") if newlines_apart else b""
     return b"(%b%b)(%b)" % (plain, _zero_or_more(b"(?:%b)%b" % (b"|".join(others) or b"(?!)", plain)), newlines)

@@ -14,7 +14,7 @@ Marker = Annotated[str, Field(min_length=1, max_length=128)]
 Markers = Annotated[tuple[Marker, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
 # Matches the tags in a marker.
-_TAG = re.compile(r"<[^<>\n]+>|\[[^\[\]\s]+\]|◁[^▷]+▷")
+TAG_IN_MARKER = re.compile(r"<[^<>\n]+>|\[[^\[\]\s]+\]|◁[^▷]+▷")
 
 
 class Route(BaseModel):
@@ -97,4 +97,4 @@ class Format(BaseModel):
 
 def tags_of(marker: str) -> list[str]:
     """Returns the tags in a marker. A marker in which nothing looks like a tag may itself be one token."""
-    return _TAG.findall(marker) or [marker]
+    return TAG_IN_MARKER.findall(marker) or [marker]

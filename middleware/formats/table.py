@@ -17,6 +17,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from middleware.formats.schema import Format
+from middleware.formats.syntax import Syntax
 from middleware.steps import Channel
 
 _FIRST_SYMBOL, _LAST_SYMBOL = chr(0xD800), chr(0xDFFF)
@@ -111,15 +112,20 @@ class MarkerTable:
     """Holds a format's atoms in one vocabulary, and the states that the splitter moves between.
 
     Without a format, all output is the answer. Without token ids there are no atoms, so markers are matched as text.
+    With a `syntax`, the proxy parses the tool calls. Its tags are then atoms too, and stay marked in the answer.
     """
 
-    def __init__(self, format: Format | None, token_ids: Mapping[str, int]) -> None:
+    def __init__(self, format: Format | None, token_ids: Mapping[str, int], syntax: Syntax | None = None) -> None:
         self.format = format
-        tags = [tag for tag in format.tags if tag in token_ids] if format and not format.spelled else []
+        self.syntax = syntax
+        call_tags = syntax.tags if syntax else ()
+        wanted = dict.fromkeys((*(format.tags if format and not format.spelled else ()), *call_tags))
+        tags = [tag for tag in wanted if tag in token_ids]
         atoms = [Atom(token_ids[tag], tag, chr(ord(_FIRST_SYMBOL) + n)) for n, tag in enumerate(tags)]
         self.by_id = {atom.id: atom for atom in atoms}
         self.by_text = {atom.text: atom for atom in atoms}
         self.names = {ord(atom.symbol): atom.text for atom in atoms}  # lets `str.translate` undo `mark`
+        self.call_symbols = {ord(atom.symbol): atom.symbol for atom in atoms if atom.text in call_tags}
         self.atom_texts = re.compile(any_of(tags))
 
         tool_openers = "".join(self.mark(marker) for marker in format.tool_start) if format else ""
@@ -171,7 +177,9 @@ class MarkerTable:
         unwraps = dict.fromkeys(self.in_use(format.answer_end), Move(StateName.UNWRAPPED))
         # A format lists the tool openers of several families. The vocabulary shows which is this model's.
         openers = self._with_atoms(format.tool_start) if self._with_atoms(format.end) else format.tool_start
-        calls = dict.fromkeys(openers if reading.tools else (), Move(StateName.ANSWER, keep=True))
+        # Where the proxy parses the calls, no marker counts after their opener, since an argument may hold any text.
+        to_call = Move(StateName.PLAIN if self.syntax else StateName.ANSWER, keep=True)
+        calls = dict.fromkeys(openers if reading.tools else (), to_call)
         reopens = opens if format.reopen else {}
         rewraps = dict.fromkeys(wraps, Move(StateName.WRAPPED))
         # A wrapper that is out of its place counts only if it is a token, since a model may mention "<answer>" in text.
@@ -190,7 +198,7 @@ class MarkerTable:
         answer, ends = (StateName.WRAPPED, unwraps) if inside_wrapper else (StateName.ANSWER, strays)
         quotes = dict.fromkeys(opens, Move(answer, keep=True))
         recloses = dict.fromkeys(closes, Move(StateName.RECLOSED))
-        return [
+        rows = [
             _Row(StateName.START, Channel.ANSWER, {**strays, **wraps, **tags, **opens}, otherwise=StateName.ANSWER),
             _Row(StateName.OPENED, Channel.THINKING, {**opens, **leaves}, otherwise=StateName.THINKING),
             _Row(StateName.THINKING, Channel.THINKING, leaves),
@@ -202,6 +210,13 @@ class MarkerTable:
             _Row(StateName.CUT, Channel.ANSWER, {**ends, **wraps, **recloses, **again}, otherwise=StateName.OVERRUN),
             _Row(StateName.OVERRUN, Channel.ANSWER, {**ends, **calls, **quotes, **reopens, **recloses}),
             _Row(StateName.RECLOSED, Channel.ANSWER, {**ends, **rewraps, **reopens, **recloses}, otherwise=answer),
+        ]
+        own_call = {self.syntax.opener: to_call} if self.syntax and self.syntax.opener else {}
+        return [
+            row._replace(moves={**row.moves, **own_call})
+            if row.moves and row.channel is Channel.ANSWER and not row.otherwise
+            else row
+            for row in rows
         ]
 
     def _with_atoms(self, markers: tuple[str, ...]) -> list[str]:

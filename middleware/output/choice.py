@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
 
+from middleware.calls.parser import CallParser, CallRules
 from middleware.events import Event, FinishReason, Usage
 from middleware.formats.table import MarkerTable, StateName
 from middleware.output.gate import Cause, Gate, GateRules
@@ -30,9 +31,9 @@ class Phase(StrEnum):
 class Choice:
     """Takes steps and gives events.
 
-    An engine's step passes through the gate, the reader with its splitter, the stop matcher, and the parts. The
-    events wait here until `take_events`. Any method may raise `NeedsText`. It can then be called again with the same
-    arguments, and no step is lost or read twice.
+    An engine's step passes through the gate, the reader with its splitter, any call parser, the stop matcher,
+    and the parts. The events wait here until `take_events`. Any method may raise `NeedsText`. It can then be called
+    again with the same arguments, and no step is lost or read twice.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Choice:
         rules: GateRules | None = None,
         stops: StopRules | None = None,
         journal: Journal | None = None,
+        calls: CallRules | None = None,
     ) -> None:
         self.index = index
         self.start = start  # the state in which the prompt left the model
@@ -53,6 +55,9 @@ class Choice:
         self._stop_rules = stops = stops or StopRules()
         self.gate = Gate(rules or GateRules())
         self.reader = reader_for(start, traits, stops=stops.engines)
+        self._call_rules = calls
+        self.calls: CallParser | None = None  # there is one while the leg's table has a tool syntax
+        self._follow_syntax()
         self.stops = StopMatcher(stops.ours, keep=view.keep_stop) if stops.ours else None
         self.parts = Parts(index, view)
 
@@ -118,7 +123,7 @@ class Choice:
         if self._is_echo(step) and not (self.gate.held or self.gate.cause):
             self.read(step)
         else:
-            self.gate.admit(step, self.reader, answered=self.answered)
+            self.gate.admit(step, self.reader, answered=self.answered, calls=self.calls)
 
     def read_ready(self) -> None:
         """Reads the steps that the gate has let through."""
@@ -139,7 +144,7 @@ class Choice:
                 self.reader.splitter.expect_second_closer()
             self.tokens += step.tokens
             self.ids.extend(step.ids or ())
-            events = self._events_for(spans, step)
+            events = self._events_for(self._with_calls(spans, step.finish), step)
         self._events += events
         if self.journal:
             self.journal.read(step, events)
@@ -232,7 +237,7 @@ class Choice:
         del self.ids[max(len(self.ids) - discard, 0) :]
         self.tokens -= discard
         self.parts.discard(discard)
-        spans, self.stops = self.stops.left_out if self.stops else [], None
+        spans, self.stops, self.calls = self.stops.left_out if self.stops else [], None, None
         channels = [span.channel for span in spans for _ in range(span.tokens)]
         self.reader.splitter.thinking_tokens -= channels[::-1][:discard].count(Channel.THINKING)
         self._events += self._events_for(spans, ending)
@@ -268,10 +273,14 @@ class Choice:
     def _switch_stream(self, traits: StreamTraits, table: MarkerTable, state: StateName | None) -> None:
         splitter, spans = self.reader.detach(self.start.on(table), self.ids)
         said = self.reader.said_in(table).encode(errors="surrogatepass")
+        spans = self._with_calls(spans, None if table.syntax == self.table.syntax else FinishReason.STOP)
+        if table.syntax != self.table.syntax:
+            self.calls = None
         splitter = splitter.on(table)
         if state:
             splitter.move_to(state)
         self.reader, self.traits = reader_for(splitter, traits, said, self._stop_rules.engines), traits
+        self._follow_syntax()
         events = self._events_for(spans, Step())
         if self.tokens:  # otherwise the reply would begin before an engine has accepted the request
             self._events += events
@@ -288,15 +297,26 @@ class Choice:
         reader.read(Step(ids=self.ids, tokens=self.tokens) if self.ids else Step())
         spans = [Span(Channel.MARKUP, tokens=len(self.parts.unplaced)), *reader.read(step)]
         self.reader, self.traits = reader, traits
+        self._follow_syntax()
         return spans
+
+    def _follow_syntax(self) -> None:
+        """Prepares the call parser for the current stream, and makes one if this is the first stream that needs it."""
+        by_text = self.traits.evidence in (Evidence.ENGINE, Evidence.TEXT)
+        if self.calls:
+            self.calls.move_to(self.table, by_text=by_text)
+        elif self.table.syntax and self._call_rules:
+            self.calls = CallParser(self._call_rules, self.table, by_text=by_text)
+
+    def _with_calls(self, spans: list[Span], finish: FinishReason | None) -> list[Span]:
+        """Notes whether the answer has begun, and returns the reader's spans with the calls in them parsed."""
+        self.answered = self.answered or any(span.begins_answer for span in spans)
+        return self.calls.read(spans, finish) if self.calls else spans
 
     def _events_for(self, spans: list[Span], step: Step) -> list[Event]:
         for span in spans:
-            if span.channel is not Channel.THINKING:
-                if span.tool or span.text.strip():
-                    self.answered = True
-                if self._seams and span.text:
-                    self._seams.mend(span)
+            if self._seams and span.text and span.channel is not Channel.THINKING:
+                self._seams.mend(span)
         if self.stops:
             armed, final = self.tokens > self._stop_rules.min_tokens, bool(step.finish or step.tool_calls)
             spans = self.stops.filter(spans, armed=armed, final=final)

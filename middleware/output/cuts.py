@@ -151,7 +151,7 @@ def before_unseen_call(choice: Choice, table: MarkerTable) -> int:
     openers = "".join(table.format.tool_start) if table.format else ""
     for at in range(max(len(choice.ids) - _OVERLAP, 0), len(choice.ids)):
         atom = table.by_id.get(choice.ids[at])
-        if atom and atom.text in openers and atom.text not in choice.reader.text().translate(table.names):
+        if atom and atom.text in openers and atom.text not in choice.reader.text().translate(choice.table.names):
             return at
     return len(choice.ids)
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import islice
 
+from middleware.calls.parser import CallParser
 from middleware.split.readers import Reader
 from middleware.steps import Channel, Span, Step
 
@@ -82,6 +83,7 @@ class Gate:
         self.cause: Cause | None = None  # why the gate has closed
         self.waiting_for_ids = False
         self._scout: Reader | None = None
+        self._scout_calls: CallParser | None = None  # the scout's copy of the choice's call parser
         self._answered = answered  # this includes the steps that only the scout has read
         self._calling = False
         self._undecided = rules.awaits_call and not answered  # it has yet to see whether the model will call a tool
@@ -115,8 +117,8 @@ class Gate:
         """Notes that the model has chosen to answer, so the next leg has the grammar."""
         self.rules, self._undecided = replace(self.rules, awaits_call=False), False
 
-    def admit(self, step: Step, reader: Reader, *, answered: bool) -> None:
-        """Takes a step. `reader` and `answered` are those of the choice, which must have read all that was `ready`.
+    def admit(self, step: Step, reader: Reader, *, answered: bool, calls: CallParser | None = None) -> None:
+        """Takes a step. The other arguments are those of the choice, which must have read all that was `ready`.
 
         If this raises `NeedsText`, nothing has changed.
         """
@@ -131,13 +133,13 @@ class Gate:
             self._release(step)
             return
         if (scout := self._scout) is None:
-            scout = reader.copy()
+            scout, self._scout_calls = reader.copy(), calls and calls.copy()
             for earlier in self.held:
-                scout.read(earlier)
+                self._with_calls(scout.read(earlier), earlier)
         spans = scout.read(step)
         self._scout = scout
-        self._answered |= answered or bool(step.tool_calls)
-        self._answered |= any(s.channel is not Channel.THINKING and (s.tool or s.text.strip()) for s in spans)
+        self._answered |= answered or bool(step.tool_calls) or any(span.begins_answer for span in spans)
+        spans = self._with_calls(spans, step)
         self._calling |= any(span.tool for span in spans)
         if self._undecided:
             self._look_for_call(step, spans)
@@ -158,6 +160,9 @@ class Gate:
                 step.ids = list(islice(unused, step.tokens))
         self.ready += self.held
         self.held, self._held_tokens, self.waiting_for_ids = [], 0, False
+
+    def _with_calls(self, spans: list[Span], step: Step) -> list[Span]:
+        return self._scout_calls.read(spans, step.finish) if self._scout_calls else spans
 
     def _look_for_call(self, step: Step, spans: list[Span]) -> None:
         """Adds a step's text to the preamble, and notes a call unless a stop string would end the choice before it."""
@@ -207,7 +212,8 @@ class Gate:
         rules = self.rules
         if rules.until_answer or self._undecided or rules.hold_answer or (rules.must_answer and step.finish):
             return True
-        if rules.hold_calls and (format := reader.splitter.table.format) and format.routed:
+        table = reader.splitter.table
+        if rules.hold_calls and (table.syntax or (table.format and table.format.routed)):
             return True
         return (
             rules.limit is not None
@@ -223,6 +229,8 @@ class Gate:
         """Whether a later step could still make the gate close on the steps that it holds."""
         may_be_over = not scout.thinking or scout.splitter.held or scout.unplaced  # a marker may have begun
         if ((self.rules.until_answer or self._undecided) and may_be_over) or self._holds_answer():
+            return True
+        if self.rules.hold_calls and self._scout_calls and self._scout_calls.busy:
             return True
         return (scout.thinking or not self._answered) and self._near_limit(scout, 0)
 

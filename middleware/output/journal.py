@@ -3,13 +3,14 @@
 A journal grows by appending, where a snapshot would have to be rewritten whole. It is stored, so its keys are written
 out here and in `replay.py` by hand, and must not change. During a rolling upgrade, an earlier release may replay it.
 That release fails on an unknown kind of entry, and on an unknown key inside a step, but it passes over an unknown
-key beside the entry's kind. New facts therefore go there.
+key beside the entry's kind. New facts therefore go there, unless a replay without them would give other bytes.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from middleware.events import Event, Part, PartKind, PartStart
+from middleware.formats.syntax import Syntax
 from middleware.formats.table import MarkerTable, StateName
 from middleware.output.gate import Cause
 from middleware.split.readers import StreamTraits
@@ -37,6 +38,7 @@ class Journal:
         self._choice = choice
         self._entries: list[Json] = []
         self._notes: Json = {}  # these go into the next entry, and apply before it
+        self._syntax: Syntax | None = None
 
     def take(self) -> list[Json]:
         entries, self._entries = self._entries, []
@@ -50,6 +52,7 @@ class Journal:
             "header": start.header.translate(start.table.names),
             "reading": {"tools": start.reading.tools, "legacy": start.reading.legacy},
         }
+        self._note_syntax(start.table)
         self._add({"begin": {**_stream_fields(traits, start.table), **place}})
 
     def read(self, step: Step, events: Sequence[Event]) -> None:
@@ -59,6 +62,7 @@ class Journal:
     def attach(
         self, traits: StreamTraits, table: MarkerTable, state: StateName | None, events: Sequence[Event]
     ) -> None:
+        self._note_syntax(table)
         self._add({"attach": {**_stream_fields(traits, table), "state": state and state.value}}, events)
 
     def learn_ids(self, ids: Sequence[int]) -> None:
@@ -72,6 +76,13 @@ class Journal:
 
     def note_repeats(self, tokens: int) -> None:
         self._notes["repeats"] = self._notes.get("repeats", 0) + tokens
+
+    def _note_syntax(self, table: MarkerTable) -> None:
+        """Writes down the tool syntax of the streams that follow, if it has changed."""
+        if table.syntax != self._syntax:
+            self._syntax = table.syntax
+            fields = table.syntax and table.syntax.model_dump(exclude_defaults=True)
+            self._entries.append({"choice": self._choice, "syntax": fields})
 
     def _add(self, entry: Json, events: Sequence[Event] = ()) -> None:
         if calls := own_calls(events):  # their ids are random, and they name the turn in the store

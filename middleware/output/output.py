@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from middleware.calls.draft import MAX_HELD
+from middleware.calls.history import count_calls
+from middleware.calls.parser import STREAMED_HOLD, CallRules
+from middleware.calls.tools import Tools
 from middleware.events import (
     ChoiceEnd,
     Event,
@@ -71,7 +75,11 @@ class Output:
         view = request.view if traits.has_ids or not request.view.ids else replace(request.view, ids=False)
         stops = StopRules(self.plan.stops, request.stops, request.min_tokens)
         journal = Journal(index) if self.journaled else None
-        choice = self.choices[index] = Choice(index, start, traits, view, self._gate_rules(traits), stops, journal)
+        calls = self._call_rules() if request.has_tools else None
+        # A call that the proxy parses need not be held to be continued, unless a grammar applies to it.
+        continues_calls = bool(start.table.syntax and calls and not calls.constrained)
+        rules = self._gate_rules(traits, continues_calls=continues_calls)
+        choice = self.choices[index] = Choice(index, start, traits, view, rules, stops, journal, calls)
         return choice
 
     def forget_choices(self) -> None:
@@ -150,7 +158,13 @@ class Output:
         broken = (not self.plan.request.could_be_arguments(call.tool, arguments) for call, arguments in calls)
         return any(choice.called for choice in choices) and any(broken)
 
-    def _gate_rules(self, traits: StreamTraits) -> GateRules:
+    def _call_rules(self) -> CallRules:
+        request = self.plan.request
+        tools, hold = Tools.of(request.body), STREAMED_HOLD if request.stream and not self.plan.hold_calls else MAX_HELD
+        constrained = tools.need_grammar or request.has_structural_tag
+        return CallRules(tools, count_calls(request.messages), request.stream, hold, constrained)
+
+    def _gate_rules(self, traits: StreamTraits, *, continues_calls: bool) -> GateRules:
         plan, request = self.plan, self.plan.request
         # Nobody sees a whole reply before its end, so its calls and constrained answers can always start again.
         can_start_again = plan.may_fail_over and not request.stream
@@ -165,7 +179,7 @@ class Output:
             must_answer=bool(plan.reserve),
             stops=plan.stops,
             stop_tokens=request.stop_tokens,
-            hold_calls=plan.hold_calls or can_start_again,
+            hold_calls=(plan.hold_calls or can_start_again) and not continues_calls,
             hold_answer=can_start_again and request.constrained,
             wait_for_ids=joins_tags and plan.has_final_ids and not (request.stream or plan.may_cut),
         )

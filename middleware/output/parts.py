@@ -1,9 +1,9 @@
 """Turns one choice's spans into the events that its client may see."""
 
-import secrets
 from collections import deque
 from collections.abc import Sequence
 
+from middleware.calls.history import new_call_id
 from middleware.events import (
     ChoiceEnd,
     Event,
@@ -29,11 +29,12 @@ class Parts:
 
     def __init__(self, choice: int, view: View) -> None:
         self.open: Part | None = None  # the part that more of the same channel would go to
-        self.own_calls = 0  # how many calls the splitter has found, as opposed to the engine's tool parser
+        self.own_calls = 0  # how many calls the proxy has found, as opposed to the engine's tool parser
         self.unplaced: deque[tuple[int | None, Json | None]] = deque()  # ids and logprobs that wait for their span
         self._choice = choice
         self._view = view
         self._count = 0
+        self._broken_calls = 0
         self._engine_calls: dict[int, Part] = {}
         self._last_spans: list[Span] = []  # those of the last step that had tokens
         self._repeated_ids = self._repeated_logprobs = 0
@@ -54,6 +55,7 @@ class Parts:
             tokens = [unplaced.popleft() for _ in range(min(span.tokens, len(unplaced)))] if unplaced else None
             if view.hide_thinking and span.channel in PRIVATE:
                 continue
+            self._broken_calls += span.broken
             shown = view.exact_text or not span.padding
             if shown and span.channel is Channel.TOOL and (span.tool or span.text):
                 self._add_to_own_call(span, events)
@@ -78,8 +80,9 @@ class Parts:
         return [*events, StepEnd(self._choice, usage=usage)]
 
     def reason_for(self, finish: FinishReason) -> FinishReason:
-        """Corrects an engine's finish reason, since the engine knows nothing of the calls that the splitter found."""
-        return FinishReason.TOOL_CALLS if self.own_calls and finish is FinishReason.STOP else finish
+        """Corrects an engine's finish reason, since the engine knows nothing of the calls that the proxy found."""
+        has_call = self.own_calls > self._broken_calls
+        return FinishReason.TOOL_CALLS if has_call and finish is FinishReason.STOP else finish
 
     def expect_repeats(self, tokens: int) -> None:
         """Notes that the next leg will repeat some tokens whose ids and logprobs the client already has."""
@@ -98,7 +101,7 @@ class Parts:
 
     def _add_to_own_call(self, span: Span, events: list[Event]) -> None:
         if span.tool or self.open is None or self.open.kind is not PartKind.TOOL_CALL:
-            call_id = f"call_{secrets.token_hex(12)}"
+            call_id = span.call_id or new_call_id()
             call = Part(self._choice, self._count, PartKind.TOOL_CALL, self.own_calls, call_id, span.tool or "")
             self.open = self._start(call, events)
             self.own_calls += 1

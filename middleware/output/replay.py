@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from middleware.events import Event, FinishReason
 from middleware.formats.schema import Format
+from middleware.formats.syntax import Syntax
 from middleware.formats.table import MarkerTable, Reading, StateName
 from middleware.output.gate import Cause
 from middleware.output.journal import own_calls
@@ -26,12 +27,15 @@ class Replay:
         self._token_text = token_text
         self._events: list[Event] = []
         self._notes_applied = False
+        self._syntaxes: dict[int, Syntax | None] = {}  # for each choice, the tool syntax of its streams
 
     def run(self) -> list[Event]:
         """Returns the events of all the entries. If this raises `NeedsText`, the next call goes on from there."""
         while self._entries:
             entry = self._entries[0]
-            if "begin" in entry:
+            if "syntax" in entry:
+                self._syntaxes[entry["choice"]] = entry["syntax"] and Syntax.model_validate(entry["syntax"])
+            elif "begin" in entry:
                 self._begin(entry["choice"], entry["begin"])
             else:
                 self._apply(entry)
@@ -41,7 +45,7 @@ class Replay:
         return self._events
 
     def _begin(self, index: int, given: Json) -> None:
-        traits, table = self._stream(given)
+        traits, table = self._stream(index, given)
         # The client has what the rules of the journal's writer gave, so those rules stay in force.
         rules = given.get("reading")
         reading = Reading(tools=rules["tools"], legacy=rules["legacy"]) if rules else Reading(legacy=True)
@@ -60,7 +64,7 @@ class Replay:
         if "read" in entry:
             choice.read(_step(entry["read"], entry))
         elif given := entry.get("attach"):
-            choice.attach(*self._stream(given), given["state"] and StateName(given["state"]))
+            choice.attach(*self._stream(choice.index, given), given["state"] and StateName(given["state"]))
         elif given := entry.get("stop"):
             choice.end_at_stop(_step(given["step"], entry), given["discard"])
         else:
@@ -70,7 +74,7 @@ class Replay:
             call.call_id = call_id
         self._events += events
 
-    def _stream(self, given: Json) -> tuple[StreamTraits, MarkerTable]:
+    def _stream(self, index: int, given: Json) -> tuple[StreamTraits, MarkerTable]:
         traits = StreamTraits(
             Evidence(given["evidence"]),
             self._token_text,
@@ -80,7 +84,7 @@ class Replay:
             printed=set(given["printed"]),
             vocabulary=given["vocabulary"],
         )
-        return traits, MarkerTable(self._format, given["atoms"])
+        return traits, MarkerTable(self._format, given["atoms"], self._syntaxes.get(index))
 
 
 def _step(given: Json, entry: Json) -> Step:

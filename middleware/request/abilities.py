@@ -32,7 +32,7 @@ class Abilities(Protocol):
     may_think_unseen: bool  # the model has no format here, but may well think
     parses_thinking: bool  # the engine has a reasoning parser, so its grammars wait for the end of the thinking
     waits_for_closer: bool  # only a closer in the prompt can tell that parser that the thinking is over
-    shows_calls: bool  # a call can be told from text, by the engine's tool parser or by the format
+    shows_calls: bool  # a call can be told from text, by the engine's tool parser or by the proxy
     joins: bool  # thinking and answer arrive as one text, with nothing that shows where they meet
     has_final_ids: bool  # the engine gives the output's ids at the end of a stream
     appends_continuation: bool  # a continued message follows the usual generation prompt, as text

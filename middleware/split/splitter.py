@@ -70,9 +70,9 @@ class Splitter:
 
     @property
     def at_rest(self) -> bool:
-        """Whether the splitter is in the middle of the thinking or the answer, and holds nothing back."""
+        """Whether the splitter is in the middle of the thinking, the answer or a call, and holds nothing back."""
         waiting = self.held or self.textless or self.newlines or self.after_marker or self.state.otherwise
-        return not waiting and self.state.channel in (Channel.THINKING, Channel.ANSWER)
+        return not waiting and self.state.channel is not Channel.MARKUP
 
     def copy(self) -> "Splitter":
         return Splitter(*_FIELDS_OF(self))
@@ -202,7 +202,7 @@ class Splitter:
                     self.exact &= not self.thinking
                     continue
             elif end > at:
-                self._text(text[at:end].translate(self.shown), out)
+                self._text(self._unmarked(text[at:end]), out)
             if end > at:
                 parts.append((end, state.channel))
             at = end
@@ -240,7 +240,12 @@ class Splitter:
         if move.keep and self.state.channel is Channel.MARKUP:
             self._begin_header(marker, out)
         elif move.keep:
-            self._text(marker.translate(self.shown), out)
+            self._text(self._unmarked(marker), out)
+
+    def _unmarked(self, text: str) -> str:
+        """Returns marked text as the current channel shows it. The answer keeps the call parser's symbols."""
+        kept = self.table.call_symbols
+        return text.translate(self.shown | kept if kept and self.state.channel is Channel.ANSWER else self.shown)
 
     def _restarts(self, marker: str) -> bool:
         """Whether `marker` begins a new header even inside one. Only the format's first `message_start` does."""

@@ -70,6 +70,8 @@ async def _model(backend: Backend, name: str, proxy: str) -> Json:
         "efforts": profile.efforts.levels if profile.efforts.distinct else [],
         "history_field": profile.history_field,
         "evidence": profile.evidence.value,
+        "tool_syntax": profile.own_calls.syntax and profile.own_calls.syntax.name,
+        "tool_syntax_from": profile.own_calls.grounds,
     }
     async with aiohttp.ClientSession(headers=backend.credential, timeout=aiohttp.ClientTimeout()) as session:
         sampler = Sampler(session, proxy, profile)
@@ -108,7 +110,7 @@ def _rows(model: Json) -> list[tuple[str, str]]:
     """Returns the labels and values that are shown for a model. There are none if it has no usable profile."""
     if "engine" not in model:
         return []
-    switch = model["switch"]
+    switch, syntax, grounds = model["switch"], model["tool_syntax"], model["tool_syntax_from"]
     rows = [
         ("engine", f"{model['engine']} {model['version'] or '(version unknown)'}"),
         ("format", f"{model['format']}, from {model['format_from']}"),
@@ -118,6 +120,7 @@ def _rows(model: Json) -> list[tuple[str, str]]:
         ("efforts", ", ".join(model["efforts"]) or "all alike"),
         ("history field", model["history_field"] or "none"),
         ("evidence", model["evidence"]),
+        ("tool syntax", f"{syntax}, from {grounds}" if syntax else f"none, since {grounds}"),
     ]
     if sample := model.get("sample"):
         counts = f"{sample['reasoning_tokens']} of {sample['completion_tokens']} are thinking"

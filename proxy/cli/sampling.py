@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from backends.probe.findings import PIN, finding
+from backends.probe.findings import ADD_TOOL_PARSER, PIN, finding
 from backends.profile import Profile
 from backends.samples import QUESTION
 from middleware.types import Json
@@ -17,7 +17,6 @@ _WEATHER = {"role": "user", "content": "What is the weather in Paris?"}
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _FUNCTION = {"name": "get_weather", "description": "Tells the weather in a city.", "parameters": _CITY}
 _SEE_LOG = "See the engine's log."
-_ADD_TOOL_PARSER = "Start the engine with its --tool-call-parser; vLLM needs --enable-auto-tool-choice too."
 
 
 @dataclass(slots=True)
@@ -65,13 +64,14 @@ class Sampler:
         fields: Json = {"max_tokens": _TOOL_TOKENS, "tools": [{"type": "function", "function": _FUNCTION}]}
         sample = await self._ask(_WEATHER, fields)
         if sample.get("status") == 400:
-            self.limits.append(finding(f"The engine refuses tools: {sample['error']['message']}", _ADD_TOOL_PARSER))
+            self.limits.append(finding(f"The engine refuses tools: {sample['error']['message']}", ADD_TOOL_PARSER))
             return
         if "error" in sample:
             self._note_failure("A request with tools", sample)
             return
-        if self.profile.capabilities.parses_tools is False and not sample["tool_calls"]:
-            self.limits.append(finding("The engine has no tool parser, so calls arrive as text.", _ADD_TOOL_PARSER))
+        syntax = self.profile.own_calls.syntax
+        if self.profile.capabilities.parses_tools is False and not (syntax or sample["tool_calls"]):
+            self.limits.append(finding("The engine has no tool parser, so calls arrive as text.", ADD_TOOL_PARSER))
             return
         self._judge("The sample with tools", sample)
         if not sample["tool_calls"]:  # a model is free to answer without the tool
@@ -81,7 +81,8 @@ class Sampler:
         self.samples["tool_sample"] = sample
         if not sample["tool_calls"]:
             what = "No tool call came back, even when one was required."
-            self.limits.append(finding(what, "Check that the engine's --tool-call-parser is the one for this model."))
+            parser = f"the tool syntax {syntax.name}" if syntax else "the engine's --tool-call-parser"
+            self.limits.append(finding(what, f"Check that {parser} is the one for this model."))
         elif takes_budget:
             cut = await self._ask(_WEATHER, {**fields, "thinking_budget": BUDGET})
             if "error" in cut:

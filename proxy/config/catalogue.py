@@ -1,25 +1,29 @@
-"""Gathers the formats that a proxy knows: the built-in ones, those of installed packages, and those of the file."""
+"""Gathers the formats and tool syntaxes that a proxy knows: built-in ones, installed ones, and those of the file."""
 
 import difflib
 import functools
 import tomllib
 from collections.abc import Mapping
 from importlib import metadata, resources
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from backends.probe.calls import Syntaxes
 from backends.probe.run import Pin
 from middleware.formats.schema import Format
+from middleware.formats.syntax import Syntax
 from proxy.config.settings import ModelRule, Settings, SettingsError
 from proxy.config.sources import explain
 
 ENTRY_POINT = "thinkproxy.formats"
-NONE = "none"  # a rule names this to pin no format at all
+NONE = "none"  # a rule names this to pin no format, or no syntax, at all
+
+Entry = TypeVar("Entry", bound=BaseModel)
 
 
 class Catalogue:
-    """Holds every known format, and the formats that the settings pin to models.
+    """Holds every known format and tool syntax, and those that the settings pin to models.
 
     Making one checks them all, and raises `SettingsError` if any is wrong.
     """
@@ -33,6 +37,22 @@ class Catalogue:
         self._settings = settings
         self._pins = {id(rule): self._pin(rule, f"models[{n}]") for n, rule in enumerate(settings.models, 1)}
 
+        # The operator's syntaxes come first, so that one which refines a built-in syntax is the one that is detected.
+        own = _parse_as(Syntax, settings.tool_syntaxes, "config", "tool_syntaxes")
+        self.syntaxes = [*own, *(each for each in built_in_syntaxes() if each.name not in settings.tool_syntaxes)]
+        self._syntax_by_name = {name: each for each in reversed(self.syntaxes) for name in (*each.aliases, each.name)}
+        for n, rule in enumerate(settings.models, 1):
+            listed = f"the known ones are {', '.join(each.name for each in self.syntaxes)}"
+            _check_name(
+                rule.tool_syntax, self._syntax_by_name, f"models[{n}].tool_syntax: there is no tool syntax", listed
+            )
+
+    def syntaxes_for(self, model: str) -> Syntaxes:
+        """Returns where a model's tool syntax is to come from. A rule for the model wins over the general setting."""
+        name = self._settings.rule_for(model).tool_syntax
+        off = name == NONE if name else not self._settings.parse_tool_calls
+        return Syntaxes(self.syntaxes, self._syntax_by_name.get(name or NONE), off)
+
     def pin_for(self, model: str) -> Pin | None:
         """Returns the format that the settings pin to a model, or None if its format is to be detected."""
         return self._pins.get(id(self._settings.rule_for(model)))
@@ -44,11 +64,25 @@ class Catalogue:
             return Pin(_parse({"custom": table}, where)[0])
         if rule.format is None:
             return None
-        if rule.format != NONE and rule.format not in self._by_name:
-            close = difflib.get_close_matches(rule.format, self._by_name, 1)
-            hint = f"did you mean {close[0]}?" if close else "`thinkproxy formats` lists them"
-            raise SettingsError(f"{where}.format: there is no format {rule.format!r}; {hint}")
+        _check_name(
+            rule.format, self._by_name, f"{where}.format: there is no format", "`thinkproxy formats` lists them"
+        )
         return Pin(self._by_name.get(rule.format))
+
+
+def _check_name(name: str | None, known: Mapping[str, object], problem: str, advice: str) -> None:
+    """Raises for an unknown name. The message suggests a known name that is close, or else gives the `advice`."""
+    if name is not None and name != NONE and name not in known:
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"did you mean {close[0]}?" if close else advice
+        raise SettingsError(f"{problem} {name!r}; {hint}")
+
+
+@functools.cache
+def built_in_syntaxes() -> list[Syntax]:
+    """Returns the tool syntaxes that come with the proxy."""
+    text = resources.files("middleware.formats").joinpath("syntaxes.toml").read_text("utf-8")
+    return _parse_as(Syntax, tomllib.loads(text)["tool_syntaxes"], "syntaxes.toml", "tool_syntaxes")
 
 
 @functools.cache
@@ -72,16 +106,21 @@ def _installed() -> list[Format]:
 
 
 def _parse(tables: Any, source: str) -> list[Format]:
-    """Returns the formats in a mapping from names to tables. `source` names the mapping in errors."""
+    return _parse_as(Format, tables, source, "formats")
+
+
+def _parse_as(kind: type[Entry], tables: Any, source: str, section: str) -> list[Entry]:
+    """Returns the entries in a mapping from names to tables. `source` and `section` name the mapping in errors."""
     if not isinstance(tables, Mapping) or not all(isinstance(table, Mapping) for table in tables.values()):
-        raise SettingsError(f"{source}: formats must be a mapping from names to tables")
-    formats = []
+        raise SettingsError(f"{source}: {section} must be a mapping from names to tables")
+    entries = []
     for name, table in tables.items():
-        where = f"{source}: formats.{name}"
+        where = f"{source}: {section}.{name}"
         if name == NONE:
-            raise SettingsError(f"{where}: that name means no format")
+            raise SettingsError(f"{where}: that name means no {kind.__name__.lower()}")
         try:
-            formats.append(Format.model_validate({**table, "name": name}))
+            entries.append(kind.model_validate({**table, "name": name}))
         except ValidationError as error:
-            raise SettingsError(explain(error, {"": where, **{key: f"{where}.{key}" for key in table}})) from None
-    return formats
+            names = {key: f"{where}.{key}" for key in (*table, *kind.model_fields)}
+            raise SettingsError(explain(error, {"": where, **names})) from None
+    return entries

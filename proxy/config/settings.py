@@ -121,6 +121,7 @@ class ModelRule(Table):
     format: str | None = None
     start: Marker | None = None
     end: Marker | None = None
+    tool_syntax: str | None = None
     budget: Tokens | None = None
     max_budget: Tokens | None = None
     effort_budgets: dict[Literal["minimal", "low", "medium", "high", "xhigh", "max"], Tokens] = {}
@@ -177,6 +178,7 @@ class Settings(Table):
     wrap_up: str = Field("", description="A phrase that ends thinking which a budget has cut.")
     answer_reserve: Tokens = Field(0, description="Tokens of `max_tokens` to keep for the answer.")
     schema_after_thinking: bool = Field(True, description="Let the model think freely before a grammar binds.")
+    parse_tool_calls: bool = Field(True, description="Parse tool calls for an engine that has no tool parser.")
 
     redis: Annotated[str, AfterValidator(_redis)] | None = Field(
         None, repr=False, description="The URL of the Redis that replicas share. Without it, state is in the process."
@@ -218,6 +220,7 @@ class Settings(Table):
     backends: tuple[BackendAddress, ...] = ()
     models: tuple[ModelRule, ...] = ()
     formats: dict[str, dict[str, Any]] = {}
+    tool_syntaxes: dict[str, dict[str, Any]] = {}
 
     @property
     def stateless(self) -> bool:

@@ -5,7 +5,7 @@ import contextlib
 
 from backends.errors import EngineError, TextOnly
 from backends.model import ModelClient
-from backends.requests import context, fitting
+from backends.requests import calls, context, fitting
 from backends.requests.abilities import ModelAbilities
 from middleware.apis.base import Api
 from middleware.errors import ApiError
@@ -146,10 +146,11 @@ class Exchange:
         # This comes after the restoring, which recognises turns by the messages as the client has them.
         request = context.within_context(await fitting.with_messages_fitted(request, model), model.profile)
         policy = policy_for(self._settings, model.profile.model)
+        skipped = await calls.prepare(model, request)
         plan = await make_plan(request, ModelAbilities(model), policy, may_fail_over=self._routing.has_spare)
         if plan.defer_grammar and plan.request.constrained:
-            await model.check_grammar(plan.request)
-        self._record.skipped = ",".join(plan.skipped) or None
+            await model.check_grammar(request.with_body(calls.for_raw_calls(plan.request, model.profile)))
+        self._record.skipped = ",".join(plan.skipped + skipped) or None
         return plan
 
     async def _run_plan(self, plan: Plan, model: ModelClient, *, transcribed: bool = False) -> Output:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from backends import errors
 from backends.engine_request import EngineRequest
 from backends.model import ModelClient
-from backends.requests import continuation
+from backends.requests import calls, continuation
 from backends.requests.final_ids import final_id_events
 from backends.requests.first import first_prompt, first_request
 from backends.stream.chunks import read_usage
@@ -134,6 +134,7 @@ class Generation:
 
     async def _recover(self, model: ModelClient, request: Request, indexes: Sequence[int]) -> EngineRequest | None:
         """Returns the leg that continues a choice on another backend, or None if the choice needs no more."""
+        await calls.prepare(model, request)
         if not self._choices(indexes):
             await self._begin(model, request, indexes, first_request(model, self._plan, request))
         (choice,) = self._choices(indexes)

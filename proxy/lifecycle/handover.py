@@ -45,7 +45,7 @@ class Handover:
         self._model = model
         self._output = output
         self._request = output.plan.request
-        self._table = model.profile.table
+        self._table = model.profile.table_for(self._request)
 
     def room(self) -> int | None:
         """Returns how many more tokens the choice may have, or None if that is not known."""
@@ -108,7 +108,8 @@ class Handover:
         choice.drop_leg(Cause.FAILOVER)
         taken_back = 0
         if choice.traits.vocabulary == model.profile.fingerprint and choice.knows_all_ids:
-            most = cuts.before_unseen_call(choice, self._table) if self._request.has_tools else choice.tokens
+            may_hide_call = self._request.has_tools and not choice.calls
+            most = cuts.before_unseen_call(choice, self._table) if may_hide_call else choice.tokens
             keep = await model.resolve(lambda: cuts.whole_characters(choice.ids, most, model.token_text))
             if taken_back := choice.tokens - keep:
                 choice.learn_ids(choice.ids[:keep])

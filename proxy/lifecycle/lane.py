@@ -15,15 +15,18 @@ from backends import errors
 from backends.stream import splice
 from backends.stream.chunks import ChunkReader
 from middleware.apis.base import GAP, NOTHING_TO_SEND, Encoder, Stencil
+from middleware.calls.parser import Copying, Passage
 from middleware.events import EngineFields, PartDelta, PartKind, StepEnd
 from middleware.formats.table import is_symbol
 from middleware.output.choice import Choice
-from middleware.steps import Step
+from middleware.steps import Channel, Step
 from middleware.types import Json
 
 _LOG_BYTES = 16 << 10  # once the log is this long, the choice should read it
 _MARGIN = 32  # the lane stops this many tokens before a budget's gate would start to hold them
 _COMMA = b'","'  # the log is the inside of a JSON array of strings, four for each chunk
+_KINDS = {Channel.THINKING: PartKind.THINKING, Channel.ANSWER: PartKind.TEXT, Channel.TOOL: PartKind.TOOL_CALL}
+_UNPARSED = Passage(Copying.TEXT, frozenset(), holds_newlines=False)  # for text that no call parser reads
 
 
 class Lane:
@@ -40,6 +43,8 @@ class Lane:
             return False
         if not (splitter.thinking or choice.answered) or not (choice.traits.has_ids or chunks.has_counts):
             return False
+        if choice.calls and not splitter.thinking and choice.calls.passage() is None:
+            return False
         return choice.gate.room(choice.reader) > _MARGIN
 
     @classmethod
@@ -55,12 +60,14 @@ class Lane:
         thinking = splitter.thinking
         # A token's name comes in one chunk. Other markers, and stop strings, can begin at the end of one.
         names = frozenset(choice.table.by_text).union(chunks.unwanted.all if chunks.unwanted else ())
-        firsts = {marker[0] for marker in splitter.state.moves if not is_symbol(marker[0])}
+        passage = (choice.calls.passage() if choice.calls and not thinking else None) or _UNPARSED
+        firsts = {marker[0] for marker in (*splitter.state.moves, *passage.alerts) if not is_symbol(marker[0])}
         firsts.update(choice.stops.firsts if choice.stops and not thinking else ())
         banned = splice.Banned(frozenset(firsts), names, frozenset(choice.table.by_id))
-        text, may_pad = step.thinking or step.text, bool(splitter.state.moves)
-        shape = splice.shape_of(data, text, choice.traits.has_ids, banned, newlines_apart=may_pad)
-        stencil = shape and _stencil(fields, step, choice, encoder, thinking=thinking)
+        text, may_pad = step.thinking or step.text, bool(splitter.state.moves) or passage.holds_newlines
+        in_string = passage.copying is Copying.JSON
+        shape = splice.shape_of(data, text, choice.traits.has_ids, banned, newlines_apart=may_pad, in_string=in_string)
+        stencil = shape and _stencil(fields, step, choice, encoder, splitter.state.channel, passage)
         return cls(shape, stencil, step, choice, chunks) if shape and stencil else None
 
     def __init__(self, shape: splice.Shape, stencil: Stencil, like: Step, choice: Choice, chunks: ChunkReader) -> None:
@@ -132,14 +139,27 @@ class Lane:
         return step
 
 
-def _stencil(fields: Json, step: Step, choice: Choice, encoder: Encoder, *, thinking: bool) -> Stencil | None:
-    if thinking and choice.view.hide_thinking:
+class _EscapingStencil(Stencil):
+    """Fills another stencil with raw text that becomes a string inside a call's arguments, and so is escaped twice."""
+
+    def __init__(self, inner: Stencil) -> None:
+        self._inner = inner
+
+    def fill(self, texts: list[bytes]) -> bytes:
+        return self._inner.fill([text.replace(b"\\", b"\\\\").replace(b'"', b'\\"') for text in texts])
+
+
+def _stencil(
+    fields: Json, step: Step, choice: Choice, encoder: Encoder, channel: Channel, passage: Passage
+) -> Stencil | None:
+    if passage.held or (channel is Channel.THINKING and choice.view.hide_thinking):
         return NOTHING_TO_SEND
     part = choice.parts.open
-    if part is None or part.kind is not (PartKind.THINKING if thinking else PartKind.TEXT):
+    if part is None or part.kind is not (_KINDS[channel] if passage.copying is Copying.TEXT else PartKind.TOOL_CALL):
         return None
     end = StepEnd(choice.index, step.choice_fields, step.delta_fields)
-    return encoder.stencil([EngineFields(fields), PartDelta(part, GAP), end])
+    stencil = encoder.stencil([EngineFields(fields), PartDelta(part, GAP), end])
+    return _EscapingStencil(stencil) if stencil and passage.copying is Copying.ESCAPED else stencil
 
 
 def _is_plain(step: Step) -> bool:

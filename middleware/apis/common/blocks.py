@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from middleware.apis.common.conversation import is_json_object
+from middleware.calls.history import is_json_object
 from middleware.events import ChoiceEnd, Event, Part, PartDelta, PartEnd, PartKind, PartStart, StepEnd, Tokens
 from middleware.types import Json
 

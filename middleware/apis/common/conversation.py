@@ -6,8 +6,6 @@ the last one, and the engine's prefix cache serves it.
 
 from dataclasses import dataclass, field, replace
 
-import orjson
-
 from middleware.types import Json
 
 
@@ -17,20 +15,6 @@ def text_part(text: str) -> Json:
 
 def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
-
-
-def is_json_object(text: str) -> bool:
-    try:
-        return isinstance(orjson.loads(text), dict)
-    except orjson.JSONDecodeError:
-        return False
-
-
-def as_arguments(text: str) -> str:
-    """Returns a call's arguments as a JSON object. Text that is none is wrapped in one, since engines refuse it."""
-    if is_json_object(text):
-        return text
-    return orjson.dumps({"INVALID_JSON": text} if text.strip() else {}).decode()
 
 
 @dataclass(slots=True)

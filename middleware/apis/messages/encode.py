@@ -6,10 +6,10 @@ import orjson
 
 from middleware.apis.base import GAP, Encoder, Stencil
 from middleware.apis.common.blocks import Block
-from middleware.apis.common.conversation import as_arguments
 from middleware.apis.common.encoder import BlockEncoder
 from middleware.apis.messages.decode import MessagesRequest
 from middleware.apis.messages.errors import error_body
+from middleware.calls.history import as_arguments
 from middleware.errors import ApiError
 from middleware.events import PartKind, Usage
 from middleware.request.model import Request

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import orjson
 
-from middleware.apis.base import GAP, Encoder, Stencil
+from middleware.apis.base import GAP, NOTHING_TO_SEND, Encoder, Stencil
 from middleware.apis.chat.sse import DONE
 from middleware.apis.common.blocks import Block
 from middleware.apis.common.encoder import BlockEncoder, frame
@@ -119,7 +119,8 @@ class ResponsesEncoder(BlockEncoder):
         return {"type": "response.in_progress", "response": self._response()}
 
     def _stencil(self, block: Block) -> Stencil:
-        return _NumberedStencil(self._grow(block, GAP)[0], self._sequence)
+        events = self._grow(block, GAP)  # some kinds of call are sent only at their end
+        return _NumberedStencil(events[0], self._sequence) if events else NOTHING_TO_SEND
 
     def _whole(self, usage: Usage) -> Json:
         if self._cut_short:

@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 import orjson
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
-from middleware.apis.common.conversation import Conversation, as_arguments, text_part
+from middleware.apis.common.conversation import Conversation, text_part
 from middleware.apis.common.fields import Content, Text, checked, type_of
 from middleware.apis.responses.tools import SEARCH, Tools, custom_arguments, function_name
 from middleware.apis.seal import Seal
+from middleware.calls.history import as_arguments
 from middleware.errors import ApiError, invalid
 from middleware.request.results import unreadable_part
 from middleware.types import Json

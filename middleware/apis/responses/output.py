@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import orjson
 
 from middleware.apis.common.blocks import Block
-from middleware.apis.common.conversation import as_arguments
 from middleware.apis.responses import ids
 from middleware.apis.responses.decode import ResponsesRequest, Thinking
 from middleware.apis.responses.tools import SEARCH, Callee, custom_input
+from middleware.calls.history import as_arguments
 from middleware.events import PartKind
 from middleware.types import Json
 

@@ -53,12 +53,13 @@ class IdReader(Reader):
         final = bool(step.finish or step.tool_calls)
         if self._lagging and not splitter.table.atomic:
             splitter.exact = False
+        seeks_atoms = splitter.state.moves or splitter.table.call_symbols
         if self._ids and not (step.text or final):
             self._ids += ids
-        elif self._ids or (splitter.state.moves and not splitter.table.by_id.keys().isdisjoint(ids)):
+        elif self._ids or (seeks_atoms and not splitter.table.by_id.keys().isdisjoint(ids)):
             self._align([*self._ids, *ids], self._text + step.text, out, final=final, complete=step.end_of_turn)
         else:
-            if splitter.state.moves:
+            if seeks_atoms:
                 self._run.extend(ids)
             self._push(step.text, len(ids), out)
 
