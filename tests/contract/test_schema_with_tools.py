@@ -155,7 +155,7 @@ async def test_a_bad_schema_fails_before_any_thinking(dialect):
         ("vllm", {"settings": {"schema_after_thinking": False}}, {}),
         ("vllm", {}, {"prompt_logprobs": 0}),
         ("vllm", {}, {"tool_choice": "none"}),
-        ("sglang", {"tool_parser": False}, {}),
+        ("sglang", {"tool_parser": False, "settings": {"parse_tool_calls": False}}, {}),
     ],
 )
 async def test_the_engine_gets_both_where_no_call_can_be_awaited(dialect, options, fields, log):

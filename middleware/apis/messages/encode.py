@@ -87,7 +87,7 @@ class MessagesEncoder(BlockEncoder):
     def _filled(self, block: Block) -> Json:
         content, text = self._empty(block), block.text
         if block.part.kind is PartKind.TOOL_CALL:
-            return {**content, "input": orjson.loads(as_arguments(text))}
+            return {**content, "input": orjson.Fragment(as_arguments(text))}  # as text, so no number is rounded
         if block.part.kind is PartKind.THINKING:
             return {**content, "thinking": "" if self._hide_thinking else text, "signature": self._seal.encrypt(text)}
         return {**content, "text": text}
