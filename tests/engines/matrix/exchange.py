@@ -82,7 +82,7 @@ class Asker:
     def _in_the_engines_terms(self, body):
         switches = {True: self.family.switch_on, False: self.family.switch_off, None: {}}
         own = {name: value for name, value in body.items() if name not in PROXY_FIELDS}
-        if self.set_up.engine == "vllm" and not self.set_up.tool_parser and "tools" in own:
+        if self.set_up.engine == "vllm" and self.set_up.proxy_parses_calls and "tools" in own:
             own["tool_choice"] = "none"  # with any other, vLLM refuses every request that has tools
         return own | switches[body.get("enable_thinking")]
 

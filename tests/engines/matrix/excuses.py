@@ -34,9 +34,10 @@ def _reason(mismatch, alone, engine_splits):
         return None
     if "prompt" in wrong:
         return "the engine's own prompt lacks it"
-    if "tools" in ours.body and not ours.asker.set_up.tool_parser:
-        unparsed = "calls" in wrong and not ours.asker.family.shows_calls
-        return "the template shows no call, and the engine parses none" if unparsed else None
+    if "tools" in ours.body and ours.asker.set_up.proxy_parses_calls:
+        return None
+    if "calls" in wrong and not ours.asker.set_up.tool_parser:
+        return "the template shows no call, and the engine parses none"
 
     has_parser = ours.asker.set_up.reasoning_parser
     # The proxy matches stop strings itself, but leaves those that hold a marker to the engine.

@@ -36,8 +36,7 @@ def run_set_up(set_up, names):
 
 
 async def _run_checks(set_up, engine, checks, judge_the_command):
-    proxy_parses_calls = not set_up.tool_parser and engine.family.shows_calls
-    if proxy_parses_calls:
+    if set_up.proxy_parses_calls:
         ScriptFolder(engine.folder).call_when_asked_for_the_weather()
     report = await checked(engine)
     engine_splits = any(model.get("evidence") == "engine" for model in report["backends"][0]["models"])
@@ -71,7 +70,7 @@ async def _run_checks(set_up, engine, checks, judge_the_command):
                 cells[check.name] = quiet = await run_quietly(check)
                 quiet.under_load = busy.details if quiet.verdict != FAILED else []
     cells = list(cells.values())
-    return [*cells, _judge_the_command(report, cells, proxy_parses_calls)] if judge_the_command else cells
+    return [*cells, _judge_the_command(report, cells, set_up.proxy_parses_calls)] if judge_the_command else cells
 
 
 async def _run_once(check, asker, engine_splits):

@@ -29,6 +29,10 @@ class SetUp:
         return not (self.reasoning_parser or self.tool_parser)
 
     @property
+    def proxy_parses_calls(self):
+        return not self.tool_parser and FAMILIES[self.family].shows_calls
+
+    @property
     def name(self):
         parts = [self.family, self.engine]
         parts += ["parser"] if self.reasoning_parser else []

@@ -41,7 +41,7 @@ def call_check(condition=lambda family: True, **options):
     """Makes a decorator that adds a check for the families that meet a condition, on an engine with no tool parser."""
 
     def applies(set_up, family):
-        return not set_up.tool_parser and family.shows_calls and condition(family)
+        return set_up.proxy_parses_calls and condition(family)
 
     return check(applies, needs_thinking=False, apis=APIS, **options)
 
