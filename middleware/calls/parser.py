@@ -23,7 +23,7 @@ from middleware.steps import Channel, Span
 
 STREAMED_HOLD = 64  # characters of arguments; most malformed calls show it sooner, and then go out as text
 _RECENT = 128  # characters of the answer that are remembered, to judge a call which lacks its opener
-_PLAUSIBLE_NAME = re.compile(r"[\w.:/-]+")
+_PLAUSIBLE_NAME = re.compile(r"[\w.:/-]*\w")  # a prefix alone, such as "functions.", is no name
 _QUOTES_WHAT_FOLLOWS = re.compile(r"(?:>|```\w*)\s*\Z")  # a spelled tag, or the start of a block of code
 _OBJECT_START = Pattern("{")
 

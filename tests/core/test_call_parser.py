@@ -126,6 +126,7 @@ def test_text_around_calls_is_kept_without_the_newlines_that_touch_them():
         ("qwen_xml", "Write <function=f>\n</function>"),
         ("qwen_xml", "<function=unknown>\n</function>"),
         ("qwen_xml", "<tool_call>\n<function=f>\n<parameter=a>\nno end\n"),
+        ("kimi_k2", "<|tool_calls_section_begin|><|tool_call_begin|>functions.:0<|tool_call_argument_begin|>{}"),
         ("glm", "The <tool_call> tag ends with </tool_call>."),
         ("llama3", 'Try {"name": "f", "parameters": {}}'),
         ("llama3", '{"name": "Paris", "parameters": {}}'),
