@@ -96,6 +96,7 @@ class Learned:
     # The atoms that were seen to have text, in streams that skip special tokens and in those that keep them.
     printed: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
     tags: TagSupport = TagSupport.FULL
+    refused_schemas: set[int] = field(default_factory=set)  # hashes of the tools' schemas that make no grammar
 
 
 @dataclass

@@ -1,13 +1,20 @@
 """Asks an engine that has no tool parser for a model's raw calls, under the grammar that the request demands."""
 
+from dataclasses import replace
+
+import orjson
+
 from backends.model import ModelClient
 from backends.profile import Profile, TagSupport
 from backends.samples import TOOL
 from middleware.calls.grammar import structural_tag
 from middleware.calls.tools import Tools
 from middleware.errors import invalid
+from middleware.formats.syntax import Syntax
 from middleware.request.model import GRAMMAR_FIELDS, Request
 from middleware.types import Json
+
+_MAX_REFUSED = 1024  # schemas
 
 
 async def prepare(model: ModelClient, request: Request) -> tuple[str, ...]:
@@ -16,10 +23,13 @@ async def prepare(model: ModelClient, request: Request) -> tuple[str, ...]:
     That is tried only when a request first needs it, since the engine has to compile a grammar.
     """
     profile = model.profile
-    if (syntax := profile.syntax_for(request)) is None or not (tools := Tools.of(request.body)).need_grammar:
+    if (syntax := profile.syntax_for(request)) is None:
         return ()
-    if tools.named is not None and tools.named not in tools.functions:
-        raise invalid("tool_choice", "names no tool of this request")
+    tools = Tools.of(request.body)
+    if request.forces_tool and request.body["tool_choice"] != "required" and tools.named not in tools.functions:
+        raise invalid("tool_choice", "must name a tool of this request in `function.name`")
+    if not tools.need_grammar:
+        return ()
     sample = Tools.of({"tools": [TOOL], "tool_choice": "required"})
 
     async def find_support() -> TagSupport:
@@ -30,7 +40,48 @@ async def prepare(model: ModelClient, request: Request) -> tuple[str, ...]:
         return TagSupport.NONE
 
     profile.learned.tags = support = await model.answers.remembered(["tags", syntax.model_dump()], find_support)
-    return () if support is TagSupport.FULL and syntax.style else ("tool_grammar",)
+    complete = support is TagSupport.FULL and syntax.style and await _takes_schemas(model, syntax, tools)
+    return () if complete else ("tool_grammar",)
+
+
+async def _takes_schemas(model: ModelClient, syntax: Syntax, tools: Tools) -> bool:
+    """Whether the engine can compile all the schemas that are to bind. The profile learns of those that it cannot.
+
+    A `pattern` with a lookahead is a common cause. That tool's arguments then stay free, so the request is served.
+    """
+
+    async def compiles(some: Tools) -> bool:
+        fields = {"response_format": structural_tag(syntax, some), "max_tokens": 1}
+
+        async def attempt() -> bool:
+            return await model.trials().attempt(fields) is not None
+
+        return await model.answers.remembered(["compiles", fields], attempt)
+
+    bound = {name: function for name, function in tools.functions.items() if tools.binds(function)}
+    if syntax.format or not bound or await compiles(tools):
+        return True
+    refused = model.profile.learned.refused_schemas
+    for name, function in bound.items():
+        if not await compiles(Tools({name: function}, required=True)):
+            if len(refused) >= _MAX_REFUSED:
+                refused.pop()
+            refused.add(_schema_key(function))
+    return False
+
+
+def _without_refused_schemas(tools: Tools, profile: Profile) -> Tools:
+    if not (refused := profile.learned.refused_schemas):
+        return tools
+    functions = {
+        name: {"name": name} if _schema_key(function) in refused else function
+        for name, function in tools.functions.items()
+    }
+    return replace(tools, functions=functions)
+
+
+def _schema_key(function: Json) -> int:
+    return hash(orjson.dumps(function.get("parameters")))
 
 
 def for_raw_calls(request: Request, profile: Profile) -> Json:
@@ -45,5 +96,5 @@ def for_raw_calls(request: Request, profile: Profile) -> Json:
     has_other_grammar = (request.constrained or request.has_structural_tag) and not tools.required
     if not (tools.need_grammar and tools.functions) or support is TagSupport.NONE or has_other_grammar:
         return body
-    tag = structural_tag(syntax, tools, schemas=support is TagSupport.FULL)
+    tag = structural_tag(syntax, _without_refused_schemas(tools, profile), schemas=support is TagSupport.FULL)
     return {**{name: value for name, value in body.items() if name not in GRAMMAR_FIELDS}, "response_format": tag}

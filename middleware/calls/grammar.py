@@ -22,7 +22,7 @@ def structural_tag(syntax: Syntax, tools: Tools, *, schemas: bool = True) -> Jso
     shared = bool(syntax.start) and not syntax.wraps_each
     start, end = ("", "") if shared else (syntax.start, syntax.end)
     calls = [
-        _call(syntax, function, start, end, exact=schemas and bool(tools.required or function.get("strict")))
+        _call(syntax, function, start, end, exact=schemas and tools.binds(function))
         for name, function in tools.functions.items()
         if tools.named in (None, name)
     ]
@@ -33,7 +33,9 @@ def structural_tag(syntax: Syntax, tools: Tools, *, schemas: bool = True) -> Jso
     else:
         trigger = wrapped["begin"] if shared else PLACEHOLDER.split(start + syntax.call[0])[0]
         tags = [wrapped] if shared else calls
-        grammar = {"type": "triggered_tags", "triggers": [trigger], "tags": tags, "stop_after_first": tools.single}
+        # Without an opener, an answer may begin as a call does, so only a tool's name shows that it is one.
+        triggers = [trigger] if syntax.opener else list(dict.fromkeys(tag["begin"] for tag in tags))
+        grammar = {"type": "triggered_tags", "triggers": triggers, "tags": tags, "stop_after_first": tools.single}
     return {"type": "structural_tag", "format": grammar}
 
 
@@ -55,12 +57,27 @@ def _call(syntax: Syntax, function: Json, start: str, end: str, *, exact: bool) 
     *closing, last = _with_name(tail, function["name"])
     arguments: Json = {"type": "any_text"}
     if syntax.style == "json" or (exact and syntax.style):
-        parameters = function.get("parameters")
+        parameters = _in_key_order(function.get("parameters")) if syntax.quote else function.get("parameters")
         arguments = {"type": "json_schema", "json_schema": parameters if exact and parameters else _ANY_OBJECT}
         if syntax.style != "json":  # older engines know no styles
             arguments["style"] = syntax.style
     inside = [*_elements(rest), arguments, *_elements(closing)]
     return {"type": "tag", "begin": begin, "content": _sequence(*inside) if inside[1:] else arguments, "end": last}
+
+
+def _in_key_order(schema: object) -> object:
+    """Returns a schema with all its `properties` sorted, as Gemma 4's template sorts them in tools and in calls.
+
+    A grammar keeps the schema's order, and a model that follows its own would lose the arguments that it passes over.
+    """
+    if isinstance(schema, list):
+        return [_in_key_order(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result = {key: _in_key_order(value) for key, value in schema.items()}
+    if isinstance(properties := result.get("properties"), dict):
+        result["properties"] = {key: properties[key] for key in sorted(properties, key=str.lower)}
+    return result
 
 
 def _with_name(layout: str, name: str) -> list[str]:

@@ -34,6 +34,10 @@ class Tools:
         """Whether the request demands something that only a grammar can ensure."""
         return self.required or self.single or any(function.get("strict") for function in self.functions.values())
 
+    def binds(self, function: Json) -> bool:
+        """Whether the model may call this tool, and must then follow its schema."""
+        return self.named in (None, function["name"]) and bool(self.required or function.get("strict"))
+
 
 def function_of(holder: object) -> Json:
     """Returns the `function` of a tool, a call or a tool choice. The result is empty unless that has a name."""

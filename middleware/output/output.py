@@ -179,7 +179,7 @@ class Output:
             must_answer=bool(plan.reserve),
             stops=plan.stops,
             stop_tokens=request.stop_tokens,
-            hold_calls=(plan.hold_calls or can_start_again) and not continues_calls,
+            hold_calls=plan.hold_calls or (can_start_again and not continues_calls),
             hold_answer=can_start_again and request.constrained,
             wait_for_ids=joins_tags and plan.has_final_ids and not (request.stream or plan.may_cut),
         )
