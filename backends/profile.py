@@ -8,8 +8,10 @@ from functools import cached_property
 
 from backends.dialects.base import Dialect
 from backends.dialects.vllm import as_guided
+from backends.offer import Offer
 from backends.samples import PLAIN
 from backends.stream.chunks import Strings
+from middleware.calls.tools import Tools
 from middleware.formats.schema import Format
 from middleware.formats.syntax import Syntax
 from middleware.formats.table import MarkerTable, StateName
@@ -78,6 +80,8 @@ class OwnCalls:
     syntax: Syntax | None = None
     grounds: str = ""  # where the syntax comes from, or why there is none
     token_ids: dict[str, int] = field(default_factory=dict)  # for the syntax's tags that are single tokens
+    offer: Offer = Offer.AUTO
+    renders_tools: bool = True  # the template describes a request's tools to the model
 
 
 class TagSupport(Enum):
@@ -198,6 +202,20 @@ class Profile:
         if request.forces_tool:
             return None if self.learned.tags is TagSupport.NONE else self.own_calls.syntax
         return self.own_calls.syntax if request.body.get("tool_choice") in (None, "auto") else None
+
+    def describes_turn(self, request: Request) -> bool:
+        """Whether the request's calls need a grammar that describes the thinking too, as a routed format's do."""
+        syntax = self.syntax_for(request)
+        if not (syntax and syntax.format and self.format) or self.learned.tags is TagSupport.NONE:
+            return False
+        return Tools.of(request.body).need_grammar and not request.has_other_grammar
+
+    def chat_loses_calls(self, request: Request) -> bool:
+        """Whether the chat route's reasoning parser would drop a routed format's calls, or misplace their grammar."""
+        syntax = self.syntax_for(request)
+        if not (syntax and syntax.format) or request.has_other_grammar:
+            return False
+        return self.capabilities.splits or (self.capabilities.parses_thinking and self.describes_turn(request))
 
     def table_for(self, request: Request, *, atoms: bool = True) -> MarkerTable:
         """Returns the table with which a request's output is read. Without `atoms`, it matches markers as text."""

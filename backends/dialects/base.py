@@ -27,7 +27,6 @@ class Dialect(ABC):
     appends_continuation: bool  # a continued message follows the usual generation prompt, as text
     always_cues: bool  # its chat route ignores `add_generation_prompt`, which its /tokenize may refuse
     parser_reads_prompt: bool  # its reasoning parser sees that a prompt has closed the thinking
-    raw_tool_choice: str  # with this `tool_choice` and no tool parser, it renders the tools and returns calls as text
     stop_field: str  # a choice names here the stop string or token that ended it
     final_ids_field: str | None  # a choice has its ids here at the end, if a stream does not have them in each chunk
     stream_flags: Mapping[str, object]  # these ask for ids and raw text on a stream

@@ -23,7 +23,6 @@ class Sglang(Dialect):
     appends_continuation = True
     always_cues = True
     parser_reads_prompt = False
-    raw_tool_choice = "auto"
     stop_field = "matched_stop"
     final_ids_field = "response_token_ids"
     stream_flags = MappingProxyType({"return_output_ids_in_sglext": True, "separate_reasoning": False})

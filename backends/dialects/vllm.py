@@ -22,7 +22,6 @@ class Vllm(Dialect):
     appends_continuation = False
     always_cues = False
     parser_reads_prompt = True
-    raw_tool_choice = "none"
     stop_field = "stop_reason"
     final_ids_field = None
     stream_flags = whole_flags = MappingProxyType({"return_token_ids": True})

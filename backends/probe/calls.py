@@ -1,13 +1,16 @@
-"""Finds whether an engine parses tool calls and, if it does not, the syntax in which the proxy is to read them."""
+"""Finds the syntax in which the proxy is to read a model's tool calls, if the engine does not parse them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from backends.errors import EngineError, unless_refused
+from backends.dialects import VLLM
+from backends.errors import unless_refused
+from backends.offer import Offer
 from backends.probe import vocabulary
+from backends.probe.tool_parser import find_offer, offers_without_parser
 from backends.probe.trial import Trials
 from backends.profile import OwnCalls, Profile
-from backends.samples import QUESTION, TOOL
+from backends.samples import QUESTION
 from backends.tokenizer import Tokenizer
 from middleware.calls import detect
 from middleware.calls.detect import Sample
@@ -35,37 +38,23 @@ async def find_own_calls(
     """
     if syntaxes.off:
         return OwnCalls(grounds="the config turns it off")
-    raw_choice = profile.capabilities.dialect.raw_tool_choice
-    if profile.capabilities.parses_tools is None and raw_choice != "auto" and await _refuses_tools(trials):
-        profile.capabilities = replace(profile.capabilities, parses_tools=False)
-    if profile.capabilities.parses_tools is not False:
+    offers: tuple[Offer, ...] = (Offer.AUTO,) if profile.capabilities.parses_tools is False else ()
+    if profile.capabilities.dialect is VLLM:  # SGLang names its parsers
+        offers = await offers_without_parser(trials, routed=bool(profile.format and profile.format.routed))
+    if not offers:
         return OwnCalls(grounds="the engine's tool parser is in charge")
-    raw = await trials.optional({"tools": [TOOL], "tool_choice": raw_choice, "max_tokens": 1})
-    if raw is None or (raw.prompt_tokens == plain_prompt and not syntaxes.pinned):
-        return OwnCalls(grounds="the tools do not reach the prompt")
-    found = (
-        OwnCalls(syntaxes.pinned, "the config")
-        if syntaxes.pinned
-        else await _Search(profile, tokenizer).run(syntaxes.known)
-    )
+    profile.capabilities = replace(profile.capabilities, parses_tools=False)
+    offered = await find_offer(offers, profile, tokenizer, trials, plain_prompt)
+    if offered is None:
+        return OwnCalls(grounds="the engine refuses tools, or changes their prompt, unless it has a tool parser")
+    offer, added_tokens = offered
+    if syntaxes.pinned:
+        found = OwnCalls(syntaxes.pinned, "the config")
+    else:
+        found = await _Search(profile, tokenizer).run(syntaxes.known)
     if found.syntax and profile.tokenizes and not found.syntax.format:
-        return replace(found, token_ids=await vocabulary.find_tags(tokenizer, found.syntax.tags))
-    return found
-
-
-async def _refuses_tools(trials: Trials) -> bool:
-    """Whether the engine refuses to let the model choose a tool, as vLLM does if it has no tool parser."""
-
-    async def ask() -> bool:
-        try:
-            await trials.chat({"tools": [TOOL], "tool_choice": "auto", "max_tokens": 1})
-        except EngineError as error:
-            if error.status != 400:
-                raise
-            return True
-        return False
-
-    return bool(await trials.unless_failing(ask))
+        found = replace(found, token_ids=await vocabulary.find_tags(tokenizer, found.syntax.tags))
+    return replace(found, offer=offer, renders_tools=added_tokens != 0)
 
 
 class _Search:

@@ -80,6 +80,12 @@ def missing(profile: Profile) -> Iterator[Json]:
     if profile.chat_loses_thinking(tools=True) and not capabilities.drops_ids:
         what = "The engine's tool parser loses the thinking, so the proxy has it generated on /v1/completions."
         yield finding(f"{what} The model's own sampling defaults do not apply there.", _ADD_PARSER)
+    can_start_from_ids = profile.renders and capabilities.ids_on_completions
+    if profile.format.routed and capabilities.splits and profile.own_calls.syntax and not can_start_from_ids:
+        what = (
+            "The engine drops this model's tool calls, and the proxy needs /tokenize and /v1/completions to get them."
+        )
+        yield finding(what, "Let those routes through to the engine, or start it with its --tool-call-parser.")
     if capabilities.drops_ids:
         what = "The engine's reasoning parser drops the markers' token ids, so it splits, and counts are estimates."
         yield finding(what, f"{upgrade}.")
@@ -95,6 +101,9 @@ def limits(profile: Profile) -> Iterator[Json]:
     if (syntax := profile.own_calls.syntax) and syntax.name == "inferred":
         what = f"The tool syntax was inferred, and a call looks like {syntax.start + syntax.call[0] + syntax.end!r}."
         yield finding(what, "Define one under [tool_syntaxes] in the config if that is wrong.")
+    if syntax and not profile.own_calls.renders_tools:
+        what = "The template leaves a request's tools out of the prompt, so the model does not learn of them."
+        yield finding(what, "Describe them in the system prompt, or give the engine a template that renders them.")
     if syntax and not syntax.style:
         what = "The engine has no grammar for this tool syntax's arguments, so `strict` does not bind them."
         yield finding(what, "If xgrammar has a style for them, define the syntax with that `style`.")

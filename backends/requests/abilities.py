@@ -37,6 +37,12 @@ class ModelAbilities:
     def loses_thinking(self, request: Request) -> bool:
         return self._profile.chat_loses_thinking(tools=request.has_tools)
 
+    def loses_calls(self, request: Request) -> bool:
+        return self._profile.chat_loses_calls(request)
+
+    def describes_turn(self, request: Request) -> bool:
+        return self._profile.describes_turn(request)
+
     def would_drop_grammar(self, request: Request) -> bool:
         return continuation.would_drop_grammar(self._model, request)
 

@@ -9,8 +9,11 @@ from backends.profile import Profile, TagSupport
 from backends.samples import TOOL
 from middleware.calls.grammar import structural_tag
 from middleware.calls.tools import Tools
+from middleware.calls.turn import Turn
 from middleware.errors import invalid
 from middleware.formats.syntax import Syntax
+from middleware.formats.table import StateName
+from middleware.output.choice import Choice
 from middleware.request.model import GRAMMAR_FIELDS, Request
 from middleware.types import Json
 
@@ -34,7 +37,7 @@ async def prepare(model: ModelClient, request: Request) -> tuple[str, ...]:
 
     async def find_support() -> TagSupport:
         for support in (TagSupport.FULL, TagSupport.NO_SCHEMAS):
-            tag = structural_tag(syntax, sample, schemas=support is TagSupport.FULL)
+            tag = _tag_for(syntax, sample, profile, schemas=support is TagSupport.FULL)
             if await model.trials().attempt({"response_format": tag, "max_tokens": 1}):
                 return support
         return TagSupport.NONE
@@ -51,7 +54,7 @@ async def _takes_schemas(model: ModelClient, syntax: Syntax, tools: Tools) -> bo
     """
 
     async def compiles(some: Tools) -> bool:
-        fields = {"response_format": structural_tag(syntax, some), "max_tokens": 1}
+        fields = {"response_format": _tag_for(syntax, some, model.profile), "max_tokens": 1}
 
         async def attempt() -> bool:
             return await model.trials().attempt(fields) is not None
@@ -59,7 +62,7 @@ async def _takes_schemas(model: ModelClient, syntax: Syntax, tools: Tools) -> bo
         return await model.answers.remembered(["compiles", fields], attempt)
 
     bound = {name: function for name, function in tools.functions.items() if tools.binds(function)}
-    if syntax.format or not bound or await compiles(tools):
+    if not bound or await compiles(tools):
         return True
     refused = model.profile.learned.refused_schemas
     for name, function in bound.items():
@@ -88,13 +91,40 @@ def for_raw_calls(request: Request, profile: Profile) -> Json:
     """Returns the request's body, changed so that the engine returns calls as text if the proxy is to parse them."""
     if (syntax := profile.syntax_for(request)) is None:
         return request.body
-    body = {name: value for name, value in request.body.items() if name != "parallel_tool_calls"}
-    body["tool_choice"] = profile.capabilities.dialect.raw_tool_choice
+    body = profile.own_calls.offer.applied_to(request.without_fields("parallel_tool_calls").body)
     if profile.capabilities.keeps_special:
         body["skip_special_tokens"] = False
     tools, support = Tools.of(request.body), profile.learned.tags
-    has_other_grammar = (request.constrained or request.has_structural_tag) and not tools.required
-    if not (tools.need_grammar and tools.functions) or support is TagSupport.NONE or has_other_grammar:
+    if not (tools.need_grammar and tools.functions) or support is TagSupport.NONE or request.has_other_grammar:
         return body
-    tag = structural_tag(syntax, _without_refused_schemas(tools, profile), schemas=support is TagSupport.FULL)
+    if syntax.format and (profile.chat_loses_calls(request) or (request.continued and not tools.required)):
+        return body  # only `for_rest_of_turn` can put the grammar in its place
+    tools = _without_refused_schemas(tools, profile)
+    return _under(body, _tag_for(syntax, tools, profile, schemas=support is TagSupport.FULL))
+
+
+def for_rest_of_turn(request: Request, profile: Profile, choice: Choice) -> Request:
+    """Returns the request for a choice's next leg, under a grammar for the rest of the turn if its calls need one."""
+    syntax, format = profile.own_calls.syntax, profile.format
+    if not (syntax and format and profile.describes_turn(request) and (tools := Tools.of(request.body)).functions):
+        return request
+    turn, splitter = Turn(syntax, format, _without_refused_schemas(tools, profile)), choice.reader.splitter
+    if splitter.state.name is not StateName.HEADER:
+        tag = turn.from_text(may_be_answer=not splitter.thinking)
+    elif choice.tokens:
+        has_thought = bool(choice.thinking_tokens or choice.cuts)
+        tag = turn.from_header(splitter.header.translate(splitter.table.names), may_think=not has_thought)
+    else:
+        tag = turn.from_start()
+    return request.with_body(_under({**request.body, "tool_choice": "auto"}, tag))
+
+
+def _tag_for(syntax: Syntax, tools: Tools, profile: Profile, *, schemas: bool = True) -> Json:
+    if syntax.format and profile.format:
+        return Turn(syntax, profile.format, tools).from_start()
+    return structural_tag(syntax, tools, schemas=schemas)
+
+
+def _under(body: Json, tag: Json) -> Json:
+    """Returns a body with a structural tag in place of any grammar that it has."""
     return {**{name: value for name, value in body.items() if name not in GRAMMAR_FIELDS}, "response_format": tag}

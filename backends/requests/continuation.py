@@ -7,7 +7,7 @@ from backends.engine_request import EngineRequest
 from backends.errors import CannotContinue, EngineError, Unsuited
 from backends.model import ModelClient
 from backends.probe.standin import switches_of
-from backends.requests.calls import for_raw_calls
+from backends.requests.calls import for_raw_calls, for_rest_of_turn
 from backends.requests.first import chat_request
 from backends.samples import QUESTION
 from backends.stream.chunks import ChunkReader
@@ -53,6 +53,7 @@ async def next_request(
         request = request.unconstrained()
     elif plan.may_call and not request.has_media:
         request = without_tools(request)
+    request = for_rest_of_turn(request, model.profile, choice)
     if past_thinking and (Cause.BUDGET in choice.causes or choice.cuts > 1):
         request = _without_reopening(model, request, seen=choice.cuts > 1)
     if request.has_media:
@@ -150,7 +151,8 @@ def _parser_would_misread(model: ModelClient, request: Request) -> bool:
     splits = profile.engine_splits(tools=request.has_tools)
     # A forced call needs the chat route for its grammar, and leaves no more thinking to lose.
     loses = profile.chat_loses_thinking(tools=request.has_tools) and not request.forces_tool
-    if (splits or loses) and profile.format and profile.format.routed:
+    delays_tag = request.has_structural_tag and profile.capabilities.parses_thinking
+    if (splits or loses or delays_tag) and profile.format and profile.format.routed:
         return True  # it would expect a header
     expects_thinking = would_drop_grammar(model, request) or (splits and not model.dialect.parser_reads_prompt)
     return expects_thinking and not (profile.switch and profile.switch.read_by_engine)
@@ -201,7 +203,8 @@ async def _from_ids(
 
     lacks_ids = shows_ids and not profile.capabilities.has_ids
     joins = profile.capabilities.joins and not past_thinking
-    if lacks_ids or joins or needs_completions(model, request if past_thinking else request.unconstrained()):
+    binds_now = past_thinking or request.has_structural_tag
+    if lacks_ids or joins or needs_completions(model, request if binds_now else request.unconstrained()):
         if obstacle := _why_not_on_completions(model, request):
             raise CannotContinue(obstacle)
         leg = _completions_request(model, request, ids, room)

@@ -17,7 +17,7 @@ from middleware.steps import Evidence
 
 def first_request(model: ModelClient, plan: Plan, request: Request) -> EngineRequest:
     """Returns what the engine is sent for `request`, which is the plan's own or that of one of its choices."""
-    has_grammar = request.constrained or plan.tools_bind
+    has_grammar = plan.binds_answer or plan.tools_bind
     if plan.defer_grammar and not plan.start_from_ids:  # otherwise this request serves only to render the prompt
         request = (
             plan.until_answer(request, model.profile.table) if plan.ends_with_thinking else request.unconstrained()

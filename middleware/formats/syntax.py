@@ -41,6 +41,8 @@ class Syntax(BaseModel):
     call_id: Literal["any", "nine_characters", "name_and_index"] = "any"
     style: str | None = None  # xgrammar's name for this way of writing arguments
     format: str | None = None  # the reasoning format whose own headers show the calls
+    lead_headers: Layouts = ()  # in that format, those of the messages that another follows, the thinking's first
+    answer_headers: Layouts = ()
 
     @model_validator(mode="after")
     def _has_its_placeholders(self) -> Self:
@@ -59,6 +61,8 @@ class Syntax(BaseModel):
             raise ValueError("with `argument`, each `call` needs some text after $arguments, which ends them")
         if bool(self.start.strip()) != bool(self.end.strip()) or PLACEHOLDER.search(self.start + self.end):
             raise ValueError("`start` and `end` go together, and hold no placeholders")
+        if bool(self.format) != bool(self.lead_headers) or bool(self.format) != bool(self.answer_headers):
+            raise ValueError("`format`, `lead_headers` and `answer_headers` go together")
         if self.argument and self.quote:
             raise ValueError("give `argument` or `quote`, not both")
         return self

@@ -43,6 +43,12 @@ class Abilities(Protocol):
     def loses_thinking(self, request: Request) -> bool:
         """Whether the engine's chat route would drop the thinking, or join it to the answer."""
 
+    def loses_calls(self, request: Request) -> bool:
+        """Whether the engine's chat route would drop the calls that the proxy parses, or misplace their grammar."""
+
+    def describes_turn(self, request: Request) -> bool:
+        """Whether the grammar for the request's calls describes the thinking too, so that it need not wait."""
+
     def would_drop_grammar(self, request: Request) -> bool:
         """Whether the engine would ignore the grammar if the prompt had closed the thinking already."""
 

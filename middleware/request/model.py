@@ -116,6 +116,11 @@ class Request:
         return kind == "structural_tag" or bool((self.body.get("structured_outputs") or {}).get("structural_tag"))
 
     @property
+    def has_other_grammar(self) -> bool:
+        """Whether the caller has given a grammar that stands in place of one for calls. A forced tool overrules it."""
+        return (self.constrained or self.has_structural_tag) and not self.forces_tool
+
+    @property
     def has_tools(self) -> bool:
         """Whether the model may call a tool."""
         return bool(self.body.get("tools")) and self.body.get("tool_choice") != "none"

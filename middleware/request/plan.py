@@ -47,6 +47,7 @@ class Plan:
     needs_closer: bool = False  # the engine binds that grammar only after a closer, even if the model did not think
     schema_in_prompt: bool = False  # the engine writes the schema into the prompt, where legs without it must keep it
     tools_bind: bool = False  # the grammar is, or includes, the engine's own for tool calls
+    describes_turn: bool = False  # the grammar for calls describes the thinking too, so every leg has it
     start_from_ids: bool = False  # even the first leg is given its prompt as ids
     past_thinking: bool = False  # the prompt has closed the thinking
     ends_at_cut: bool = False  # no leg can follow a cut, so the operator's cap ends the choice
@@ -59,6 +60,11 @@ class Plan:
     def may_cut(self) -> bool:
         """Whether the proxy may have to end a choice early, so that each choice needs an engine request of its own."""
         return self.budget is not None or any((self.reserve, self.defer_grammar, self.start_from_ids, self.stops))
+
+    @property
+    def binds_answer(self) -> bool:
+        """Whether the request has a grammar for what follows the thinking, under which the model could not think."""
+        return self.request.constrained and not self.describes_turn
 
     @property
     def ends_with_thinking(self) -> bool:
@@ -122,8 +128,9 @@ async def _with_call_or_answer(request: Request, model: Abilities, policy: Polic
 async def _with_format(request: Request, model: Abilities, format: Format, policy: Policy) -> Plan:
     plan, asked_by = _limits(request, model, policy)
     request = plan.request
+    plan = replace(plan, describes_turn=model.describes_turn(request), start_from_ids=model.loses_calls(request))
     tool_grammar = await model.tool_grammar(request) if _thinking_is_on(request, model) else ToolGrammar.ALLOWS_THINKING
-    has_grammar = request.constrained or tool_grammar is not ToolGrammar.ALLOWS_THINKING
+    has_grammar = plan.binds_answer or tool_grammar is not ToolGrammar.ALLOWS_THINKING
     if not (plan.may_cut or has_grammar or request.stops or model.loses_thinking(request)):
         return plan
 
@@ -134,7 +141,7 @@ async def _with_format(request: Request, model: Abilities, format: Format, polic
     else:
         may_think_later = start.undecided or format.reopen
         plan = replace(plan, reserve=0, budget=plan.budget if may_think_later else None)
-        if request.continued and model.would_drop_grammar(request):
+        if request.continued and plan.binds_answer and model.would_drop_grammar(request):
             plan = replace(plan, start_from_ids=True, past_thinking=True)
             asked_by = asked_by or "continue_final_message"
     if plan.may_cut:
@@ -194,7 +201,7 @@ async def _with_free_thinking(
 ) -> Plan:
     """Returns a plan in which neither a grammar nor the engine's parsers take the thinking away."""
     request, tools_bind = plan.request, tool_grammar is not ToolGrammar.ALLOWS_THINKING
-    if tools_bind or (request.constrained and not await model.schema_waits()):
+    if tools_bind or (plan.binds_answer and not await model.schema_waits()):
         defer = policy.schema_after_thinking
         from_ids = defer and tool_grammar is ToolGrammar.NONE_DROPS_TOOLS
         plan = replace(plan, tools_bind=tools_bind, defer_grammar=defer, start_from_ids=from_ids)
@@ -231,7 +238,8 @@ def _with_one_leg(plan: Plan, cap: int | None, uncuttable: str | None) -> Plan:
     """Returns a plan that skips the operator's defaults, and keeps only the cap on thinking."""
     request = plan.request
     wanted = {"budget": plan.budget not in (None, cap), "reserve": plan.reserve, "schema": plan.defer_grammar}
-    plain = Plan(request, tools_bind=plan.tools_bind, skipped=tuple(name for name, value in wanted.items() if value))
+    skipped = tuple(name for name, value in wanted.items() if value)
+    plain = Plan(request, tools_bind=plan.tools_bind, describes_turn=plan.describes_turn, skipped=skipped)
     if cap is None or (request.max_tokens or cap + 1) <= cap:
         return plain
     if uncuttable:

@@ -119,7 +119,7 @@ class Handover:
         if not (choice.view.hide_thinking and choice.reader.thinking):
             choice.expect_repeats(taken_back)
         # Whatever the old engine did about it, the new one must not bind a grammar before the thinking ends.
-        binds = (self._request.constrained and not plan.may_call) or (plan.tools_bind and plan.defer_grammar)
+        binds = (plan.binds_answer and not plan.may_call) or (plan.tools_bind and plan.defer_grammar)
         choice.gate.close_at_answer(binds and not choice.past_thinking)
         await self.finish_if_out_of_room()
 
@@ -176,7 +176,8 @@ class Handover:
 
     async def _write_closing(self, *, over: bool, stopped_at_closer: bool) -> None:
         choice, profile = self._choice, self._model.profile
-        tools = closing.offers_call(choice, self._request, calls_need_header=profile.chat_loses_thinking(tools=True))
+        need_header = profile.chat_loses_thinking(tools=True) or self._output.plan.describes_turn
+        tools = closing.offers_call(choice, self._request, calls_need_header=need_header)
         texts = closing.closing_for(choice.reader.splitter, profile.closing, tools=tools)
         if stopped_at_closer:
             await self._insert(Insertion(texts.marker))  # the model wrote this closer, so it is no cut

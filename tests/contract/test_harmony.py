@@ -30,6 +30,7 @@ CASES = {
         "<|channel|>commentary to=functions.f<|channel|>commentary<|message|>{}<|call|>", "", "", [["f", "{}"]], 0,
     ),
     "call-without-body": ("<|channel|>commentary to=functions.f<|call|>", "", "", [["f", ""]], 0),
+    "call-without-name": ("<|channel|>commentary to=functions. json<|message|>{}<|call|>", "", "{}", [], 0),
     "unknown-channel": ("<|channel|>aside<|message|>c", "", "c", [], 0),
     "words-in-header": ("<|channel|>final It is<|message|> four", "", "It is four", [], 0),
     "to-the-user": ("<|channel|>final to=user<|message|>c", "", "c", [], 0),
@@ -93,6 +94,17 @@ async def test_vllm_parses_and_we_count(step, log, subtests):
                 reply = await client.both(tools=TOOLS)
                 assert (reply.split, reply.calls) == ((thinking, content), calls)
                 assert (reply.reasoning_tokens, reply.estimated, log[-1]["evidence"]) == (count, False, "engine")
+
+
+@pytest.mark.every_api
+@pytest.mark.parametrize("step", [1, 4])
+async def test_calls_that_a_vllm_with_no_tool_parser_would_drop(step):
+    async with scripted("vllm", harmony_model(), reasoning_parser="harmony", tool_parser=False, step=step) as client:
+        await client.chat()
+        client.engine.model.reply, thinking, content, calls, count = CASES["call"]
+        reply = await client.both(tools=TOOLS)
+        assert (reply.split, reply.calls, reply.finish) == ((thinking, content), calls, "tool_calls")
+        assert (reply.reasoning_tokens, reply.estimated) == (count, False)
 
 
 @pytest.mark.every_api(quick=False)

@@ -47,6 +47,12 @@ class Model:
     def output_limit(self, request):
         return request.max_tokens
 
+    def loses_calls(self, request):
+        return False
+
+    def describes_turn(self, request):
+        return False
+
     def loses_thinking(self, request):
         return self.loses
 

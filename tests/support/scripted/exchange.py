@@ -53,11 +53,14 @@ class Exchange:
         if (body.get("min_tokens") or 0) > (limit or room):
             raise Refusal("min_tokens must not be above max_tokens", param="min_tokens")
         for index in range(body.get("n") or 1):
-            source = self.model.generate(self.prompt_ids, self.honoured(), index, gate)
+            source = self.tokens(index, gate)
             rules = {"limit": limit or room, "skip_special": skip_special, "keep_stop": keep_stop}
             self.generations.append(
                 kind(self.model, body, self.prompt_ids, source, index=index, sizes=self.sizes(), **rules)
             )
+
+    def tokens(self, index, gate):
+        return self.model.generate(self.prompt_ids, self.honoured(), index, gate)
 
     def sizes(self):
         """Tokens per step: a list repeats in each generation, and an iterator is shared by all."""

@@ -50,6 +50,7 @@ class Engine:
     reasoning_parser: object = False  # True for <think>; on vLLM, also "harmony"
     trims_thinking: bool = False  # on vLLM, the <think> parser drops the whitespace at the end of the thinking
     tool_parser: bool = False
+    excludes_tools: bool = False  # vLLM's --exclude-tools-when-tool-choice-none
     reasoning_field: str = None  # the parser's output field, if not the dialect's own
     step: object = 1  # tokens per chunk: an int, a list that repeats, or an iterator
     delay: float = 0  # seconds before each step

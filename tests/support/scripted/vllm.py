@@ -85,7 +85,9 @@ class Vllm(Exchange):
             thought = next((given[name] for name in history_fields if given[name] is not None), None)
             if thought is not None and message.get("role") == "assistant":
                 message.update(reasoning=thought, reasoning_content=thought)
-        text = self.model.render(messages, body.get("tools"), prompted, continued, self.variables())
+        excluded = self.engine.excludes_tools and body.get("tool_choice") == "none"
+        tools = self.variables().get("tools") or (None if excluded else body.get("tools"))
+        text = self.model.render(messages, tools, prompted, continued, self.variables())
         return self.tokenizer.encode(text, control=True)
 
     def read_prompt(self):
@@ -134,6 +136,12 @@ class Vllm(Exchange):
         )
         self.readers = [Reader(self) for _ in self.generations]
         self.greeted = not self.chat
+
+    def tokens(self, index, gate):
+        if self.harmony and self.engine.tool_parser and (tool := forced_tool(self.body)):
+            call = f"<|channel|>commentary to=functions.{tool['name']}<|message|>{{}}"
+            return iter([*self.tokenizer.script(call), self.model.eos_ids[0]])
+        return super().tokens(index, gate)
 
     def sizes(self):
         if interval := self.body.get("stream_interval"):
