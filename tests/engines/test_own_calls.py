@@ -13,7 +13,7 @@ from tests.support.harness import TOOLS, checked, proxy_before, read_reply
 
 FAMILY = "qwen3.6"  # its arguments are tagged, so the proxy must also remember how much JSON it has written
 LONG_CALL = READY_MADE["longarguments"]
-HALFWAY = b"lost"  # a word of the long argument
+HALFWAY = b" lost"  # a word of the long argument
 
 
 @pytest.fixture(scope="module", params=rig.ENGINES)
