@@ -9,6 +9,7 @@ from middleware.types import Json
 
 _PATTERNS = {"$index": "[0-9]{1,9}", "$id": "[A-Za-z0-9]{9}"}
 _ANY_OBJECT: Json = {"type": "object"}
+_MAX_WHITESPACE = 32  # between values; a model whose own token is refused may otherwise write whitespace for ever
 # Templates differ in the newlines around a call. A model that is refused its own may be forced into another call.
 _NEWLINES: Json = {"type": "regex", "pattern": "\\n{0,2}"}
 
@@ -58,7 +59,8 @@ def _call(syntax: Syntax, function: Json, start: str, end: str, *, exact: bool) 
     arguments: Json = {"type": "any_text"}
     if syntax.style == "json" or (exact and syntax.style):
         parameters = _in_key_order(function.get("parameters")) if syntax.quote else function.get("parameters")
-        arguments = {"type": "json_schema", "json_schema": parameters if exact and parameters else _ANY_OBJECT}
+        schema = parameters if exact and parameters else _ANY_OBJECT
+        arguments = {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": _MAX_WHITESPACE}
         if syntax.style != "json":  # older engines know no styles
             arguments["style"] = syntax.style
     inside = [*_elements(rest), arguments, *_elements(closing)]
