@@ -108,5 +108,11 @@ SELECTION = [
     "magistral+vllm+parser",  # a grammar that does not wait for the thinking
     "seed-oss+vllm",
     "qwen2.5+vllm+bare",
-    "llama-3.1+sglang+bare",
+    "llama-3.1+sglang+bare",  # a call with no opener
+    "qwen3.6+sglang+bare",
+    "glm-4.7+sglang+bare",
+    "gemma-4+vllm+bare",
+    "kimi-k2.5+vllm+bare",  # ids that hold the name
+    "deepseek-v3.1+vllm+bare",  # a template that shows no tools, and refuses calls
+    "mistral-small-4+vllm+bare",  # an engine that forbids calls under `tool_choice: "none"`
 ]
