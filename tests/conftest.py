@@ -13,7 +13,9 @@ from tests.support.redis_servers import redis_cluster, redis_server
 pytest.register_assert_rewrite("tests.support.apis", "tests.support.harness", "tests.support.history")
 
 pytest_plugins = ["tests.support.every_api"]
-collect_ignore = [] if os.environ.get("TEST_TEMPLATES") else ["contract/test_templates.py"]
+collect_ignore = (
+    [] if os.environ.get("TEST_TEMPLATES") else ["contract/test_templates.py", "core/test_call_templates.py"]
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

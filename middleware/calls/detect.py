@@ -4,12 +4,12 @@ A known syntax is the template's if it reads the hard sample back exactly. For a
 inferred from the easy sample, and must then pass the same test.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-import orjson
 from pydantic import ValidationError
 
 from middleware.calls.history import fitted_id
@@ -46,6 +46,7 @@ _PARAMETERS = {
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "f", "parameters": _PARAMETERS}} for name, _ in EASY
 ]
+_CALL_NUMBER = re.compile(r'(?<=[":])[012](?=["<])')
 _PIECE = re.compile(r"<[^<>\s]*>?|\[[A-Z_/]+\]|\w+|.", re.DOTALL)  # markers are compared in these, not in characters
 
 
@@ -55,7 +56,7 @@ def turn_with(samples: Sequence[Sample], syntax: Syntax | None = None) -> list[J
         {
             "id": fitted_id(_IDS[index], syntax, name, index),
             "type": "function",
-            "function": {"name": name, "arguments": orjson.dumps(arguments).decode()},
+            "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)},
         }
         for index, (name, arguments) in enumerate(samples)
     ]
@@ -69,13 +70,14 @@ def reads_back(syntax: Syntax, rendered: str, samples: Sequence[Sample]) -> bool
         return False
     parser = CallParser(CallRules(Tools.of({"tools": TOOLS})), MarkerTable(None, {}, syntax), by_text=True)
     spans = parser.read([Span(Channel.ANSWER, rendered)], FinishReason.STOP)
-    return [Sample(span.tool, orjson.loads(span.text)) for span in spans if span.tool] == list(samples)
+    return [Sample(span.tool, json.loads(span.text)) for span in spans if span.tool] == list(samples)
 
 
 def infer(rendered: str) -> Syntax | None:
     """Returns the syntax that the rendered `EASY` calls suggest. `rendered` begins where an answer would."""
     for call_id in _IDS:
         rendered = rendered.replace(call_id, "$id")
+    rendered = _CALL_NUMBER.sub("$index", rendered).replace('"true"', '"$is_string"')  # no easy value is one of these
     objects = r'\{\s*"heron":\s*"walrus",\s*"ibis":\s*"yak"\s*\}', r'\{\s*"jay":\s*"lemur"\s*\}'
     fields: Json
     if found := re.match(rf"(.*?)zebra(.*?){objects[0]}(.*?)okapi.*?{objects[1]}(.*)", rendered, re.DOTALL):

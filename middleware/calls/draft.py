@@ -3,6 +3,10 @@
 from copy import copy
 from typing import Self
 
+import orjson
+
+from middleware.calls.history import is_json_object
+from middleware.calls.literals import Malformed
 from middleware.steps import Channel, Span
 
 MAX_HELD = 1 << 20  # characters of one call
@@ -20,6 +24,8 @@ class Draft:
         self.id = ""
         self.sent = False
         self.size = 0  # of the arguments so far
+        self.quoted = False  # the arguments are a string that should hold their object, so they wait for its end
+        self.keys_to_come: frozenset[str] = frozenset()  # the tool has these, and the tagged arguments so far do not
         self._hold = hold
         self._gap = ""
         self._raw: list[str] = []
@@ -50,10 +56,17 @@ class Draft:
         self.size += len(json)
         if not self.sent:
             self._arguments.append(json)
-            if self.name and (self.size > self._hold or self.too_long):
+            if self.name and not self.quoted and (self.size > self._hold or self.too_long):
                 self.send(out)
         elif json:
             out.append(Span(Channel.TOOL, json))
+
+    def unquote(self) -> None:
+        """Replaces complete arguments that are `quoted` with the object that they hold."""
+        if self.quoted:
+            self._arguments, self.quoted = [orjson.loads("".join(self._arguments))], False
+            if not is_json_object(self._arguments[0]):
+                raise Malformed
 
     def send(self, out: list[Span]) -> None:
         if not self.sent:

@@ -19,9 +19,11 @@ _BARE_KEY = re.compile(rf"[^:,{{}}\[\]\ud800-\udfff]{{1,{_MAX_WORD}}}")
 _JSON_WORD = re.compile(r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _STRING_TEXT = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
-_JSON_ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
+_HIGH_SURROGATE = r"(?i:d[89ab][0-9a-f]{2})"  # JSON readers refuse half of a pair, so that counts as no escape
+_CODE_POINT = rf"(?i:(?!d[89a-f])[0-9a-f]{{4}})|{_HIGH_SURROGATE}\\u(?i:d[c-f][0-9a-f]{{2}})"
+_JSON_ESCAPE = re.compile(rf'\\(?:["\\/bfnrt]|u(?:{_CODE_POINT}))')
 _PYTHON_ESCAPE = re.compile(r"\\(?:'|x[0-9a-fA-F]{2}|U00(?:0[1-9a-fA-F]|10)[0-9a-fA-F]{4})")
-_ESCAPE_BEGUN = re.compile(r"\\(?:[uxU][0-9a-fA-F]{0,7})?\Z")
+_ESCAPE_BEGUN = re.compile(rf"(?:\\u{_HIGH_SURROGATE})?\\(?:[uxU][0-9a-fA-F]{{0,7}})?\Z")
 _AFTER_STRING = re.compile(r"\s{0,64}+(?:([,:}\]])|(\Z))")
 _CLOSERS = {"{": "}", "[": "]"}
 _MARKER = "marker"  # stands for the syntax's own quote, whose marked text can differ between legs
@@ -48,7 +50,7 @@ def escaped(text: str) -> str:
 class Literal:
     """Reads one value. No field is changed in place, so a shallow copy is a checkpoint."""
 
-    python: bool = False  # Python's words and quotes are accepted too
+    python: bool = False  # Python's escapes count in double quotes too
     at: int = 0  # how far the last `read` got in its text, even if it raised
     _brackets: str = ""  # the closers of the open objects and arrays
     _expected: _Expected = _Expected.VALUE
@@ -110,22 +112,25 @@ class Literal:
         self._write(character, self.at + 1, out)
 
     def _read_scalar(self, text: str, out: list[str], final: bool, quote: str) -> None:
-        """Reads a number, a word or a bare key, or else the quote that begins a string."""
+        """Reads a number or a word, or else the quote that begins a string.
+
+        A syntax with a `quote` of its own has bare keys, and a bare word that JSON does not know is a string there too.
+        """
         at, is_key = self.at, self._expected is _Expected.KEY
         if quote and text.startswith(quote, at):
             self._quote, json, end = _MARKER, '"', at + len(quote)
         elif quote and not final and len(text) - at < len(quote) and quote.startswith(text[at:]):
             return
-        elif text[at] == '"' or (self.python and text[at] == "'"):
+        elif text[at] in _STRING_TEXT:
             self._quote, json, end = text[at], '"', at + 1
         elif word := (_BARE_KEY if is_key and quote else _WORD).match(text, at):
             json, end = word.group(), word.end()
             if end == len(text) and not final:
                 return
-            if is_key and quote:
+            if is_key or not _JSON_WORD.fullmatch(json := _PYTHON_WORDS.get(json, json)):
+                if not quote:
+                    raise Malformed
                 json = f'"{escaped(json.rstrip())}"'
-            elif is_key or not _JSON_WORD.fullmatch(json := _PYTHON_WORDS.get(json, json) if self.python else json):
-                raise Malformed
         else:
             raise Malformed
         self._write(json, end, out)
@@ -144,7 +149,7 @@ class Literal:
             self._write('"', at + 1, out)
         elif escape := _JSON_ESCAPE.match(text, at):
             self._write(escape.group(), escape.end(), out)
-        elif escape := _PYTHON_ESCAPE.match(text, at) if self.python or text.startswith("\\'", at) else None:
+        elif (escape := _PYTHON_ESCAPE.match(text, at)) and (self.python or "'" in (self._quote, text[at + 1])):
             self._write(escaped(escape.group().encode().decode("unicode_escape")), escape.end(), out)
         elif final or not _ESCAPE_BEGUN.match(text, at):
             self._write("\\\\", at + 1, out)

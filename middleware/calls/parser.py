@@ -6,6 +6,7 @@ each character is constant, and the result does not depend on how the text was d
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -16,7 +17,7 @@ from middleware.calls.history import new_call_id
 from middleware.calls.literals import Literal, Malformed, escaped
 from middleware.calls.patterns import Head, Pattern, Patterns, Undecided, patterns_for
 from middleware.calls.tools import Tools
-from middleware.calls.values import NOT_STRING, STRING, Value, expected_for
+from middleware.calls.values import NOT_STRING, STRING, Value, declared_keys, expected_for
 from middleware.events import FinishReason
 from middleware.formats.table import MarkerTable
 from middleware.steps import Channel, Span
@@ -25,7 +26,9 @@ STREAMED_HOLD = 64  # characters of arguments; most malformed calls show it soon
 _RECENT = 128  # characters of the answer that are remembered, to judge a call which lacks its opener
 _PLAUSIBLE_NAME = re.compile(r"[\w.:/-]*\w")  # a prefix alone, such as "functions.", is no name
 _QUOTES_WHAT_FOLLOWS = re.compile(r"(?:>|```\w*)\s*\Z")  # a spelled tag, or the start of a block of code
-_OBJECT_START = Pattern("{")
+_OBJECT_START, _QUOTED_OBJECT_START, _NO_TAIL = Pattern("{"), Pattern('"{'), Pattern("")
+_ONLY_SPACE = re.compile(r"\s{0,64}+\Z")
+_PADDING = re.compile(r"\n{0,64}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +155,7 @@ class CallParser:
         self._ended, self._final = True, not cut
         self._run()
         if self._step not in (CallParser._in_text, CallParser._after_call):
-            if self._draft.name and self._draft.size:
+            if self._draft.name and self._draft.size and not self._draft.quoted:
                 self._draft.send(self._out)
                 self._write_unfinished()
                 self._text, self._step = "", CallParser._in_text
@@ -179,7 +182,8 @@ class CallParser:
             self._say(self._take(self._at + 1))
 
     def _before_object(self) -> None:
-        if not self._match([_OBJECT_START], self._at):
+        self._draft.quoted = not self._match([_OBJECT_START], self._at)
+        if self._draft.quoted and not self._match([_QUOTED_OBJECT_START], self._at):
             raise Malformed
         self._literal, self._step = Literal(python=bool(self._patterns.quote)), CallParser._in_object
 
@@ -194,15 +198,13 @@ class CallParser:
             self._draft.write("".join(json), self._out)
         if not literal.done:
             raise Malformed if self._final or self._draft.too_long else Undecided
+        self._draft.unquote()
         self._step = CallParser._after_object
 
     def _after_object(self) -> None:
-        if tail := self._tail(self._at):
-            self._end_call(tail)
-        elif self._final and self._patterns.may_lack_tail and not self._text[self._at :].strip():
-            self._end_call(None)
-        else:
+        if not (tail := self._tail(self._at)):
             raise Malformed
+        self._end_call(tail)
 
     def _after_whole_head(self) -> None:
         """Ends a call whose layout has no arguments."""
@@ -215,13 +217,14 @@ class CallParser:
         """Reads the next tagged argument's key, or else the end of the call."""
         draft = self._draft
         if found := self._match(self._patterns.keys, self._at):
-            key, flag = found["key"].strip(), found.groupdict().get("is_string")
+            key, flag = _key_of(found), found.groupdict().get("is_string")
             parameters = self._rules.tools.functions.get(draft.name, {}).get("parameters")
             expected = (STRING if flag.lower() == "true" else NOT_STRING) if flag else expected_for(parameters, key)
+            draft.keys_to_come = (draft.keys_to_come if draft.size else declared_keys(parameters)) - {key}
             self._consume(found.end())
             draft.write(f'{", " if draft.size else "{"}"{escaped(key)}": ', self._out)
             self._value, self._step = Value(expected, self._rules.hold), CallParser._in_value
-        elif tail := self._tail(self._at):
+        elif (tail := self._tail(self._at)) and not self._is_only_a_mention():
             draft.write("}" if draft.size else "{}", self._out)
             self._end_call(tail)
         else:
@@ -236,23 +239,23 @@ class CallParser:
             raise Malformed if self._final else Undecided
         end = self._match(patterns.value_ends, self._at)
         if end and (self._match(patterns.keys, end.end()) or self._tail(end.end())):
-            self._close_value()
+            self._close_value(patterns.newline_ends_value)
             self._consume(end.end())
-            self._step = CallParser._between_arguments
+        elif not end and self._value_lacks_its_end():
+            self._close_value(patterns.newline_ends_argument)
         else:
             self._add_to_value(self._at + 1)
 
     def _after_call(self) -> None:
         """Reads the end of the wrapper, or the start of another call. Anything else is more of the answer."""
         patterns = self._patterns
-        if self._ended and not self._text[self._at :].strip():
+        if self._ended and _ONLY_SPACE.match(self._text, self._at):
             raise Undecided
         if patterns.end and (end := self._match([patterns.end], self._at)):
             self._at = end.end()
         elif not self._begin_call(patterns.next_heads):
-            text = self._text[self._at :]
-            if newlines := len(text) - len(text.lstrip("\n")):
-                self._out.append(Span(Channel.ANSWER, self._take(self._at + newlines), padding=True))
+            if (newlines := _PADDING.match(self._text, self._at)) and newlines.group():
+                self._out.append(Span(Channel.ANSWER, self._take(newlines.end()), padding=True))
             self._step = CallParser._in_text
 
     # The methods of this group look at the text, and change nothing.
@@ -268,9 +271,34 @@ class CallParser:
         return begins_line and not (head.is_ordinary_text or _QUOTES_WHAT_FOLLOWS.search(self._recent))
 
     def _tail(self, at: int) -> re.Match[str] | None:
-        """Matches what a call has after its arguments."""
-        tail = self._match(self._patterns.tails, at)
-        return tail if tail and self._may_follow_call(tail.end()) else None
+        """Matches what a call has after its arguments. Tags may be missing there, if the call is plainly over."""
+        for pattern in self._patterns.tails:
+            tail = pattern.match(self._text, at, self._final)
+            if tail and ("name" in tail.groupdict()) != bool(self._draft.name) and self._may_follow_call(tail.end()):
+                return tail
+        is_missing = self._patterns.may_lack_tail and self._draft.size and self._call_is_over(at)
+        return self._match([_NO_TAIL], at) if is_missing else None
+
+    def _value_lacks_its_end(self) -> bool:
+        """Whether the model has gone on without a closing tag, to an argument that is still due or out of the call."""
+        patterns = self._patterns
+        if key := self._match(patterns.keys, self._at):
+            return _key_of(key) in self._draft.keys_to_come and self._newlines >= patterns.newline_ends_argument
+        tail = self._match(patterns.tails, self._at)
+        return tail is not None and self._call_is_over(tail.end())
+
+    def _call_is_over(self, at: int) -> bool:
+        """Whether, apart from the wrapper's end, the turn ends here or a call to one of the tools begins."""
+        patterns = self._patterns
+        if patterns.end and (end := self._match([patterns.end], at)):
+            at = end.end()
+        if head := self._match([head.pattern for head in patterns.next_heads], at):
+            return head.groupdict().get("name", "").strip() in self._rules.tools.functions
+        return bool(_ONLY_SPACE.match(self._text, at))
+
+    def _is_only_a_mention(self) -> bool:
+        """Whether the call is an unknown name between tags, after some text, as in "Write <tag>name</tag>"."""
+        return bool(self._recent) and not self._draft.size and self._draft.name not in self._rules.tools.functions
 
     def _may_follow_call(self, at: int) -> bool:
         """Whether a call can end here. In a wrapper, only its end, another call or the turn's end may follow."""
@@ -349,24 +377,23 @@ class CallParser:
         text = self._with_newlines_held(self._consume(end))
         self._draft.write(self._value.read(text) if text else "", self._out)
 
-    def _close_value(self) -> None:
+    def _close_value(self, layout_has_newline: bool) -> None:
         assert self._value is not None
-        newlines, self._newlines = max(self._newlines - self._patterns.newline_ends_value, 0), 0
-        self._draft.write(self._value.read("\n" * newlines) + self._value.close(), self._out)
-        self._value = None
+        newlines, self._newlines = max(self._newlines - layout_has_newline, 0), 0
+        self._draft.write(self._value.read("\n" * newlines), self._out)
+        self._draft.write(self._value.close(), self._out)
+        self._value, self._step = None, CallParser._between_arguments
 
     def _write_unfinished(self) -> None:
         """Writes out what is held of a call that a limit has cut, apart from the beginning of a marker."""
         value_ends = (pattern.match(self._text, 0, True) for pattern in self._patterns.value_ends)
-        try:
-            if self._value and any(value_ends):
-                self._close_value()
-            elif self._value:
-                self._add_to_value(len(self._text))
-            elif self._step is CallParser._in_object:
-                self._draft.write(self._plain(self._text), self._out)
-        except Malformed:
-            pass  # the value keeps what it could not read, which is written next
+        if self._value and any(value_ends):
+            with suppress(Malformed):  # the value keeps what it could not read, which is written next
+                self._close_value(self._patterns.newline_ends_value)
+        elif self._value:
+            self._add_to_value(len(self._text))
+        elif self._step is CallParser._in_object:
+            self._draft.write(self._plain(self._text), self._out)
         self._release_value()
 
     def _release_value(self) -> None:
@@ -385,3 +412,7 @@ class CallParser:
             self._value, self._newlines = None, 0
             self._say(self._draft.as_text())
         self._step = CallParser._in_text
+
+
+def _key_of(found: re.Match[str]) -> str:
+    return found["key"].strip().strip("'")

@@ -10,8 +10,13 @@ from middleware.formats.syntax import PLACEHOLDER, Syntax
 from middleware.formats.table import MarkerTable, is_symbol
 
 _SPACE = r"\s{0,64}+"  # every repeat has a limit, so that a pattern never keeps much text waiting
-_WORD = r'[^\n"<>{}\[\]\ud800-\udfff]{1,256}'
-_FIELDS = {"$name": _WORD, "$key": _WORD, "$id": r"[\w.:-]{1,64}", "$index": r"\d{1,9}", "$is_string": "[A-Za-z]{1,5}"}
+_FIELDS = {
+    "$name": r"""[^\n"'<>{}\[\]\ud800-\udfff]{1,256}""",
+    "$key": r'[^\n"<>\ud800-\udfff]{1,256}',
+    "$id": r"[\w.:-]{1,64}",
+    "$index": r"\d{1,9}",
+    "$is_string": "[A-Za-z]{1,5}",
+}
 _PUNCTUATION = "{}[],:;"
 
 
@@ -20,11 +25,11 @@ class Undecided(Exception):
 
 
 class Pattern:
-    """Matches one piece of a layout. Models vary the whitespace around tags and punctuation, so any is accepted."""
+    """Matches one piece of a layout. Models vary quotes, and the space around tags and punctuation, so any will do."""
 
     def __init__(self, layout: str, *, then: str = "") -> None:
         """`layout` is marked text. `then` is whitespace that is taken as well, if it follows exactly."""
-        parts = [_SPACE, *_parts(layout.strip()), *(f"{re.escape(character)}?" for character in then)]
+        parts = [*_parts(layout.strip()), *(f"{re.escape(character)}?" for character in then)]
         self._whole = re.compile("".join(parts))
         # This one also matches any beginning of the layout that reaches the end of the text.
         self._begun = re.compile("".join(rf"(?:{part}|\Z)" for part in parts))
@@ -80,15 +85,17 @@ class Patterns:
 
         tails = dict.fromkeys(after for _, has_arguments, after in calls if has_arguments)
         self.tails = [Pattern(tail) for tail in tails]
-        # Complete arguments make a call even if the turn ends before the tag after them, but not without a bracket.
-        self.may_lack_tail = not arguments and not calls[0][2].lstrip().startswith(("}", "]"))
+        # Complete arguments make a call without the tag after them. A missing bracket may belong anywhere in them.
+        self.may_lack_tail = not calls[0][2].lstrip().startswith(("}", "]"))
         self.end = Pattern(end) if end else None
 
         self.keys = [Pattern(before, then=before[len(before.rstrip()) :]) for before, _, _ in arguments]
         self.value_ends = [Pattern(after) for after in dict.fromkeys(after for _, _, after in arguments)]
-        self.value_firsts = frozenset(after.lstrip()[0] for _, _, after in arguments)
+        after_values = (*(text for before, _, after in arguments for text in (before, after)), *tails)
+        self.value_firsts = frozenset(text.lstrip()[0] for text in after_values if arguments)
         self.value_end_start = _any_character(self.value_firsts)
         self.newline_ends_value = bool(arguments) and arguments[0][2].startswith("\n")
+        self.newline_ends_argument = bool(arguments) and arguments[0][2].endswith("\n")
 
 
 @functools.lru_cache(128)
@@ -108,10 +115,12 @@ def _parts(layout: str) -> Iterator[str]:
         for piece in ([text] if n % 2 else re.findall(r"\s+|.", text))
     ]
     for n, piece in enumerate(pieces):
-        if n and _may_have_gap(pieces[n - 1], piece):
+        if n == 0 or _may_have_gap(pieces[n - 1], piece):
             yield _SPACE
         if piece in _FIELDS:
             yield f"(?:{_FIELDS[piece]})" if piece in pieces[:n] else f"(?P<{piece[1:]}>{_FIELDS[piece]})"
+        elif piece == '"':
+            yield "[\"']?" if '="' in layout else "[\"']"  # a tag's attribute may also have none
         elif not piece.isspace():
             yield re.escape(piece)
 

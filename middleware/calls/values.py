@@ -24,7 +24,7 @@ _TYPE_NAMES = {
 }
 _BY_FIRST_CHARACTER = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
 _HELD_IF_AMBIGUOUS = 1 << 16  # characters; a value that may be a string shows only at its end that it is none
-_HELD_OTHERWISE = 256
+_HELD_OTHERWISE = 512
 
 
 class Expected(NamedTuple):
@@ -57,6 +57,12 @@ def expected_for(parameters: object, key: str) -> Expected:
     return Expected(known or _NOT_STRINGS | STRING.types, frozenset(strings))
 
 
+def declared_keys(parameters: object) -> frozenset[str]:
+    """Returns the names of the arguments that a tool's schema lists."""
+    listed = (each.get("properties") for each in _alternatives([parameters], parameters))
+    return frozenset(key for properties in listed if isinstance(properties, dict) for key in properties)
+
+
 def _alternatives(schemas: list[object], root: object) -> Iterator[Json]:
     """Yields some schemas, and once each all those that they combine or refer to."""
     waiting, seen = list(schemas), set()
@@ -81,7 +87,7 @@ class Value:
     """Turns the raw text of one tagged value into JSON, piece by piece.
 
     A string goes out as it comes. Anything else is held until its end, or until it is long, since it may yet turn out
-    to be a string. If it goes wrong after that, the methods raise `Malformed`.
+    to be a string. If it goes wrong after that, the rest goes out as it is, and `close` raises `Malformed`.
     """
 
     def __init__(self, expected: Expected, least_held: int) -> None:
@@ -94,6 +100,7 @@ class Value:
         self._json: list[str] = []
         self._size = 0
         self._type = ""
+        self._is_broken = False
 
     def copy(self) -> Self:
         twin = copy(self)
@@ -104,9 +111,15 @@ class Value:
         """Takes more of the value, and returns the JSON that is now certain."""
         if self.is_string:
             return escaped(text)
-        if self._raw is not None:
-            self._raw.append(text)
-            self._size += len(text)
+        if self._is_broken:
+            return text
+        if self._raw is None:
+            self._is_broken = not self._may_be_literal(text, final=False)
+            return self.rest() if self._is_broken else self._take_json()
+        if len(text) > (room := self._limit + 1 - self._size):  # the choice below is always made at the same place
+            return self.read(text[:room]) + self.read(text[room:])
+        self._raw.append(text)
+        self._size += len(text)
         if self._expected.types == STRING.types or not self._may_be_literal(text, final=False):
             return self._as_string()
         if self._size > self._limit:
@@ -119,13 +132,15 @@ class Value:
         """Returns the rest of the JSON, now that the value has ended."""
         if self.is_string:
             return '"'
-        if self._may_be_literal("", final=True) and self._literal.done and not self._reads_better_as_string():
+        is_literal = not self._is_broken and self._may_be_literal("", final=True) and self._literal.done
+        if is_literal and (self._raw is None or not self._reads_better_as_string()):
             return self._take_json()
         return self._as_string() + '"'
 
     def rest(self) -> str:
         """Returns all that is held of a value which will never end."""
-        return self._take_json() + self._unread
+        unread, self._unread = self._unread, ""
+        return self._take_json() + unread
 
     def _may_be_literal(self, text: str, *, final: bool) -> bool:
         """Reads more text as a literal. Returns whether it can still be one, of a type that need not be a string."""

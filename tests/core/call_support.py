@@ -1,5 +1,6 @@
 """Runs the call parser on text, as the splitter would give it."""
 
+import json
 from typing import NamedTuple
 
 from middleware.calls.parser import CallParser, CallRules
@@ -32,6 +33,34 @@ def table_of(syntax):
 
 
 TABLES = {name: table_of(syntax) for name, syntax in SYNTAXES.items()}
+
+
+def written(syntax, calls, layout=None):
+    """Returns some calls, each a name and its arguments, in a syntax's own layouts."""
+    layout = (layout or syntax.call[0]).replace("$index", "0").replace("$id", "abc123xyz")
+    texts = [layout.replace("$name", name).replace("$arguments", _arguments(syntax, each)) for name, each in calls]
+    between = syntax.end + "\n" + syntax.start if syntax.wraps_each else syntax.separator
+    return syntax.start + between.join(texts) + syntax.end
+
+
+def _arguments(syntax, arguments):
+    if not syntax.argument:
+        return _literal(arguments, syntax.quote)
+    return "".join(
+        syntax.argument[0]
+        .replace("$key", key)
+        .replace("$is_string", _literal(isinstance(value, str)))
+        .replace("$value", value if isinstance(value, str) else _literal(value))
+        for key, value in arguments.items()
+    )
+
+
+def _literal(value, quote=""):
+    if quote and isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_literal(each, quote)}" for key, each in value.items()) + "}"
+    if quote and isinstance(value, list):
+        return "[" + ",".join(_literal(each, quote) for each in value) + "]"
+    return quote + value + quote if quote and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def parser_for(syntax, tools, *, by_text=False, **rules):

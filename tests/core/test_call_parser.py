@@ -8,7 +8,7 @@ from middleware.calls.draft import MAX_HELD
 from middleware.calls.parser import STREAMED_HOLD
 from middleware.events import FinishReason
 from middleware.steps import Channel, Span
-from tests.core.call_support import SYNTAXES, TABLES, Parsed, gathered, parse, parser_for, tools_with
+from tests.core.call_support import SYNTAXES, TABLES, Parsed, gathered, parse, parser_for, tools_with, written
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
@@ -28,16 +28,7 @@ def xml(value, key="a"):
 @pytest.mark.parametrize("by_text", [False, True])
 @pytest.mark.parametrize("name", SYNTAXES)
 def test_every_syntax_reads_two_calls_in_its_own_layout(name, by_text):
-    syntax = SYNTAXES[name]
-    if syntax.argument:
-        arguments = syntax.argument[0].replace("$key", "a").replace("$value", "x y").replace("$is_string", "true")
-    else:
-        arguments = f"{{a:{syntax.quote}x y{syntax.quote}}}" if syntax.quote else '{"a": "x y"}'
-    one, other = (
-        syntax.call[0].replace("$name", tool).replace("$index", "0").replace("$arguments", arguments) for tool in "fg"
-    )
-    between = syntax.end + "\n" + syntax.start if syntax.wraps_each else syntax.separator
-    found = parsed(name, syntax.start + one + between + other + syntax.end + "\n", by_text=by_text)
+    found = parsed(name, written(SYNTAXES[name], [(tool, {"a": "x y"}) for tool in "fg"]) + "\n", by_text=by_text)
     assert found.text == ""
     assert [(tool, json.loads(text)) for tool, text in found.calls] == [("f", {"a": "x y"}), ("g", {"a": "x y"})]
 
@@ -98,12 +89,46 @@ def test_the_schema_decides_the_type_of_a_tagged_value(schema, raw, expected):
             '<|tool_call>call:f{a:<|"|>\\n<|"|> "<|"|>,b:{c:[1,None]}}<tool_call|>',
             r'{"a":"\\n<|\"|> \"","b":{"c":[1,null]}}',
         ),
+        ("gemma4", "<|tool_call>call:f{a:celsius,b:007}<tool_call|>", '{"a":"celsius","b":"007"}'),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]abc123xyz[ARGS]{"a": 1}', '{"a": 1}'),
         ("llama3", '<|python_tag|>{"name": "f", "parameters": {}}', "{}"),
+        ("hermes", r'<tool_call>{"name": "f", "arguments": "{\"a\": \"\\n\"}"}</tool_call>', r'{"a": "\n"}'),
+        ("hermes", "<tool_call>{'name': 'f', 'arguments': {'a': [True, '\"']}}</tool_call>", r'{"a": [true, "\""]}'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1}}}</tool_call>', '{"a": 1}'),
+        ("mistral", r'[TOOL_CALLS]f[ARGS]{"a": "\ud83e\udd9c \ud83e \x41"}', r'{"a": "\ud83e\udd9c \\ud83e \\x41"}'),
+        ("minimax_m2", "<minimax:tool_call><invoke name='f'><parameter name=a>x</parameter></invoke>", '{"a": "x"}'),
+        ("minimax_m2", "<minimax:tool_call><invoke name=f><parameter name='a[]'>x</parameter>", '{"a[]": "x"}'),
     ],
 )
 def test_the_ways_in_which_models_vary_a_call_are_read(syntax, text, arguments):
     assert parsed(syntax, text) == Parsed("", [("f", arguments)])
+
+
+@pytest.mark.parametrize("then", ["", "g"])
+@pytest.mark.parametrize(
+    ("syntax", "tag"),
+    [
+        ("qwen_xml", "</parameter>\n"),
+        ("qwen_xml", "</function>"),
+        ("qwen_xml", "</function>\n</tool_call>"),
+        ("glm", "</arg_value>"),
+        ("glm", "</tool_call>"),
+        ("minimax_m2", "</parameter>"),
+        ("minimax_m2", "</invoke>"),
+        ("deepseek_v4", "</｜DSML｜parameter>"),
+        ("kimi_k2", "<|tool_call_end|>"),
+        ("gemma4", "<tool_call|>"),
+    ],
+)
+def test_a_call_that_lacks_its_closing_tags_is_read(syntax, tag, then):
+    calls = [(tool, {"a": "x", "b": 2}) for tool in "f" + then]
+    found = parsed(syntax, written(SYNTAXES[syntax], calls).replace(tag, ""), tools_with(a=STRING, b=INTEGER))
+    assert (found.text, [(tool, json.loads(text)) for tool, text in found.calls]) == ("", calls)
+
+
+@pytest.mark.parametrize("value", ["x\n<parameter=a>\ny", "x\n<parameter=c>\ny", "x <parameter=b>\ny"])
+def test_only_an_argument_that_is_still_due_ends_a_value_without_its_closing_tag(value):
+    assert parsed("qwen_xml", xml(value), tools_with(a=STRING, b=STRING)).calls == [("f", json.dumps({"a": value}))]
 
 
 def test_text_around_calls_is_kept_without_the_newlines_that_touch_them():
@@ -128,6 +153,9 @@ def test_text_around_calls_is_kept_without_the_newlines_that_touch_them():
         ("qwen_xml", "<tool_call>\n<function=f>\n<parameter=a>\nno end\n"),
         ("kimi_k2", "<|tool_calls_section_begin|><|tool_call_begin|>functions.:0<|tool_call_argument_begin|>{}"),
         ("glm", "The <tool_call> tag ends with </tool_call>."),
+        ("glm", "Write <tool_call>name</tool_call> to call."),
+        ("glm", "<tool_call>f"),
+        ("hermes", '<tool_call>{"name": "f", "arguments": "{' + "x" * 100 + '}"}</tool_call>'),
         ("llama3", 'Try {"name": "f", "parameters": {}}'),
         ("llama3", '{"name": "Paris", "parameters": {}}'),
     ],
@@ -167,7 +195,10 @@ def test_a_long_value_streams_before_it_ends(value):
     assert gathered(parser.read([Span(Channel.ANSWER, text)])).calls[0][1].endswith(value)
 
 
-@pytest.mark.parametrize("start", ['{"name": "', '{"arguments": {"a": "', '{"name": "f", "arguments": {"a": "'])
+@pytest.mark.parametrize(
+    "start",
+    ['{"name": "', '{"name": "f", "arguments": "{', '{"arguments": {"a": "', '{"name": "f", "arguments": {"a": "'],
+)
 def test_what_is_held_is_bounded(start):
     parser = parser_for("hermes", tools_with())
     spans = parser.read([Span(Channel.ANSWER, TABLES["hermes"].mark("<tool_call>") + start + "x" * (MAX_HELD + 1))])
