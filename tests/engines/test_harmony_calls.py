@@ -8,6 +8,7 @@ import json
 
 import pytest
 
+from tests.contract.test_failover import counts
 from tests.engines import rig
 from tests.engines.gateway import gateway_before
 from tests.support.harness import CITY, TOOLS, checked, proxy_before
@@ -92,7 +93,7 @@ async def test_the_grammar_goes_on_from_wherever_an_engine_is_lost(harmony, requ
         for breaker.tokens_left in range(1, (arguments if required else len(pieces) - 2) + 1):
             place = breaker.tokens_left
             reply = await client.chat(tag, **fields)
-            assert (reply.error, reply.choices, reply.usage) == (None, unbroken.choices, unbroken.usage), place
+            assert (reply.error, reply.choices, counts(reply)) == (None, unbroken.choices, counts(unbroken)), place
             assert log[-1]["failovers"] == 1, place
 
 
