@@ -13,9 +13,11 @@ from backends import errors
 from backends.answers import Answers
 from backends.client import CHAT, EngineClient, Headers
 from backends.dialects import VLLM, dialect_of
+from backends.dialects.base import Dialect
 from backends.errors import EngineError
 from backends.profile import ModelCard, Profile
 from backends.samples import PLAIN
+from backends.standing import Standing
 from middleware.errors import ApiError
 from middleware.types import Json
 
@@ -26,6 +28,7 @@ Probe = Callable[[EngineClient, ModelCard, Headers], Awaitable[Profile]]
 _KEY_REFUSED = (401, 403)
 _READY_SECONDS = 3
 _FIRST_RETRY_SECONDS = 5
+_PROBES_IF_BUSY = 3  # a probe makes many requests, and one 429 among them must not fail all who wait for it
 
 
 @dataclass(slots=True)
@@ -42,11 +45,14 @@ class Backend:
     A model is probed when it is first used, and again once its profile is `max_age` seconds old.
     """
 
-    def __init__(self, client: EngineClient, probe: Probe, max_age: float) -> None:
+    def __init__(self, client: EngineClient, probe: Probe, max_age: float, eject_seconds: float) -> None:
         self.client = client
         self.url = client.url
         self.credential: dict[str, str] = {}
         self.healthy = True
+        self.standing = Standing(eject_seconds)
+        self._checked = False  # a health check has ended
+        self._checking: asyncio.Task[bool] | None = None
         self.load = 0  # requests in flight
         self._probe = probe
         self._max_age = max_age
@@ -56,8 +62,21 @@ class Backend:
         self._running_probes: dict[str, _RunningProbe] = {}
         self._retry_seconds: dict[str, float] = {}  # how soon each provisional profile is probed again
         self._takes_any_name = False
-        self._losses_seen = 0
+        self._losses_seen = self._outages_seen = 0
+        self._renew: set[str] = set()  # these profiles still serve, but a broken connection has cast doubt on them
+        self._outdated: dict[
+            str, Profile
+        ] = {}  # these are from before an outage, and serve if the engine is too busy to probe
         self._models_stale = False  # `models` must be fetched again; routing still uses it while the engine is away
+
+    @property
+    def dialect(self) -> Dialect | None:
+        return next((card.dialect for card in self.models.values()), None)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the engine has been seen to answer, and has not been found down since."""
+        return self.healthy and (self._checked or bool(self.models))
 
     def use_key(self, key: str | None) -> None:
         """Sets the key that the proxy sends to this engine. None means that it has no key of its own."""
@@ -87,7 +106,9 @@ class Backend:
             if self.credential:
                 raise errors.KeyRefused() from None
             raise
-        if time.monotonic() - known.probed_at > min(self._retry_seconds.get(name, self._max_age), self._max_age):
+        max_age = _FIRST_RETRY_SECONDS if name in self._renew else self._retry_seconds.get(name, self._max_age)
+        if time.monotonic() - known.probed_at > min(max_age, self._max_age):
+            self._renew.discard(name)
             known.probed_at = time.monotonic()
             self._start_probe(name, headers)  # nobody waits: the old profile serves until there is a new one
         return known
@@ -106,6 +127,12 @@ class Backend:
         self._models_stale = False
         return list(self.models)
 
+    def start_check(self) -> asyncio.Task[bool]:
+        """Starts a health check unless one is running, and returns the one that runs."""
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.create_task(self.check())
+        return self._checking
+
     async def check(self) -> bool:
         """Checks whether the engine is up, and records and returns the result.
 
@@ -122,12 +149,23 @@ class Backend:
                         raise errors.from_reply(response.status, body)
                 await self.list_models(self.credential)
             self.set_health(True)
+        except errors.OutOfDescriptors:
+            return self.healthy
         except (ApiError, TimeoutError) as error:
             self.set_health(isinstance(error, EngineError) and error.status in _KEY_REFUSED and not self.credential)
+            if not self.healthy:
+                self.client.note_loss()  # behind a gateway, a restart shows only in this way
+        self._checked = True
         return self.healthy
 
     def close(self) -> None:
-        """Cancels the probes that are running."""
+        """Cancels the probes and the check that are running."""
+        if self._checking:
+            self._checking.cancel()
+        self.cancel_probes()
+
+    def cancel_probes(self) -> None:
+        """Cancels the running probes. A request that waits for one starts it again."""
         for running in self._running_probes.values():
             running.task.cancel()
 
@@ -149,9 +187,15 @@ class Backend:
         return True
 
     def _forget_if_restarted(self) -> None:
-        """Forgets what was learned of the models if a connection has been lost, since the engine may have restarted."""
+        """Forgets what was learned of the models if the engine has been unreachable, since it may have restarted.
+
+        A connection that only broke is weaker evidence. The profiles are then renewed, and serve in the meantime.
+        """
         if self._losses_seen != self.client.losses:
-            self._losses_seen = self.client.losses
+            self._losses_seen, self._renew = self.client.losses, set(self._profiles)
+        if self._outages_seen != self.client.outages:
+            self._outages_seen = self.client.outages
+            self._outdated.update(self._profiles)
             self._models_stale, self._profiles, self._takes_any_name = True, {}, False
             self.answers.clear()
 
@@ -187,18 +231,25 @@ class Backend:
 
     async def _wait_for_probe(self, name: str, headers: Headers) -> Profile:
         """Returns the result of the model's probe. Requests share one probe, which goes on if they are cancelled."""
+        tries = 0
         while True:
-            running = self._start_probe(name, headers)
+            running, tries = self._start_probe(name, headers), tries + 1
             try:
-                return await asyncio.shield(running.task)
+                await asyncio.wait([running.task])
+                if not running.task.cancelled():
+                    return running.task.result()
             except EngineError as error:
+                if error.status == 429 and name in self._outdated:
+                    return self._outdated[name]
+                if error.status == 429 and tries < _PROBES_IF_BUSY:
+                    continue
                 # Another caller's key was refused, which says nothing of ours. So we probe again with ours.
                 if error.status not in _KEY_REFUSED or running.headers == headers:
                     raise
 
     def _start_probe(self, name: str, headers: Headers) -> _RunningProbe:
         """Starts a probe of the model unless one is running, and returns the one that runs."""
-        if name not in self._running_probes:
+        if name not in self._running_probes or self._running_probes[name].task.cancelled():
             task = asyncio.create_task(self._run_probe(name, headers))
             # Reading the exception keeps asyncio from logging it when nobody waits for this probe.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -218,6 +269,7 @@ class Backend:
             del self._running_probes[name]
         self._store_profile(name, profile)
         self.answers.pop(name, None)
+        self._outdated.pop(name, None)
         log.info(
             "model_probed",
             backend=self.url,

@@ -1,6 +1,8 @@
 """Sends HTTP requests to one engine, and turns failures of the connection into the proxy's errors."""
 
 import asyncio
+import errno
+import socket
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -47,10 +49,12 @@ class EngineClient:
         self.url = base_url(url)
         self.silence = silence
         self._session = session
-        self.losses = 0  # counts lost connections; each may mean a restart, with another model or other flags
+        self.losses = 0  # counts the connections that broke, each of which may mean a restart
+        self.outages = 0  # counts those that could not be made; the engine may come back with another model or flags
+        self.heard = False  # this is set whenever the engine sends output, and cleared by whoever watches for a hang
 
     def note_loss(self) -> None:
-        """Counts a lost connection, after which the backend probes its models again."""
+        """Counts a lost connection, after which the backend probes its models again in the background."""
         self.losses += 1
 
     async def open(self, path: str, body: bytes | None, headers: Headers) -> aiohttp.ClientResponse:
@@ -65,8 +69,10 @@ class EngineClient:
                     return await self._session.request(
                         method, self.url + path, data=body, headers=headers, allow_redirects=False
                     )
-            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-                self.note_loss()
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+                if _lacks_descriptors(error):
+                    raise errors.OutOfDescriptors() from None
+                self.outages += 1
                 # After a broken attempt, this request may be what killed the engine.
                 raise (errors.Unreachable() if retries == _STALE_RETRIES else errors.ConnectionLost()) from None
             except TimeoutError:
@@ -85,8 +91,13 @@ class EngineClient:
         """Sends a request as `open` does, but raises the engine's error if the status is not 200."""
         response = await self.open(path, body, headers)
         if response.status != 200:
-            raise errors.from_reply(response.status, await self.read(response, _MAX_ERROR_BODY))
+            raise await self.error_of(response)
         return response
+
+    async def error_of(self, response: aiohttp.ClientResponse) -> errors.EngineError:
+        """Reads a reply whose status is not 200, and returns its error."""
+        body = await self.read(response, _MAX_ERROR_BODY)
+        return errors.from_reply(response.status, body, response.headers.get("Retry-After"))
 
     async def read(self, response: aiohttp.ClientResponse, limit: int) -> bytes:
         """Returns a reply's whole body, and releases its connection. Raises if it has more than `limit` bytes."""
@@ -113,7 +124,7 @@ class EngineClient:
         except TimeoutError:
             raise errors.Silent(_ASK_SECONDS) from None
         if response.status != 200:
-            raise errors.from_reply(response.status, data)
+            raise errors.from_reply(response.status, data, response.headers.get("Retry-After"))
         try:
             reply: Any = orjson.loads(data)
         except orjson.JSONDecodeError:
@@ -121,3 +132,12 @@ class EngineClient:
         if not isinstance(reply, dict):
             raise errors.Malformed(f"a reply to {path} that is not a JSON object")
         return reply
+
+
+def _lacks_descriptors(error: OSError) -> bool:
+    """Whether a connection failed because this process can open no more. A failed look-up of a name does not say."""
+    try:
+        socket.socket().close()
+    except OSError:
+        return True
+    return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)

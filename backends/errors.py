@@ -1,6 +1,5 @@
 """Turns failures of engines and of their connections into the errors that clients see."""
 
-import contextlib
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ _TOO_LONG = re.compile(
     r"maximum context length|longer than the (maximum )?model|exceeds the maximum allowed length|prompt is too long"
 )
 _TEXT_ONLY = re.compile(r"only supports text input|not a multimodal model|text-only model|At most 0 ")
+_RETRY_AFTER = re.compile(r"[A-Za-z0-9 ,.:]{1,64}")  # seconds, or a date
 _LIMIT = re.compile(r"(?:(?:context|model|allowed) length (?:is |of |\()| >= )(\d{1,9})")
 _PROMPT = re.compile(
     r"(\d{1,9}) (?:input tokens|tokens from the input|in the messages)"
@@ -47,6 +47,7 @@ class ProbeFailed(NotDelivered):
 
     def __init__(self, cause: ApiError) -> None:
         super().__init__(503, "probe_failed", f"The engine failed a probe with status {cause.status}: {cause.message}")
+        self.retry_after = cause.retry_after
 
 
 class KeyRefused(NotDelivered):
@@ -83,6 +84,20 @@ class Silent(BackendFailed):
 
     def __init__(self, seconds: float) -> None:
         super().__init__(504, "engine_timeout", f"The engine sent nothing for {seconds:g} s (`engine_timeout`).")
+
+
+class Hung(BackendFailed):
+    """The engine has stopped answering, while another one works."""
+
+    def __init__(self) -> None:
+        super().__init__(504, "engine_hung", "The engine has stopped answering (`hang_timeout`).")
+
+
+class OutOfDescriptors(ApiError):
+    """The proxy itself could not open a connection, which says nothing of the engine."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "out_of_descriptors", "The proxy has too many open connections. Try again.")
 
 
 class Aborted(BackendFailed):
@@ -138,13 +153,15 @@ class TextOnly(EngineError):
     """The engine refused a request because its model takes no images or other media."""
 
 
-def from_reply(status: int, body: bytes) -> EngineError:
+def from_reply(status: int, body: bytes, retry_after: str | None = None) -> EngineError:
     """Returns the error for an engine's reply whose status is not 200. A status below 400 becomes a 502."""
     try:
         reply = orjson.loads(body)
     except orjson.JSONDecodeError:
         reply = None
-    return _reported(status if status >= 400 else 502, _fields(reply))
+    error = _reported(status if status >= 400 else 502, _fields(reply))
+    error.retry_after = retry_after if retry_after and _RETRY_AFTER.fullmatch(retry_after) else None
+    return error
 
 
 def from_chunk(event: dict[str, Any]) -> EngineError:
@@ -196,6 +213,10 @@ async def unless_hidden(ask: Callable[[], Awaitable[T]]) -> T | None:
     A gateway that hides a route may refuse it with any status.
     """
     for _ in range(2):
-        with contextlib.suppress(ApiError):
+        try:
             return await ask()
+        except OutOfDescriptors:
+            raise
+        except ApiError:
+            continue
     return None

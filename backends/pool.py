@@ -1,6 +1,7 @@
 """Chooses among the backends by the models that they serve, their health and their load."""
 
 import asyncio
+import contextlib
 import hashlib
 import math
 import time
@@ -12,6 +13,7 @@ import structlog
 from backends import errors
 from backends.backend import Backend
 from backends.client import Headers
+from backends.outliers import Outliers
 from middleware.errors import ApiError
 
 log = structlog.get_logger()
@@ -19,6 +21,7 @@ log = structlog.get_logger()
 _LOAD_FACTOR = 1.25  # a backend with this multiple of the mean load takes no more requests
 _LOAD_FLOOR = 4  # a backend with fewer requests than this always takes another
 _LISTING_SECONDS = 3
+_READY_WAITS = {True: 0.1, False: 0.5}  # seconds to wait for fresh checks, by whether a backend is known to be up
 _RETRY_WINDOW = 10  # seconds over which retries and ended requests are counted
 _RETRY_FLOOR = 10  # retries that each window allows on top of its share of the requests
 
@@ -26,8 +29,11 @@ _RETRY_FLOOR = 10  # retries that each window allows on top of its share of the 
 class Pool:
     """All the configured backends, and the budget for retries that they share."""
 
-    def __init__(self, new_backend: Callable[[str], Backend], retry_budget: float) -> None:
+    def __init__(
+        self, new_backend: Callable[[str], Backend], retry_budget: float, eject_seconds: float, hang_timeout: float
+    ) -> None:
         self.backends: list[Backend] = []
+        self.outliers = Outliers(lambda: self.backends, eject_seconds, hang_timeout)
         self._new_backend = new_backend
         self._retry_budget = retry_budget
         self._ended: deque[float] = deque()
@@ -44,12 +50,18 @@ class Pool:
             backend.use_key(keys[backend.url])
 
     async def choose(
-        self, model: str | None, affinity: bytes, caller: Headers, avoid: Collection[Backend] = ()
+        self,
+        model: str | None,
+        affinity: bytes,
+        caller: Headers,
+        avoid: Collection[Backend] = (),
+        *,
+        screen: bool = False,
     ) -> Backend:
-        """Returns the backend for a request, preferring a healthy one and leaving out those in `avoid`.
+        """Returns the backend for a request, leaving out those in `avoid`.
 
-        Requests with the same `affinity` go to the same backend unless its load is too high. The choice is made by
-        rendezvous hashing, so replicas of the proxy agree on it without talking.
+        With `screen`, a backend that passes a test is preferred. That is for a request which has spent a retry, since
+        the fault that it met may have struck other backends in the same moment.
         """
         backends = self.backends
         if len(backends) > 1:
@@ -58,11 +70,12 @@ class Pool:
         backends = [backend for backend in backends if backend.healthy] or backends
         if not backends:
             raise errors.Unreachable()
+        for backend in backends:
+            self.outliers.recall_if_due(backend, caller)
         if len(backends) == 1:
             return backends[0]
-        bound = max(math.ceil(_LOAD_FACTOR * (sum(each.load for each in backends) + 1) / len(backends)), _LOAD_FLOOR)
-        below_bound = (backend for backend in backends if backend.load < bound)
-        return max(below_bound, key=lambda backend: hashlib.sha256(affinity + backend.url.encode()).digest())
+        ranked = _ranked(backends, affinity)
+        return (await self.outliers.first_working(ranked, caller) if screen else None) or ranked[0]
 
     def has_other(self, model: str | None, tried: Collection[Backend]) -> bool:
         """Whether a backend that has not been tried may serve the model.
@@ -76,21 +89,35 @@ class Pool:
         """Counts a request that has ended, since the budget for retries is a share of the recent requests."""
         self._recent(self._ended).append(time.monotonic())
 
-    def take_retry(self) -> bool:
-        """Takes one retry from the budget, and returns whether there was one left.
+    @property
+    def has_retry(self) -> bool:
+        """Whether the budget has a retry left.
 
-        The budget is enough for the loss of one engine. It is not enough for the second wave of retries that follows
-        when a request crashes each engine that it reaches.
+        The budget is enough for the loss of half the engines. It is not enough for the second wave of retries that
+        follows when a request crashes each engine that it reaches.
         """
         requests = sum(backend.load for backend in self.backends) + len(self._recent(self._ended))
-        if len(self._recent(self._retried)) >= _RETRY_FLOOR + self._retry_budget * requests:
-            return False
-        self._retried.append(time.monotonic())
-        return True
+        return len(self._recent(self._retried)) < _RETRY_FLOOR + self._retry_budget * requests
 
-    async def check(self) -> bool:
-        """Checks the health of every backend, and returns whether any is up."""
-        return any(await asyncio.gather(*(backend.check() for backend in self.backends)))
+    def take_retry(self) -> None:
+        self._retried.append(time.monotonic())
+
+    async def check(self) -> None:
+        """Checks the health of every backend."""
+        await asyncio.gather(*(asyncio.shield(backend.start_check()) for backend in self.backends))
+
+    async def is_ready(self) -> bool:
+        """Whether any backend is up. Fresh checks count only if they answer at once, so no hung backend delays this."""
+
+        def known() -> bool:
+            return any(backend.is_ready for backend in self.backends)
+
+        checks = [backend.start_check() for backend in self.backends]
+        with contextlib.suppress(TimeoutError):
+            for check in asyncio.as_completed(checks, timeout=_READY_WAITS[known()]):
+                if await check:
+                    break
+        return known()
 
     async def watch(self, interval: float) -> None:
         """Checks the backends' health every `interval` seconds, until it is cancelled.
@@ -107,6 +134,7 @@ class Pool:
                 log.error("internal_error", error_type=type(error).__name__)
 
     def close(self) -> None:
+        self.outliers.close()
         for backend in self.backends:
             backend.close()
 
@@ -171,7 +199,7 @@ class Pool:
             try:
                 await backend.list_models(backend.credential or caller)
             except ApiError as error:
-                if error.status >= 500:
+                if error.status >= 500 and not isinstance(error, errors.OutOfDescriptors):
                     backend.set_health(False)
                     return None if backend.models else error  # its last list still says what it serves
                 return error
@@ -185,3 +213,21 @@ class Pool:
         while times and times[0] < time.monotonic() - _RETRY_WINDOW:
             times.popleft()
         return times
+
+
+def _ranked(backends: list[Backend], affinity: bytes) -> list[Backend]:
+    """Returns the backends in a request's order of preference.
+
+    Requests with the same `affinity` go to the same backend unless its load is too high. The order comes from
+    rendezvous hashing, so replicas of the proxy agree on it without talking. A backend that is returning from an
+    ejection gets only its share of the conversations and of the load, and one that is ejected comes last.
+    """
+    shares = {backend: backend.standing.share for backend in backends}
+    load = sum(backend.load for backend, share in shares.items() if share) + 1
+    bound = max(math.ceil(_LOAD_FACTOR * load / (sum(shares.values()) or 1)), _LOAD_FLOOR)
+
+    def preference(backend: Backend) -> tuple[bool, bool, bytes]:
+        digest, share = hashlib.sha256(affinity + backend.url.encode()).digest(), shares[backend]
+        return share > 0, backend.load < bound * share and digest[-1] < 256 * share, digest
+
+    return sorted(backends, key=preference, reverse=True)

@@ -7,6 +7,11 @@ groups:
         for: 2m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.backend }} does not answer." }
+      - alert: ThinkproxyBackendEjected
+        expr: max by (backend) (thinkproxy_backend_ejected) == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.backend }} fails or hangs on requests that other backends serve." }
       - alert: ThinkproxyErrors
         # By error code, not by status: a stream that fails has a 200.
         expr: >-

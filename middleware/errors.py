@@ -13,6 +13,7 @@ class ApiError(Exception):
         self.client_code: object = code  # an engine's error shows the client the engine's own code
         self.message = message
         self.param = param
+        self.retry_after: str | None = None  # the engine's own Retry-After header
         self.kind = kind or ("server_error" if status >= 500 else "invalid_request_error")
 
 

@@ -93,7 +93,8 @@ class Service:
 
     def measure(self) -> None:
         health = {backend.url: backend.healthy for backend in self.pool.backends}
-        self._gauges.set(self.open_requests, self.store.available, health)
+        ejected = {backend.url for backend in self.pool.backends if backend.standing.ejected}
+        self._gauges.set(self.open_requests, self.store.available, health, ejected)
 
     async def _idle(self, deadline: float, busy: Callable[[], bool] = lambda: False) -> None:
         while (self.open_requests or busy()) and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
@@ -138,10 +139,15 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
     async with new_session() as session:
 
         def new_backend(url: str) -> Backend:
-            return Backend(EngineClient(session, url, settings.engine_timeout), probe_model, settings.probe_max_age)
+            return Backend(
+                EngineClient(session, url, settings.engine_timeout),
+                probe_model,
+                settings.probe_max_age,
+                settings.eject_seconds,
+            )
 
         store = await _open_store(settings)
-        pool = Pool(new_backend, settings.retry_budget)
+        pool = Pool(new_backend, settings.retry_budget, settings.eject_seconds, settings.hang_timeout)
         service = Service(settings, pool, store, Reporter(store), Seals(store, settings.seal_key))
         service.reload(settings)
         chores = [asyncio.create_task(service.pool.watch(settings.health_interval))]

@@ -113,6 +113,8 @@ class Trials:
         for last_try in (False, True):
             try:
                 return await ask()
+            except errors.OutOfDescriptors:
+                raise
             except ApiError as error:
                 if error.status < 500 and error.status not in (408, 429):
                     break

@@ -199,6 +199,12 @@ class Settings(Table):
 
     retries: int = Field(1, ge=0, description="Times that a request may move on from a backend that failed it.")
     retry_budget: float = Field(0.75, ge=0, description="The share of the pool's recent requests that may be retried.")
+    eject_seconds: float = Field(
+        10, ge=0, allow_inf_nan=False, description="Seconds that a failing backend is first left out; 0 ejects none."
+    )
+    hang_timeout: Seconds = Field(
+        10, description="Seconds of total silence before a backend's requests move to another."
+    )
     hold_tool_calls: bool = Field(False, description="Send tool calls only when complete, so that they can fail over.")
     health_interval: Seconds = Field(3, description="Seconds between health checks.")
     resume_grace: Seconds = Field(60, description="Seconds that a resumable stream goes on with nobody reading it.")

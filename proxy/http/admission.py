@@ -9,6 +9,7 @@ import uuid
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from backends.errors import EngineError
 from middleware.apis import APIS, DEFAULT_API, relayed
 from middleware.apis.base import Api
 from middleware.apis.messages import MESSAGES
@@ -24,6 +25,7 @@ _BEGUN = web.RequestKey("begun", web.StreamResponse)
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _CLIENT_LEFT = 499
+_RETRY_SECONDS = "1"
 
 
 @web.middleware
@@ -95,7 +97,11 @@ async def _fail(request: web.Request, error: ApiError) -> web.StreamResponse:
     """Returns an error as a response of its own, or writes it at the end of the stream that has already begun."""
     api = request[API]
     if _BEGUN not in request:
-        return json_response(api.error_body(error), api.statuses.get(error.status, error.status))
+        refusal = json_response(api.error_body(error), api.statuses.get(error.status, error.status))
+        is_ours = error.status in (429, 503) and not isinstance(error, EngineError)
+        if error.retry_after or is_ours:
+            refusal.headers["Retry-After"] = error.retry_after or _RETRY_SECONDS
+        return refusal
     response: web.StreamResponse = request[_BEGUN]
     with contextlib.suppress(ConnectionError):
         await response.write(relayed.interruption(error) if IS_RELAYED in request else api.stream_error(error))

@@ -1,6 +1,7 @@
 """Serves the list of models, and each model in it, in a shape that suits both OpenAI's and Anthropic's clients."""
 
 import asyncio
+from collections.abc import Coroutine
 from datetime import UTC, datetime
 
 from aiohttp import web
@@ -11,6 +12,8 @@ from proxy.http import auth
 from proxy.http.replies import json_response
 from proxy.service import SERVICE
 from proxy.telemetry.logs import RECORD
+
+_PATIENCE = 3  # seconds
 
 
 async def list_models(http: web.Request) -> web.Response:
@@ -33,8 +36,7 @@ async def _models(http: web.Request) -> dict[str, Json]:
     if len(backends) == 1:
         http[RECORD].backend = backends[0].url
     backends = [backend for backend in backends if backend.healthy] or backends
-    asked = (backend.model_cards(caller.headers_for(backend)) for backend in backends)
-    replies = await asyncio.gather(*asked, return_exceptions=True)
+    replies = await _replies([backend.model_cards(caller.headers_for(backend)) for backend in backends])
     lists = [reply for reply in replies if isinstance(reply, list)]
     if not lists:
         failures = (reply for reply in replies if isinstance(reply, BaseException))
@@ -43,6 +45,19 @@ async def _models(http: web.Request) -> dict[str, Json]:
     for model in (model for listed in lists for model in listed):
         models.setdefault(str(model.get("id")), _with_anthropic_fields(model))
     return models
+
+
+async def _replies(questions: list[Coroutine[None, None, list[Json]]]) -> list[list[Json] | BaseException]:
+    """Returns each backend's list or error. A slow backend is waited for only while no other has given a list."""
+    tasks = list(map(asyncio.create_task, questions))
+    try:
+        done, slow = await asyncio.wait(tasks, timeout=_PATIENCE)
+        while slow and all(task.exception() for task in done):
+            done, slow = await asyncio.wait(slow, return_when=asyncio.FIRST_COMPLETED)
+        return [task.exception() or task.result() for task in tasks if task.done()]
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _with_anthropic_fields(model: Json) -> Json:

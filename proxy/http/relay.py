@@ -17,7 +17,7 @@ from proxy.caller import Caller
 from proxy.http import auth
 from proxy.http.body import json_body
 from proxy.http.replies import IS_RELAYED
-from proxy.lifecycle.routing import affinity_of
+from proxy.lifecycle.attempts import Attempts, affinity_of
 from proxy.service import SERVICE
 from proxy.telemetry.logs import RECORD
 
@@ -40,19 +40,38 @@ async def relay(http: web.Request, caller: Caller, path: str, raw: bytes, body: 
     """Sends a request's body to an engine, and the engine's reply to the client."""
     service, record = http.app[SERVICE], http[RECORD]
     http[IS_RELAYED], record.model = True, body["model"] if isinstance(body.get("model"), str) else None
-    affinity, unreachable = affinity_of(caller, body.get("messages")) or record.request_id.encode(), set[Backend]()
+    affinity = affinity_of(caller, body.get("messages")) or record.request_id.encode()
+    with contextlib.closing(Attempts(service, caller, affinity, record, record.model)) as attempts:
+        backend, upstream = await _open(attempts, caller, path, raw)
+        with contextlib.closing(upstream):
+            return await _pass_on(http, upstream, backend.client)
+
+
+async def _open(attempts: Attempts, caller: Caller, path: str, raw: bytes) -> tuple[Backend, aiohttp.ClientResponse]:
+    """Returns the beginning of a reply. If a backend fails before that, another is tried as it is for a chat."""
+    backend = await attempts.choose()
     while True:
-        backend = await service.pool.choose(record.model, affinity, caller.credential, unreachable)
-        record.backend = backend.url
-        backend.load += 1
+        failure: errors.BackendFailed
         try:
-            with contextlib.closing(await backend.client.open(path, raw, caller.headers_for(backend))) as upstream:
-                return await _pass_on(http, upstream, backend.client)
-        except errors.Unreachable:
-            backend.set_health(False)
-            unreachable.add(backend)
-        finally:
-            backend.load -= 1
+            # A whole reply takes as long as its generation, so only a backend that fails a test is taken to hang.
+            async with attempts.watching(len(raw)):
+                upstream = await backend.client.open(path, raw, caller.headers_for(backend))
+        except errors.BackendFailed as error:
+            if not attempts.give_up_on(backend, failure := error):
+                raise
+        else:
+            if upstream.status == 200:
+                attempts.note_served()
+            if upstream.status < 500 and upstream.status != 429:
+                return backend, upstream
+            if not attempts.give_up_on(backend, failure := errors.EngineFailed(upstream.status, {})):
+                return backend, upstream
+            upstream.close()
+        try:
+            failed, backend = backend, await attempts.choose()
+        except ApiError:
+            raise failure from None
+        attempts.note_moved(failed, failure)
 
 
 async def _pass_on(http: web.Request, upstream: aiohttp.ClientResponse, client: EngineClient) -> web.StreamResponse:
@@ -64,6 +83,7 @@ async def _pass_on(http: web.Request, upstream: aiohttp.ClientResponse, client: 
     between_events = True
     try:
         while data := await _next(upstream, client.silence):
+            client.heard = True
             between_events = data.endswith(b"\n\n")
             await response.write(data)
     except ApiError as error:

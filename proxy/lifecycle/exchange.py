@@ -60,6 +60,7 @@ class Exchange:
                 if self._resumable and self._resumable.background:  # its client waits only until the stream exists
                     await self._reply.send_heartbeat(0)
                 output = await self._generate()
+                self._routing.attempts.note_served()
                 # The next request may reach another replica the moment that the client sees the end.
                 await self._memory.store()
             finally:

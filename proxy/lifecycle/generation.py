@@ -3,6 +3,7 @@
 import asyncio
 from array import array
 from collections.abc import Sequence
+from functools import partial
 
 from backends import errors
 from backends.engine_request import EngineRequest
@@ -180,9 +181,10 @@ class Generation:
         self._legs += 1
         pipeline = Pipeline(request, model.profile, self.output, indexes, self._reply.encoder)
         before = sum(choice.tokens for choice in pipeline.choices)
+        watching = partial(self._routing.attempts.watching, may_move=lambda: self._could_move(model, pipeline.choices))
         self._running.add(pipeline)
         try:
-            await Leg(request, model, pipeline, self._reply.outlet, self.output, self._record).run(headers)
+            await Leg(request, model, pipeline, self._reply.outlet, self.output, self._record).run(headers, watching)
         finally:
             self._running.discard(pipeline)
 
@@ -201,6 +203,15 @@ class Generation:
             self.output.note_prompt(max(pipeline.usage.prompt_tokens - before, 0), None)
         if pipeline.usage and (reported := pipeline.usage.completion_tokens):
             self.output.note_uncounted(before + reported - sum(choice.tokens for choice in choices))
+
+    def _could_move(self, model: ModelClient, choices: list[Choice]) -> bool:
+        """Whether another backend like this one could continue the choices. If not, they had better keep waiting."""
+        try:
+            for choice in choices if self.output.has_tokens else ():
+                continuation.check_portable(model, self._plan.request, choice)
+        except errors.CannotContinue:
+            return False
+        return True
 
     async def _next_leg(self, model: ModelClient, request: Request, choice: Choice) -> EngineRequest:
         output, vocabulary = self.output, model.profile.fingerprint

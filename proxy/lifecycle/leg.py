@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
+import aiohttp
 import orjson
 
 from backends import errors
@@ -36,6 +39,7 @@ class Leg:
     ) -> None:
         self._request = request
         self._model = model
+        self._client = model.backend.client
         self._pipeline = pipeline
         self._outlet = outlet
         self._output = output
@@ -43,10 +47,19 @@ class Leg:
         self._winding_down = False
         self._reads = 0  # how many reads from the engine's socket took the general path
 
-    async def run(self, headers: Headers) -> None:
-        """Returns when the engine's reply has ended, or when a choice has interrupted it."""
-        client, pipeline = self._model.backend.client, self._pipeline
-        response = await client.generate(self._request.path, orjson.dumps(self._request.body), headers)
+    async def run(self, headers: Headers, watching: Callable[[int], AbstractAsyncContextManager[None]]) -> None:
+        """Returns when the engine's reply has ended, or when a choice has interrupted it.
+
+        `watching` takes the size of the request, and gives a block that fails if the engine is found to hang.
+        """
+        body = orjson.dumps(self._request.body)
+        async with watching(len(body)):
+            response = await self._client.generate(self._request.path, body, headers)
+            del body  # it would otherwise be kept for as long as the reply lasts
+            await self._take(response)
+
+    async def _take(self, response: aiohttp.ClientResponse) -> None:
+        client, pipeline = self._client, self._pipeline
         try:
             if response.content_type != "text/event-stream":
                 self._send(pipeline.feed_whole(await client.read(response, _MAX_WHOLE)))
@@ -61,7 +74,7 @@ class Leg:
             self._send(pipeline.take_unsent())
 
     async def _read(self, stream: EngineStream) -> None:
-        client, pipeline = self._model.backend.client, self._pipeline
+        client, pipeline = self._client, self._pipeline
         try:
             while not (pipeline.done or pipeline.interrupted) and await stream.run(client.silence):
                 await self._catch_up()
@@ -80,7 +93,9 @@ class Leg:
             self._send(pipeline.take_unsent())  # a recorder must not store the journal without these bytes
             raise
         if pipeline.only_lane:
+            self._client.heard = True
             return self._outlet.send(sent) if sent else False
+        self._client.heard |= not data.startswith(b":")  # a server can send comments while its engine hangs
         self._reads += 1
         interrupted = pipeline.interrupted and not self._winding_down
         return self._send(sent) or pipeline.question is not None or pipeline.done or interrupted

@@ -1,43 +1,27 @@
-"""Decides which backend serves one request, and which takes its place when that one fails."""
+"""Gives a request its model on a backend, and the same model on another when that one fails."""
 
 import asyncio
 
-from backends.backend import Backend
-from backends.errors import BackendFailed, ConnectionLost, NotDelivered, Unreachable
+from backends.errors import BackendFailed
 from backends.model import ModelClient
 from middleware.errors import ApiError
-from middleware.request.model import Request, text_of
+from middleware.request.model import Request
 from proxy.caller import Caller
-from proxy.cycles import drop_frames
+from proxy.lifecycle.attempts import Attempts, affinity_of
 from proxy.service import Service
-from proxy.telemetry.logs import log
 from proxy.telemetry.record import RequestRecord
-
-_AFFINITY = 4096
-
-
-def affinity_of(caller: Caller, messages: object) -> bytes:
-    """Returns bytes that all the turns of a conversation share. A relayed request's `messages` may be anything."""
-    listed = messages if isinstance(messages, list) else ()
-    first = next((message for message in listed if isinstance(message, dict) and message.get("role") == "user"), {})
-    return (caller.session or text_of(first)[:_AFFINITY]).encode()
 
 
 class Routing:
-    """Holds one request's backend, those that have failed it, and the retries that it has left."""
+    """Holds the model that one request is using."""
 
     def __init__(
         self, service: Service, caller: Caller, request: Request, record: RequestRecord, model: str | None
     ) -> None:
         """`model` names the model, and None leaves the choice to the pool."""
-        self._service = service
+        self.attempts = Attempts(service, caller, affinity_of(caller, request.messages), record, model)
         self._caller = caller
         self._record = record
-        self._name = model
-        self._affinity = affinity_of(caller, request.messages)
-        self._retries = service.settings.retries
-        self._failed: list[Backend] = []
-        self._backend: Backend | None = None
         self._current: ModelClient | None = None
         self._lock = asyncio.Lock()
 
@@ -54,26 +38,24 @@ class Routing:
 
     @property
     def has_spare(self) -> bool:
-        """Whether another backend may be able to serve the same model."""
-        pool, tried = self._service.pool, [self.model.backend, *self._failed]
-        return len(pool.backends) > 1 and pool.has_other(self._name, tried)
+        return self.attempts.has_spare
 
     async def choose(self) -> ModelClient:
         """Returns the model on the best backend that has not failed this request."""
-        pool, failure = self._service.pool, None
+        attempts, failure = self.attempts, None
         while True:
             try:
-                backend = await pool.choose(self._name, self._affinity, self._caller.credential, self._failed)
+                backend = await attempts.choose()
             except ApiError as error:
                 raise (failure or error) from None
-            self._use(backend)
             try:
-                profile = await backend.profile(self._name, self._caller.credential)
+                async with attempts.watching():
+                    profile = await backend.profile(attempts.model, self._caller.credential)
             except BackendFailed as error:
                 failure = error
-                self._give_up_on(backend, error)
+                attempts.give_up_on(backend, error, delivered=False)
                 continue
-            self._name = self._name or profile.model
+            attempts.model = attempts.model or profile.model
             self._record.format = profile.format_name
             self._current = ModelClient(backend, profile, self._caller.headers_for(backend))
             return self._current
@@ -86,38 +68,16 @@ class Routing:
         async with self._lock:
             if self._current is not None and self._current is not failed:
                 return self._current
-            if not isinstance(error, BackendFailed) or failed.backend in self._failed:
+            if not isinstance(error, BackendFailed) or failed.backend in self.attempts.failed:
                 raise error
-            self._give_up_on(failed.backend, error)
-            if not isinstance(error, NotDelivered):
-                pool = self._service.pool
-                if not (self._retries and pool.has_other(self._name, self._failed) and pool.take_retry()):
-                    raise error
-                self._retries -= 1
+            if not self.attempts.give_up_on(failed.backend, error):
+                raise error
             try:
                 successor = await self.choose()
             except ApiError:
                 raise error from None
-            self._record.note_failover()
-            moved = {"backend": failed.backend.url, "successor": successor.backend.url}
-            log.warning("failover", request_id=self._record.request_id, error=error.code, **moved)
+            self.attempts.note_moved(failed.backend, error)
             return successor
 
     def close(self) -> None:
-        """Takes the request off its backend's load."""
-        if self._backend:
-            self._backend.load -= 1
-            self._backend = None
-            self._service.pool.note_ended()
-
-    def _use(self, backend: Backend) -> None:
-        if self._backend:
-            self._backend.load -= 1
-        backend.load += 1
-        self._backend, self._record.backend = backend, backend.url
-
-    def _give_up_on(self, backend: Backend, error: ApiError) -> None:
-        drop_frames(error)
-        self._failed.append(backend)
-        if isinstance(error, Unreachable | ConnectionLost):
-            backend.set_health(False)
+        self.attempts.close()

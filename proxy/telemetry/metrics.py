@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+from collections.abc import Collection
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -41,6 +42,9 @@ TASKS = Gauge("thinkproxy_tasks", "asyncio tasks.", registry=REGISTRY, multiproc
 STORE_UP = Gauge("thinkproxy_store_up", "Whether state can be stored.", registry=REGISTRY, multiprocess_mode="livemin")
 BACKEND_UP = Gauge(
     "thinkproxy_backend_up", "1 up, 0 down, -1 removed.", ["backend"], registry=REGISTRY, multiprocess_mode="livemin"
+)
+BACKEND_EJECTED = Gauge(
+    "thinkproxy_backend_ejected", "1 while it is ejected.", ["backend"], registry=REGISTRY, multiprocess_mode="livemax"
 )
 
 
@@ -82,13 +86,14 @@ class Gauges:
     def __init__(self) -> None:
         self._backends: set[str] = set()
 
-    def set(self, open_requests: int, store_up: bool, backends: dict[str, bool]) -> None:
+    def set(self, open_requests: int, store_up: bool, backends: dict[str, bool], ejected: Collection[str]) -> None:
         OPEN.set(open_requests)
         TASKS.set(len(asyncio.all_tasks()))
         STORE_UP.set(store_up)
         self._backends |= backends.keys()
         for url in self._backends:  # a series cannot be taken out of a worker's file
             BACKEND_UP.labels(url).set(backends.get(url, -1))
+            BACKEND_EJECTED.labels(url).set(url in ejected)
 
 
 def response() -> web.Response:

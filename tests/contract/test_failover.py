@@ -48,9 +48,6 @@ async def broken(client, at, question=SUM, how="error", **fields):
     reply = await client.chat(question, **fields)
     client.engine.fail_after = None
     assert not at or len(client.engine.generations) > before
-    if how == "cut":  # it is marked as down, and must be probed again while it is well
-        async with client.get("/ready"):
-            await client.chat(max_tokens=1)
     return reply
 
 

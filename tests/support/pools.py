@@ -12,12 +12,12 @@ async def pool(*engines, **settings):
     """Starts the engines, and a proxy in front of them.
 
     The client's requests belong to a session that prefers the first engine, which is `client.engine`. The second
-    engine is `client.spare`.
+    engine is `client.spare`. Nothing is ejected, so a test can fail the first engine again and again.
     """
     async with contextlib.AsyncExitStack() as stack:
         for engine in engines:
             await stack.enter_async_context(engine)
-        settings = {"retry_budget": 1, "remember": False, **settings}
+        settings = {"retry_budget": 1, "eject_seconds": 0, "remember": False, **settings}
         client = await stack.enter_async_context(proxy_before(*engines, **settings))
         client.spare = engines[1]
         for name in itertools.count():
