@@ -68,6 +68,8 @@ class Outliers:
 
     def suspect(self, backend: Backend, caller: Headers) -> None:
         """Has a backend examined in the background, because it has failed a request."""
+        if (test := self._tests.get(backend)) and test.task.done() and test.task.result() is Result.PASSED:
+            del self._tests[backend]  # it passed before this failure
         if self._ejects and not backend.standing.ejected and self._peers(backend):
             self._start("examine", backend, lambda: self._examine(backend, caller))
 
@@ -81,7 +83,8 @@ class Outliers:
         for other in failed:
             if other.dialect is backend.dialect and not other.standing.ejected:
                 other.standing.note(failed=True)
-                if other.standing.fails_often and not backend.standing.ejected:
+                if other.standing.fails_often:
+                    self._let_back(backend)
                     self._eject(other, "errors")
 
     def recall_if_due(self, backend: Backend, caller: Headers) -> None:

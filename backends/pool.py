@@ -1,7 +1,6 @@
 """Chooses among the backends by the models that they serve, their health and their load."""
 
 import asyncio
-import contextlib
 import hashlib
 import math
 import time
@@ -108,16 +107,11 @@ class Pool:
 
     async def is_ready(self) -> bool:
         """Whether any backend is up. Fresh checks count only if they answer at once, so no hung backend delays this."""
-
-        def known() -> bool:
-            return any(backend.is_ready for backend in self.backends)
-
-        checks = [backend.start_check() for backend in self.backends]
-        with contextlib.suppress(TimeoutError):
-            for check in asyncio.as_completed(checks, timeout=_READY_WAITS[known()]):
-                if await check:
-                    break
-        return known()
+        if not self.backends:
+            return False
+        was_ready = any(backend.is_ready for backend in self.backends)
+        await asyncio.wait([backend.start_check() for backend in self.backends], timeout=_READY_WAITS[was_ready])
+        return any(backend.is_ready for backend in self.backends)
 
     async def watch(self, interval: float) -> None:
         """Checks the backends' health every `interval` seconds, until it is cancelled.

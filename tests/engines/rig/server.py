@@ -45,6 +45,17 @@ class Engine:
         self._killed = True
         self.process.wait()
 
+    @contextlib.contextmanager
+    def frozen(self, *, front_end):
+        """Stops the engine's workers for the length of the block. Without `front_end`, its server still answers."""
+        self._signal(signal.SIGSTOP)
+        if not front_end:
+            os.kill(self.process.pid, signal.SIGCONT)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
+
     def log_tail(self, lines=60):
         return "\n".join(self.log.read_text(errors="replace").splitlines()[-lines:])
 
