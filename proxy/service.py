@@ -15,6 +15,7 @@ from backends.probe import findings
 from backends.probe.run import probe
 from backends.profile import ModelCard, Profile
 from middleware.errors import ApiError
+from proxy import chores
 from proxy.config.catalogue import Catalogue
 from proxy.config.settings import Settings
 from proxy.seals import Seals
@@ -150,15 +151,15 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
         pool = Pool(new_backend, settings.retry_budget, settings.eject_seconds, settings.hang_timeout)
         service = Service(settings, pool, store, Reporter(store), Seals(store, settings.seal_key))
         service.reload(settings)
-        chores = [asyncio.create_task(service.pool.watch(settings.health_interval))]
+        background = [chores.start("health_checks", lambda: service.pool.watch(settings.health_interval))]
         if settings.workers > 1:
-            chores.append(asyncio.create_task(_keep_measuring(service)))
+            background.append(chores.start("gauges", lambda: _keep_measuring(service)))
         try:
             yield service
         finally:
             service.leaving.set()
             await asyncio.gather(*service.tasks, return_exceptions=True)
-            for chore in chores:
+            for chore in background:
                 chore.cancel()
             service.pool.close()
             await service.reporter.close()

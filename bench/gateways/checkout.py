@@ -3,6 +3,7 @@
 It is run as a script and imports nothing from `bench`, because the other checkout has a `bench` of its own.
 """
 
+import importlib
 import sys
 from pathlib import Path
 
@@ -18,9 +19,10 @@ def run(folder: Path, arguments: list[str]) -> None:
     from proxy.cli import main
 
     for name in _PACKAGES:
-        if (package := sys.modules.get(name)) and list(package.__path__) != [str(folder / name)]:
+        if list((package := importlib.import_module(name)).__path__) != [str(folder / name)]:
             sys.exit(f"{name} was imported from {', '.join(package.__path__)}, and not from {folder}")
-    main(arguments, prog_name="thinkproxy")
+    sys.argv = ["thinkproxy", *arguments]
+    main()
 
 
 if __name__ == "__main__":

@@ -6,20 +6,23 @@ import os
 import secrets
 import signal
 import socket
-import tempfile
+import sys
 import time
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
-from prometheus_client.multiprocess import mark_process_dead
-
-from proxy.config.settings import Settings, SettingsError
+from proxy import signals
+from proxy.config.settings import Settings
 from proxy.http import server
-from proxy.telemetry import logs, metrics
+from proxy.telemetry import logs
 from proxy.telemetry.logs import log
+from proxy.telemetry.registry import REGISTRY
+from proxy.telemetry.tables import Tables
 
 _RESTART_SECONDS = 1
+_USUAL_LIMITS = (1 << 20, 10_240)  # Linux and macOS allow these, where the hard limit is more than can be had
 
 
 def run(settings: Settings, load: Callable[[], Settings]) -> None:
@@ -27,11 +30,7 @@ def run(settings: Settings, load: Callable[[], Settings]) -> None:
 
     `load` reads the settings again for a reload. It must be picklable, because each worker is sent a copy.
     """
-    # Each stream takes two file descriptors, so the limit on them is raised as far as it may go.
-    with contextlib.suppress(ImportError, ValueError, OSError):
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    _raise_descriptor_limit()
     listener = server.bind(settings.host, settings.port)
     server.limit_stalls(listener, settings.send_timeout)
     logs.configure(settings.log_level, settings.log_format)
@@ -46,23 +45,52 @@ def run(settings: Settings, load: Callable[[], Settings]) -> None:
         log.warning("state_disabled", reason=f"several workers need --redis for {off}")
         # The workers have no store through which to agree on a secret.
         settings = settings.model_copy(update={"seal_key": settings.seal_key or (secrets.token_hex(32),)})
-    with listener, _metrics_directory() as directory:
-        os.environ[metrics.DIRECTORY] = directory  # the workers inherit it
+    with listener:
         _Supervisor(settings, load, listener).run()
 
 
-def _metrics_directory() -> tempfile.TemporaryDirectory[str]:
-    """Returns a temporary directory for the files in which the workers keep their metrics."""
-    try:
-        return tempfile.TemporaryDirectory(prefix="thinkproxy-")
-    except OSError:
-        raise SettingsError("--workers: several need a writable directory for their metrics; set TMPDIR") from None
+def _raise_descriptor_limit() -> None:
+    """Raises the limit on file descriptors as far as it may go, since each stream takes two."""
+    with contextlib.suppress(ImportError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in (hard, *(limit for limit in _USUAL_LIMITS if limit > soft)):
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return
 
 
 def _work(settings: Settings, load: Callable[[], Settings], listener: socket.socket) -> None:
     """Runs one worker in this process."""
-    logs.configure(settings.log_level, settings.log_format)
     server.run(server.serve(settings, load, listener))
+    signals.ignore_all()
+
+
+def _work_for_supervisor(
+    settings: Settings, load: Callable[[], Settings], listener: socket.socket, tables: Tables | None, number: int
+) -> None:
+    """Runs a worker in a process that has just been spawned."""
+    signals.guard_start_up()
+    if tables:
+        REGISTRY.share(tables, number)
+    logs.configure(settings.log_level, settings.log_format)
+    try:
+        _work(settings, load, listener)
+    except Exception as error:  # printing it could block, and a worker that does not end is not replaced
+        logs.log_bug(error, task="worker")
+        sys.exit(1)
+
+
+def _share_metrics(workers: int) -> Tables | None:
+    """Returns a table of metrics for each worker, and a last one for this process, or None if there is no room."""
+    try:
+        tables = Tables.create(workers + 1)
+    except OSError as error:
+        log.warning("metrics_not_shared", reason=f"a scrape shows only the worker that it reaches: {error.strerror}")
+        return None
+    REGISTRY.share(tables, workers)
+    return tables
 
 
 class _Supervisor:
@@ -72,7 +100,8 @@ class _Supervisor:
         self._settings = settings
         self._load = load
         self._listener = listener
-        self._workers: list[BaseProcess] = []
+        self._tables = _share_metrics(settings.workers)
+        self._workers: dict[int, BaseProcess] = {}  # by the number of their table
         self._stopping = False
 
     def run(self) -> None:
@@ -81,27 +110,41 @@ class _Supervisor:
         signal.signal(signal.SIGTERM, self._stop)
         signal.signal(signal.SIGHUP, self._reload)
         while not self._stopping or self._workers:
-            while not self._stopping and len(self._workers) < self._settings.workers:
-                self._start()
-            wait([worker.sentinel for worker in self._workers], _RESTART_SECONDS)
-            for worker in [worker for worker in self._workers if not worker.is_alive()]:
-                self._workers.remove(worker)
-                mark_process_dead(worker.pid)  # type: ignore[no-untyped-call]
-                if not self._stopping:
-                    log.error("worker_died", pid=worker.pid, exit_code=worker.exitcode)
-                    time.sleep(_RESTART_SECONDS)
+            for number in range(self._settings.workers):
+                if number not in self._workers and not self._stopping:
+                    self._start(number)
+            wait([worker.sentinel for worker in self._workers.values()], _RESTART_SECONDS)
+            if self._remove_dead() and not self._stopping:
+                time.sleep(_RESTART_SECONDS)
+        signals.ignore_all()
 
-    def _start(self) -> None:
-        # The worker inherits the blocked signal, so a reload that comes as it starts waits until it can be acted on.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
-        # The worker is spawned and not forked, because prometheus_client decides how it counts when it is imported.
-        arguments = self._settings, self._load, self._listener
-        worker = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
-        worker.start()
-        self._workers.append(worker)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
-        if self._stopping:
-            worker.terminate()
+    def _remove_dead(self) -> bool:
+        """Forgets the workers that have ended, and returns whether there were any."""
+        dead = {number: worker for number, worker in self._workers.items() if not worker.is_alive()}
+        for number, worker in dead.items():
+            del self._workers[number]
+            REGISTRY.forget_gauges(number)
+            if not self._stopping:
+                log.error("worker_died", pid=worker.pid, exit_code=worker.exitcode)
+        return bool(dead)
+
+    def _start(self, number: int) -> None:
+        """Starts a worker. If the system has no room for one, the others go on and the next round tries again."""
+        try:
+            resource_tracker.ensure_running()  # spawning would start it, which releases the signals held below
+            # The worker inherits the held signals, so one that comes as it starts waits until it can be acted on.
+            signals.hold(*signals.STOP, *signals.RELOAD)
+            arguments = self._settings, self._load, self._listener, self._tables, number
+            # The worker is spawned and not forked, because this process has a thread for its log.
+            worker = multiprocessing.get_context("spawn").Process(target=_work_for_supervisor, args=arguments)
+            worker.start()
+            self._workers[number] = worker
+            if self._stopping:
+                worker.terminate()
+        except OSError as error:
+            log.error("worker_not_started", reason=error.strerror)
+        finally:
+            signals.release(*signals.STOP, *signals.RELOAD)
 
     def _stop(self, *_: object) -> None:
         self._stopping = True
@@ -109,7 +152,7 @@ class _Supervisor:
 
     def _reload(self, *_: object) -> None:
         """Tells the workers to reload, and keeps the new backends and keys for any worker that starts later."""
-        with contextlib.suppress(SettingsError):  # each worker will meet the same error, and log it
+        with contextlib.suppress(Exception):  # each worker will meet the same error, and log it
             new = self._load()
             keys = new.api_key or self._settings.api_key
             self._settings = self._settings.model_copy(update={"backends": new.backends, "api_key": keys})
@@ -117,7 +160,7 @@ class _Supervisor:
 
     def _tell(self, number: int) -> None:
         """Sends a signal to every running worker."""
-        for worker in self._workers:
+        for worker in self._workers.values():
             if worker.pid and worker.exitcode is None:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(worker.pid, number)

@@ -5,13 +5,13 @@ import contextlib
 import gc
 import multiprocessing
 import os
-import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from aiohttp import web
 
+from proxy import chores, signals
 from proxy.config.settings import Settings, SettingsError
 from proxy.http.app import create_app
 from proxy.service import SERVICE, Service
@@ -82,12 +82,12 @@ async def serve(settings: Settings, load: Callable[[], Settings], listener: sock
     app.on_response_prepare.append(_close_if_draining)
     async with serving(app, listener) as runner:
         service = app[SERVICE]
-        if hasattr(signal, "SIGHUP"):
-            loop.add_signal_handler(signal.SIGHUP, _reload, service, load)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # a supervisor starts us with it blocked
+        for number in signals.RELOAD:
+            loop.add_signal_handler(number, _reload, service, load)
+        signals.release(*signals.RELOAD)
         if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
             loop.add_reader(parent.sentinel, stop.set)
-        sweeper = asyncio.create_task(service.connections.close_mute(runner, settings.upload_timeout))
+        sweeper = chores.start("connections", lambda: service.connections.close_mute(runner, settings.upload_timeout))
         # A full garbage collection stalls every stream, so it skips what start-up made, and runs less often.
         gc.freeze()
         gc.set_threshold(10_000)
@@ -100,12 +100,13 @@ async def serve(settings: Settings, load: Callable[[], Settings], listener: sock
         log.info("draining", open_requests=service.open_requests)
         await service.drain(lambda: is_sending(runner))
         sweeper.cancel()
+    signals.hold(*signals.STOP, *signals.RELOAD)  # closing the loop takes its handlers away
 
 
 def stop_signal() -> asyncio.Event:
     """Returns an `asyncio.Event` that SIGINT or SIGTERM sets."""
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in signals.STOP:
         with contextlib.suppress(NotImplementedError):  # the event loop has no signal handlers on Windows
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     return stop

@@ -2,18 +2,14 @@
 
 import asyncio
 import functools
-import os
 from collections.abc import Collection
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client import CONTENT_TYPE_LATEST, Counter, Gauge, Histogram, generate_latest
 
 from proxy.telemetry.record import RequestRecord
+from proxy.telemetry.registry import REGISTRY
 
-# The supervisor sets this variable for its workers, which then count in files that any of them can add up.
-DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
-REGISTRY = CollectorRegistry()
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 
@@ -34,6 +30,7 @@ FAILOVERS = _counter("failovers", "Moves of a request to another backend.", "mod
 TAKEOVERS = _counter("takeovers", "Resumable streams taken over from another proxy.", "model")
 RESTORES = _counter("restores", "Earlier turns whose thinking was looked for.", "model", "outcome")
 REDIS_ERRORS = _counter("redis_errors", "Redis operations that failed or timed out.")
+LOG_LINES_DROPPED = _counter("log_lines_dropped", "Lines that a blocked, closed or full log did not take.")
 FIRST_TOKEN = _histogram("first_token", "From a request's arrival to its first token.")
 FIRST_ANSWER = _histogram("first_answer", "From a request's arrival to its first token of answer.")
 DURATION = _histogram("duration", "From a request's arrival to its end.")
@@ -91,14 +88,11 @@ class Gauges:
         TASKS.set(len(asyncio.all_tasks()))
         STORE_UP.set(store_up)
         self._backends |= backends.keys()
-        for url in self._backends:  # a series cannot be taken out of a worker's file
+        for url in self._backends:  # a series cannot be taken out of a worker's table
             BACKEND_UP.labels(url).set(backends.get(url, -1))
             BACKEND_EJECTED.labels(url).set(url in ejected)
 
 
 def response() -> web.Response:
     """Returns the reply to a scrape, with the sum of all workers' metrics if there are several."""
-    registry = REGISTRY
-    if os.environ.get(DIRECTORY):
-        MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]
-    return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+    return web.Response(body=generate_latest(REGISTRY), headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from click.testing import CliRunner
 
-from proxy.cli import main
+from proxy.cli.commands import main
 from tests.support.harness import (
     CHAT,
     COMMAND,

@@ -109,11 +109,12 @@ async def test_the_openai_client(dialect):
                 pass
 
 
-def test_the_console_format_prints_a_stack_without_the_message(capsys):
+def test_the_console_format_prints_a_stack_without_the_message(capfd):
     logs.configure("info", "console")
     try:
         raise ValueError("SECRET")
     except ValueError as error:
         assert logs.as_api_error(error, RequestRecord("r", "GET", None)).status == 500
-    printed = capsys.readouterr().err
+    logs.flush()
+    printed = capfd.readouterr().err
     assert "test_command.py" in printed and "ValueError" in printed and "SECRET" not in printed

@@ -320,7 +320,9 @@ async def test_metrics_and_the_files_that_use_them():
 
 def test_the_manual_lists_every_log_event_and_field():
     manual = (ROOT / "docs/operations.md").read_text()
-    source = "".join(path.read_text() for name in ("backends", "proxy", "state") for path in (ROOT / name).glob("*.py"))
+    source = "".join(
+        path.read_text() for name in ("backends", "proxy", "state") for path in (ROOT / name).rglob("*.py")
+    )
     events = re.findall(r'log\.(?:info|warning|error)\(\s*"(\w+)"', source)
     assert [
         name for name in (*events, *RequestRecord("r", "GET", None).log_fields()) if f"`{name}`" not in manual

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from proxy.cli import main
+from proxy.cli.commands import main
 from proxy.config import sources
 
 ROOT = Path(__file__).parents[2]
@@ -81,13 +81,6 @@ def test_variables_that_kubernetes_sets_are_not_ours():
 def test_a_wrong_setting_stops_start_up(toml, flags, environ, text, named):
     result = CliRunner().invoke(main, ["serve", *flags, "--config", toml(text + "\n")], env=environ)
     assert result.exit_code == 2 and named in result.output and "SECRET" not in result.output
-
-
-def test_workers_on_a_read_only_file_system_say_what_they_need(monkeypatch, tmp_path):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
-    monkeypatch.setattr("proxy.telemetry.logs.configure", lambda *_: None)
-    result = CliRunner().invoke(main, ["serve", "--backend", URL, "--port", "0", "--workers", "2"])
-    assert result.exit_code == 2 and "TMPDIR" in result.output
 
 
 def test_compose_and_the_image_use_settings_that_exist():
