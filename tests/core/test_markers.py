@@ -198,14 +198,18 @@ def test_ids_correct_the_engines_parser(case, size):
         assert (output.split, output.count) == ((thinking, "Yes"), count)
 
 
-def test_a_parser_that_finds_the_second_thought_is_followed_in_any_batching():
+@pytest.mark.parametrize("tools", [False, True])
+@pytest.mark.parametrize("blank_field", ["text", None], ids=["blanks sent", "blanks withheld"])
+def test_a_parser_that_finds_the_second_thought_is_followed_in_any_batching(blank_field, tools):
+    """vLLM's parser for GLM withholds the whitespace between two thoughts, until the answer has some text."""
+
     def thought(text):
-        return [("\n", "text"), ("<think>", None), (text, "thinking"), ("</think>", None)]
+        return [("\n", blank_field), ("<think>", None), (text, "thinking"), ("</think>", None)]
 
     for rng in seeded(300):
         sizes = any_batches(rng)
         parts = [*thought("One."), *thought("Two. Two. Two."), ("\nYes", "text")]
-        output = Scripted(THINK, Evidence.ENGINE, tools=False).say_parsed(parts, sizes)
+        output = Scripted(THINK, Evidence.ENGINE, tools=tools).say_parsed(parts, sizes)
         assert ("".join(output.split[0].split()), output.split[1].strip()) == ("One.Two.Two.Two.", "Yes"), sizes
         assert output.choice.thinking_tokens == 8, sizes
 

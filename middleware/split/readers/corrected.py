@@ -176,5 +176,11 @@ def _as_raw(step: Step, splitter: Splitter) -> Step:
     if not step.thinking:
         return step
     atoms = [token for token in step.ids or () if token in splitter.table.by_id]
-    only_opens = not splitter.thinking and len(atoms) == 1 and atoms[0] in splitter.table.opening_ids
-    return replace(step, text=step.text + step.thinking if only_opens else step.thinking + step.text, thinking="")
+    opens_last = bool(atoms) and atoms[-1] in splitter.table.opening_ids
+    if opens_last and len(atoms) == 1 and not splitter.thinking:
+        text = step.text + step.thinking
+    elif opens_last and step.text.isspace():
+        text = step.thinking  # the whitespace stood between two thoughts, at a place that the fields do not show
+    else:
+        text = step.thinking + step.text
+    return replace(step, text=text, thinking="")

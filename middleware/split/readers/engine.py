@@ -90,6 +90,10 @@ class EngineReader(Reader):
             if header and not answer:
                 out.append(Span(Channel.MARKUP, tokens=fields.textless + header))
                 fields.textless, tokens = 0, tokens - header
+        if thinking and answer and self._by_ids and self.splitter.thinking and not fields.thinking:
+            fields.push(answer, 0, out)  # the step has opened the thinking, so this text came before the opener
+            self.said += answer.encode()
+            answer = ""
         if thinking:
             self._turn_to(True, out)
             fields.push(thinking, tokens, out)

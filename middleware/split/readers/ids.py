@@ -123,5 +123,16 @@ class IdReader(Reader):
             here = seen[place : place + len(part)]
             # The decoding holds special tokens that the stream may have left out.
             if n % 2 == 0 or here == part or (self._lagging and part.startswith(here)):
-                place += len(part)
+                place += len(part) - _withheld(part, here)
         return max(place - len(given), 0)
+
+
+def _withheld(decoded: str, seen: str) -> int:
+    """Returns how much of the whitespace that ends `decoded` is missing from `seen`, which has other text there.
+
+    An engine's parser may drop such whitespace, or send it later. Counting it would put the text that follows an atom
+    in front of that atom, and so a second thought into the answer.
+    """
+    start = len(decoded.rstrip())
+    differs = (at for at in range(start, len(seen)) if seen[at] != decoded[at])
+    return len(decoded) - next(differs, len(decoded))

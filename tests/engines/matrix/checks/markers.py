@@ -24,7 +24,7 @@ async def reopened_and_hidden(ask):
 
 @check(applies=on_vllm)
 async def reopened_with_several_tokens_a_step(ask):
-    for stride in (4, 6):
+    for stride in range(2, 7):
         (await ask(REOPENED, [user(f"{QUESTION} stride:{stride}")])).expect(BOTH_THOUGHTS, "Yes.")
 
 
