@@ -68,6 +68,7 @@ class Outliers:
 
     def suspect(self, backend: Backend, caller: Headers) -> None:
         """Has a backend examined in the background, because it has failed a request."""
+        backend.standing.failed_at = time.monotonic()
         if (test := self._tests.get(backend)) and test.task.done() and test.task.result() is Result.PASSED:
             del self._tests[backend]  # it passed before this failure
         if self._ejects and not backend.standing.ejected and self._peers(backend):

@@ -59,8 +59,8 @@ class Pool:
     ) -> Backend:
         """Returns the backend for a request, leaving out those in `avoid`.
 
-        With `screen`, a backend that passes a test is preferred. That is for a request which has spent a retry, since
-        the fault that it met may have struck other backends in the same moment.
+        With `screen`, it prefers a backend that has failed no request lately, and that passes a test. That is for a
+        request which has spent a retry, since the fault that it met may have struck other backends in the same moment.
         """
         backends = self.backends
         if len(backends) > 1:
@@ -74,7 +74,11 @@ class Pool:
         if len(backends) == 1:
             return backends[0]
         ranked = _ranked(backends, affinity)
-        return (await self.outliers.first_working(ranked, caller) if screen else None) or ranked[0]
+        if not screen:
+            return ranked[0]
+        long_ago = time.monotonic() - _RETRY_WINDOW
+        ranked.sort(key=lambda backend: (backend.standing.ejected, max(backend.standing.failed_at, long_ago)))
+        return await self.outliers.first_working(ranked, caller) or ranked[0]
 
     def has_other(self, model: str | None, tried: Collection[Backend]) -> bool:
         """Whether a backend that has not been tried may serve the model.

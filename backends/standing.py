@@ -1,5 +1,6 @@
 """Keeps one backend's record of failures, and the share of the requests that it may have because of them."""
 
+import math
 import time
 from collections import deque
 
@@ -19,6 +20,7 @@ class Standing:
 
     def __init__(self, seconds: float) -> None:
         self.ejected = False
+        self.failed_at = -math.inf  # when it last failed a request, by whoever's fault
         self._seconds = seconds
         self._ejections = 0
         self._until = 0.0  # the end of its ejection or, once it is back, the time of its return
