@@ -1,27 +1,29 @@
-"""Writes the reports of requests to the store in batches, from a task of its own, so that no token waits for it."""
+"""Writes the reports of requests to the store in batches, from tasks of its own, so that no token waits for it."""
 
 import asyncio
-import contextlib
 import itertools
 import secrets
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import structlog
 
-from state.store import ENTRY_BYTES, LIVE_SECONDS, Report, Store, Unavailable
+from state.pieces import PIECE_BYTES, divided, size_of, without_thoughts
+from state.store import ERASED_SECONDS, LIVE_SECONDS, Postponed, Rejected, Report, Store, Unavailable
 
 log = structlog.get_logger()
 
-_INTERVAL = 0.25  # seconds between looks at the running requests
+_INTERVAL = 0.25  # seconds between looks at the running requests, and between tries at a queue that is stuck
 _COUNT_SECONDS = 2  # the time between reports of a request whose counts alone have changed
-_BATCH, _BATCH_BYTES = 256, 1 << 20  # the most in one write, so that it fits in the store's timeout
-_BACKLOG_BYTES = 64 << 20  # the most that may wait for the store to come back; past it, the oldest reports are lost
+_BATCH = 256  # the most reports in one write, which also has at most `PIECE_BYTES` unless it is one report
+_BACKLOG_BYTES = 64 << 20  # the most that may wait for the store; past it, the longest queue loses its oldest reports
+_TRIES = 3  # a report loses its thinking after this many failed writes, since it may be what makes them fail
 
 # Returns a running request's report, or None if it has nothing to report yet.
 Look = Callable[[], Report | None]
+_QueueName = tuple[str, bool]  # a scope, and whether the queue is the one for the pieces of its large reports
 
 
 @dataclass(slots=True)
@@ -33,22 +35,34 @@ class _Watch:
     phase: object = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Pending:
     """A report that waits to be written."""
 
-    scope: str
     report: Report
     size: int = 0  # what a final report adds to the backlog
     look: Look | None = None  # where a live report came from
-    unwritable: bool = False  # the store failed on it, though there was no outage
+    failures: int = 0
+    alone: bool = False  # the store failed on its batch, though there was no outage
+    queued_at: float = field(default_factory=time.monotonic)
+    tried: asyncio.Event = field(default_factory=asyncio.Event)  # it is stored, given up, or left for later
+
+
+@dataclass(slots=True)
+class _Queue:
+    """Holds reports of one scope in the order in which they must be written, and the task that is writing them."""
+
+    waiting: deque[_Pending] = field(default_factory=deque)
+    size: int = 0
+    task: asyncio.Task[None] | None = None
 
 
 class Reporter:
     """Reports running requests to the store at intervals, and ended ones at once.
 
-    Final reports wait in a bounded backlog while the store is unavailable. Any other error is a bug: it is logged,
-    and costs only the report that caused it. The task must outlive such an error, since replies wait for `flush`.
+    Each scope has its own queue, so that no caller waits for another's writes, and a second one for the pieces of
+    large reports. Final reports wait there while the store is unavailable. Any other error is a bug: it is logged, and
+    costs only the report that caused it.
     """
 
     def __init__(self, store: Store) -> None:
@@ -56,78 +70,73 @@ class Reporter:
         self._writer = secrets.token_hex(8)
         self._number = 0  # the number of the latest final report
         self._watched: dict[Look, _Watch] = {}
-        self._ended: deque[_Pending] = deque()
-        self._backlog = 0  # the bytes in `_ended`
-        self._wake = asyncio.Event()
-        self._next_round: asyncio.Future[None] | None = None  # what callers of `flush` wait for
-        self._report_all = False  # the next round reports every running request, whether it is due or not
+        self._queues: dict[_QueueName, _Queue] = {}
+        self._backlog = 0  # the bytes in all queues
+        self._closed = False
         self._task = asyncio.create_task(self._run())
-        self._task.add_done_callback(lambda _: _release(self._next_round))
 
     def watch(self, scope: str, look: Look) -> None:
         """Starts to report a running request, by calling `look` at intervals until `end`."""
         self._watched[look] = _Watch(scope)
 
-    def end(self, scope: str, look: Look, report: Report | None) -> None:
-        """Stops watching a request, and queues its final report if it has one."""
-        self._watched.pop(look, None)
-        if report:
-            report.number = self._number = self._number + 1
-            pending = _Pending(scope, report, _size(report))
-            self._ended.append(pending)
-            self._backlog += pending.size
-            while self._backlog > _BACKLOG_BYTES:
-                self._backlog -= self._ended.popleft().size
-            self._wake.set()
+    def end(self, scope: str, look: Look, report: Report | None) -> list[asyncio.Event]:
+        """Stops watching a request, and queues its final report if it has one.
 
-    async def flush(self, *, live: bool = False) -> None:
-        """Waits until every queued report is stored, or is known not to be. `live` adds the running requests."""
-        if self._store.available and not self._task.done():
-            self._report_all |= live
-            self._next_round = self._next_round or asyncio.get_running_loop().create_future()
-            self._wake.set()
-            await asyncio.shield(self._next_round)
+        Returns events that are all set once the report is stored, or is known not to be for now.
+        """
+        self._watched.pop(look, None)
+        if report is None:
+            return []
+        report.number = self._number = self._number + 1
+        report, pieces = divided(report) if size_of(report) > PIECE_BYTES else (report, [])
+        queued = [self._add((scope, each is not report), _Pending(each, size_of(each))) for each in (report, *pieces)]
+        while self._backlog > _BACKLOG_BYTES:
+            longest = max(self._queues.values(), key=lambda queue: queue.size)
+            self._remove(longest, [longest.waiting[0]])
+        return [pending.tried for pending in queued]
+
+    async def flush(self, scope: str | None = None, *, live: bool = False) -> None:
+        """Waits until the queued reports are stored, or are known not to be for now. `live` adds the running requests.
+
+        With a scope, it waits only for that scope's reports, and not for the pieces of large ones.
+        """
+        if self._closed or not self._store.available:
+            return
+        if live:
+            self._add_live_reports(lambda watch: scope in (None, watch.scope))
+        names = self._queues if scope is None else self._queues.keys() & {(scope, False)}
+        last = [self._queues[name].waiting[-1] for name in names if self._queues[name].waiting]
+        for pending in last:
+            pending.tried.clear()
+        for name in names:
+            self._start(name)
+        for pending in last:
+            await pending.tried.wait()
 
     async def close(self) -> None:
         await self.flush()
+        self._closed = True
         self._task.cancel()
+        for queue in self._queues.values():
+            _release(queue.waiting)
+            if queue.task:
+                queue.task.cancel()
 
     async def _run(self) -> None:
-        """Writes a round of reports whenever it is woken, and at least once in each interval."""
-        looked = 0.0
+        """Queues the reports of running requests that are due, and tries again to write what is left over."""
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_INTERVAL):
-                    await self._wake.wait()
-            self._wake.clear()
-            this_round, self._next_round = self._next_round, None
+            await asyncio.sleep(_INTERVAL)
             try:
                 if self._store.available:
-                    await self._write_ended()
-                    if self._report_all or time.monotonic() - looked >= _INTERVAL:
-                        looked = time.monotonic()
-                        await self._write(self._live_reports(looked))
-            except Unavailable:
-                pass
+                    self._add_live_reports(lambda _: False)
+                    for name in self._queues:
+                        self._start(name)
             except Exception as error:
                 _log_bug(error)
-            finally:
-                _release(this_round)
 
-    async def _write_ended(self) -> None:
-        """Writes the final reports that are queued by now. A batch leaves the queue only after its write."""
-        last = self._number
-        while self._ended and self._ended[0].report.number <= last:
-            sizes = itertools.accumulate(pending.size for pending in itertools.islice(self._ended, _BATCH))
-            fitting = sum(1 for _ in itertools.takewhile(lambda size: size <= _BATCH_BYTES, sizes))
-            batch = list(itertools.islice(self._ended, fitting or 1))
-            await self._write([pending for pending in batch if not pending.unwritable])
-            while self._ended and self._ended[0].report.number <= batch[-1].report.number:
-                self._backlog -= self._ended.popleft().size
-
-    def _live_reports(self, now: float) -> list[_Pending]:
-        """Returns a report for each running request that has changed its phase, or is due to give its counts."""
-        due, report_all, self._report_all = [], self._report_all, False
+    def _add_live_reports(self, wanted: Callable[[_Watch], bool]) -> None:
+        """Queues a report for each running request that is wanted, has changed its phase, or is due to give counts."""
+        now = time.monotonic()
         for look, watch in list(self._watched.items()):
             try:
                 if (report := look()) is None:
@@ -137,59 +146,99 @@ class Reporter:
                 _log_bug(error)
                 self._watched.pop(look, None)
                 continue
-            if report_all or now - watch.reported_at >= _COUNT_SECONDS or phase != watch.phase:
+            if wanted(watch) or now - watch.reported_at >= _COUNT_SECONDS or phase != watch.phase:
                 watch.reported_at, watch.phase = now, phase
                 report.number = self._number
-                due.append(_Pending(watch.scope, report, look=look))
-        return due
+                self._add((watch.scope, False), _Pending(report, look=look))
 
-    async def _write(self, reports: list[_Pending]) -> None:
-        """Writes reports in batches, with one concurrent write for each scope. Raises `Unavailable` in an outage."""
-        for start in range(0, len(reports), _BATCH):
-            by_scope = defaultdict(list)
-            for pending in reports[start : start + _BATCH]:
-                by_scope[pending.scope].append(pending)
-            batches = list(by_scope.values())
-            errors = await self._try_writes(batches)
-            for batch, error in zip(batches, errors, strict=True):
-                if error is not None and not isinstance(error, Unavailable):
-                    _log_bug(error)
-                    await self._write_singly(batch)
-            if any(isinstance(error, Unavailable) for error in errors):
-                raise Unavailable
+    def _add(self, name: _QueueName, pending: _Pending) -> _Pending:
+        if self._closed:
+            pending.tried.set()
+            return pending
+        queue = self._queues.get(name) or self._queues.setdefault(name, _Queue())
+        queue.waiting.append(pending)
+        queue.size += pending.size
+        self._backlog += pending.size
+        self._start(name)
+        return pending
 
-    async def _write_singly(self, batch: list[_Pending]) -> None:
-        """Writes a failed batch's reports one by one, and gives up on those that fail again.
-
-        Some may be stored already, which does no harm: a report's number keeps it from counting twice.
-        """
+    def _remove(self, queue: _Queue, batch: list[_Pending]) -> None:
+        """Takes reports off the front of a queue, unless a full backlog has done so already."""
         for pending in batch:
-            (error,) = await self._try_writes([[pending]])
-            if isinstance(error, Unavailable):
-                raise Unavailable
-            if error is not None:
-                pending.unwritable = True
-                if pending.look:  # its next live report would fail in the same way
-                    self._watched.pop(pending.look, None)
+            if queue.waiting and queue.waiting[0] is pending:
+                queue.waiting.popleft()
+                queue.size -= pending.size
+                self._backlog -= pending.size
+        _release(batch)
 
-    async def _try_writes(self, batches: list[list[_Pending]]) -> list[BaseException | None]:
-        """Writes batches of one scope each, and returns each one's error, or None.
+    def _start(self, name: _QueueName) -> None:
+        queue = self._queues[name]
+        queue.task = queue.task or asyncio.create_task(self._empty(name, queue))
 
-        Each write runs as a task, so even a `CancelledError` from inside the store is returned and not raised.
+    async def _empty(self, name: _QueueName, queue: _Queue) -> None:
+        """Writes a queue's reports until none is left or the store is unavailable. Nobody waits for those that stay."""
+        try:
+            while queue.waiting and self._store.available and await self._write_next(name[0], queue):
+                pass
+        except Exception as error:
+            _log_bug(error)
+        finally:
+            _release(queue.waiting)
+            queue.task = None
+            queue.waiting = deque(pending for pending in queue.waiting if not pending.look)  # newer ones will follow
+            if not queue.waiting:
+                del self._queues[name]
+
+    async def _write_next(self, scope: str, queue: _Queue) -> bool:
+        """Writes the batch at the front of a queue, and returns whether to go on with the queue now.
+
+        Some of a failed batch may be stored already. That does no harm: a report's number keeps it from counting twice.
         """
-        writes = (self._store.write(batch[0].scope, self._writer, [each.report for each in batch]) for batch in batches)
-        return await asyncio.gather(*writes, return_exceptions=True)
+        batch = _next_batch(queue)
+        # As a task, the write returns even a `CancelledError` from inside the store, and does not raise it.
+        write = self._store.write(scope, self._writer, [_to_send(pending) for pending in batch])
+        (error,) = await asyncio.gather(write, return_exceptions=True)
+        if error is None:
+            self._remove(queue, batch)
+            return True
+        if isinstance(error, Postponed):
+            return False
+        first = batch[0]
+        if isinstance(error, Unavailable):
+            for pending in batch:
+                pending.failures += 1
+                pending.alone |= isinstance(error, Rejected)
+            if isinstance(error, Rejected) and first.failures > _TRIES:
+                self._remove(queue, [first])
+            return isinstance(error, Rejected)
+        if not first.alone:
+            _log_bug(error)
+        if len(batch) == 1:
+            self._remove(queue, batch)
+            if first.look:  # its next live report would fail in the same way
+                self._watched.pop(first.look, None)
+        for pending in batch:
+            pending.alone = True
+        return True
 
 
-def _size(report: Report) -> int:
-    """Returns what a report adds to the backlog. It accepts any text, since it runs in the request's own task."""
-    return ENTRY_BYTES + sum(len(thought.encode(errors="replace")) for thought in report.thoughts.values())
+def _next_batch(queue: _Queue) -> list[_Pending]:
+    if queue.waiting[0].alone:
+        return [queue.waiting[0]]
+    sizes = itertools.accumulate(pending.size for pending in itertools.islice(queue.waiting, _BATCH))
+    return list(itertools.islice(queue.waiting, sum(size <= PIECE_BYTES for size in sizes) or 1))
 
 
-def _release(waiters: asyncio.Future[None] | None) -> None:
-    """Lets the callers of `flush` that wait for a round go on."""
-    if waiters and not waiters.done():
-        waiters.set_result(None)
+def _to_send(pending: _Pending) -> Report:
+    """Returns a report, without its thinking if it keeps failing or an erasure of its session may be forgotten."""
+    stale = pending.report.session and time.monotonic() - pending.queued_at > ERASED_SECONDS
+    return without_thoughts(pending.report) if stale or pending.failures >= _TRIES else pending.report
+
+
+def _release(reports: Iterable[_Pending]) -> None:
+    """Lets those who wait for these reports go on."""
+    for pending in reports:
+        pending.tried.set()
 
 
 def _log_bug(error: BaseException) -> None:

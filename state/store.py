@@ -29,6 +29,17 @@ class Unavailable(Exception):
     """The store is down or too slow, or what it holds for this operation is damaged."""
 
 
+class Rejected(Unavailable):
+    """This one operation failed or took too long, while the store is well. It may have been carried out."""
+
+
+class Postponed(Unavailable):
+    """The operation was not carried out, for a reason that passes and is no outage.
+
+    Its scope is on its way to another node of a cluster, or this process has no descriptor for a new connection.
+    """
+
+
 class Miss(Enum):
     """Says why no thinking was found for a turn."""
 
@@ -87,7 +98,7 @@ class Store(Protocol):
 
     @property
     def available(self) -> bool:
-        """Whether the store is expected to work. While it is not, its operations fail at once."""
+        """Whether the store is expected to take new records. One that is only full still serves those that it has."""
 
     @property
     def streams(self) -> Streams: ...

@@ -10,6 +10,7 @@ from typing import Protocol
 
 LEASE_SECONDS = 5
 PAGE = 256  # the most batches in one read
+PAGE_BYTES = 2 << 20  # a read takes no further batch once it has this much
 
 
 class Verdict(StrEnum):
@@ -18,7 +19,9 @@ class Verdict(StrEnum):
     STORED = "stored"
     FENCED = "fenced"  # another proxy owns the stream now
     CANCELLED = "cancelled"
-    GONE = "gone"  # the stream was erased or evicted, is too large, or lacks an earlier batch
+    GONE = "gone"  # the stream was erased, or lacks an earlier batch
+    TOO_LARGE = "too_large"  # the stream alone is over the limit, and is not kept
+    FULL = "full"  # the stream is new, and those that are in use leave no room for it
 
 
 class Status(StrEnum):
@@ -81,10 +84,14 @@ class Streams(Protocol):
     """Keeps resumable streams for each scope. Any method may raise `Unavailable`."""
 
     async def append(self, scope: str, name: str, owner: str, batch: Batch) -> Receipt:
-        """Adds a batch to a stream. A batch that carries the request creates the stream if there is none."""
+        """Adds a batch to a stream. A batch that carries the request creates the stream if there is none.
+
+        Only a new stream evicts others, and never one that is in use: one that is open, or whose reader of the last
+        `LEASE_SECONDS` has not seen its end yet. So streams that grow may take their scope past its limit.
+        """
 
     async def read(self, scope: str, name: str, first_batch: int) -> Page | None:
-        """Returns up to `PAGE` batches from `first_batch` on, or None if there is no such stream."""
+        """Returns a page of batches from `first_batch` on, or None if there is no such stream."""
 
     async def claim(self, scope: str, name: str, owner: str) -> Inheritance | None:
         """Makes `owner` the stream's owner if it is open and its lease has run out. Otherwise it returns None."""

@@ -10,12 +10,13 @@ from middleware.apis.responses.history import History
 from middleware.request.model import Request
 from proxy.caller import Caller
 from proxy.lifecycle.reply import Outlet
+from state.patience import patiently
 from state.responses import NewResponse, Segment
-from state.store import Store, Unavailable
+from state.store import Rejected, Store, Unavailable
 
 # The store walks a whole chain of segments in one step. So after this many items, a history is stored whole again.
 _LONGEST_CHAIN = 1000
-_TRIES, _PAUSE = 240, 0.25  # a background response waits for a minute if the store is down when it ends
+_PATIENCE, _PAUSE = 60, 0.25  # a background response waits for a minute if the store is down when it ends
 
 
 def keeping(outlet: Outlet, store: Store, caller: Caller, request: Request) -> Outlet:
@@ -35,10 +36,11 @@ async def add(
     async def add_after(known: int) -> bool:
         segment = Segment(names[last], names[known - 1] if known else None, history.items_from(known))
         response = NewResponse(request.name, record, segment, running, session, began)
-        return await store.responses.add(caller.scope, response)
+        return await patiently(lambda: store.responses.add(caller.scope, response))
 
     first = last - last % _LONGEST_CHAIN
-    found = await store.responses.longest_known(caller.scope, names[first:last]) if first < last else -1
+    earlier = names[first:last]
+    found = await patiently(lambda: store.responses.longest_known(caller.scope, earlier)) if earlier else -1
     # The earlier segment may be evicted between the two steps.
     return (found >= 0 and await add_after(first + found + 1)) or await add_after(0)
 
@@ -80,8 +82,13 @@ class _Keeper:
 
     async def _finish(self, record: bytes) -> None:
         """Waits for the store if it must, since a client that polls gets the response in no other way."""
-        for _ in range(_TRIES):
-            with contextlib.suppress(Unavailable):
-                await self._store.responses.finish(self._caller.scope, self._request.name, record)
+        deadline = time.monotonic() + _PATIENCE
+        while time.monotonic() < deadline:
+            try:
+                await patiently(lambda: self._store.responses.finish(self._caller.scope, self._request.name, record))
+            except Rejected:  # the store is well, so waiting would not help
                 return
-            await asyncio.sleep(_PAUSE)
+            except Unavailable:
+                await asyncio.sleep(_PAUSE)
+            else:
+                return

@@ -13,7 +13,7 @@ from backends.dialects.guarded import is_guarded
 from middleware.formats.schema import Marker
 from middleware.request.model import ReasoningField
 from proxy.routes import RELAYED, SERVED_OR_RELAYED
-from state.redis.connection import SCHEMES, client_for
+from state.redis.clients import SCHEMES, client_for
 
 # These headers are reserved: they carry a key or the request's id, or change how a message is sent or read.
 _OWN_HEADERS = re.compile(

@@ -1,6 +1,7 @@
 """Works out who is calling, whether they may, and which of their headers an engine sees."""
 
 import asyncio
+import contextlib
 import hashlib
 import hmac
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from proxy.telemetry.logs import RECORD
 _CREDENTIALS = ("Authorization", "X-Api-Key")
 _FORWARDED = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
 _MAX_NAME = 256
+_SECOND_CHECK_SECONDS = 1  # how long the engines get to refuse a key that the proxy has accepted
 
 
 def check_caller(request: web.Request, settings: Settings) -> None:
@@ -52,29 +54,41 @@ def in_conversation(caller: Caller, ids: Sequence[object]) -> Caller:
 async def confirm_key(request: web.Request, service: Service) -> None:
     """Raises an error unless the caller's key would get a generation, which it must to read stored state.
 
-    The proxy's own check is enough if it has a key for a backend. Otherwise a backend must accept the caller's key.
+    The proxy's own check is enough if it has a key for a backend, or if no backend answers. Otherwise a backend must
+    accept the caller's key.
     """
     caller, backends = caller_of(request, service.settings), service.pool.backends
-    if caller.checked and any(backend.credential for backend in backends):
-        return
-    failure = ApiError(503, "not_ready", "No backend answers, so the key cannot be checked.")
+    if not caller.checked:
+        if error := await engines_refusal(backends, caller):
+            raise error
+    elif not any(backend.credential for backend in backends):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SECOND_CHECK_SECONDS):
+                error = await engines_refusal([backend for backend in backends if backend.healthy], caller)
+            if error and error.status in (401, 403):
+                raise error
+
+
+async def engines_refusal(backends: Sequence[Backend], caller: Caller) -> ApiError | None:
+    """Returns None if any of the backends would serve the caller, and otherwise the error to give the caller."""
+    failure = ApiError(503, "not_ready", "No backend answers.")
     # All backends are asked at once, since waiting for one that hangs would hold up a stream's takeover.
     asked = [asyncio.create_task(_refusal(backend, caller)) for backend in backends]
     try:
         for reply in asyncio.as_completed(asked):
             if (error := await reply) is None:
-                return
+                return None
             failure = error if error.status in (401, 403) else failure
     finally:
         for task in asked:
             task.cancel()
-    raise failure
+    return failure
 
 
 async def _refusal(backend: Backend, caller: Caller) -> ApiError | None:
-    """Returns the error that a backend gives to a request with the caller's key, or None if it accepts the key."""
+    """Returns the error that a backend gives to a request of the caller's, or None if it accepts the key."""
     try:
-        await backend.client.ask("/v1/models", None, caller.credential)
+        await backend.client.ask("/v1/models", None, caller.headers_for(backend))
     except ApiError as error:
         return error
     return None

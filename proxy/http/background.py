@@ -18,7 +18,6 @@ from proxy.resumable import owner
 from proxy.resumable.stored import StoredRequest, stream_name
 from proxy.service import SERVICE, Service
 from proxy.telemetry.logs import LOGGED_LATER, RECORD
-from state.store import Unavailable
 from state.streams import Status
 
 _LOST = {"code": "server_error", "message": "The response's stream was lost before it ended."}
@@ -36,8 +35,11 @@ async def start(http: web.Request, caller: Caller, stored: StoredRequest) -> web
     if not await keeping.add(service.store, caller, request, record, time.monotonic(), running=True):
         raise ApiError(413, "body_too_large", "The request is too large to be stored (`scope_mb`).")
     http[LOGGED_LATER] = True
-    if not await owner.start_in_background(service, caller, stored, http[RECORD]):
-        raise Unavailable
+    try:
+        await owner.start_in_background(service, caller, stored, http[RECORD])
+    except ApiError:  # nobody has the response's id
+        await service.store.responses.delete(caller.scope, request.name)
+        raise
     if request.client_streams:
         return await send_stream(http, caller, stream_name(RESPONSES, request.name), 0)
     return json_response({**request.response, "status": "queued"})
@@ -48,7 +50,7 @@ async def take_over_or_fail(service: Service, caller: Caller, name: str, respons
     stream = stream_name(RESPONSES, name)
     page = await service.store.streams.read(caller.scope, stream, _NO_BATCH)
     if page and page.status is Status.OPEN:
-        if page.orphaned and not service.draining:
+        if page.orphaned and not service.draining and not await auth.engines_refusal(service.pool.backends, caller):
             await owner.take_over(service, caller, RESPONSES, stream)
         return False
     # This changes nothing if the response has just ended properly.

@@ -17,7 +17,7 @@ def headers(request: web.Request, origins: tuple[str, ...]) -> dict[str, str]:
         return {"Vary": "Origin"}
     given = {"Vary": "Origin", "Access-Control-Allow-Origin": origin}
     if not is_preflight(request, origins):
-        return {**given, "Access-Control-Expose-Headers": "X-Request-Id, X-Stream-Id, Retry-After"}
+        return {**given, "Access-Control-Expose-Headers": "X-Request-Id, X-Stream-Id, X-Not-Resumable, Retry-After"}
     # A page may send any header, since only those on the allow-list reach an engine. The names that it asks for are
     # repeated back, because a `*` would not cover `Authorization`.
     asked = request.headers.get("Access-Control-Request-Headers", "")

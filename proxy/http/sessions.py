@@ -13,7 +13,7 @@ async def get_session(request: web.Request) -> web.Response:
     """Replies with a session's totals and running requests, after this worker has stored its latest reports."""
     service, name = request.app[SERVICE], request.match_info["id"]
     caller = await _reader(request)
-    await service.reporter.flush(live=True)
+    await service.reporter.flush(caller.scope, live=True)
     session = await service.store.session(caller.scope, session_name(name))
     if session is None:
         raise _not_found()
@@ -24,7 +24,7 @@ async def delete_session(request: web.Request) -> web.Response:
     """Erases a session and all that it stored, after this worker has stored its latest reports."""
     service, name = request.app[SERVICE], request.match_info["id"]
     caller = await _reader(request)
-    await service.reporter.flush(live=True)
+    await service.reporter.flush(caller.scope, live=True)
     if not await service.store.erase(caller.scope, session_name(name)):
         raise _not_found()
     return json_response({"id": name, "object": "session", "deleted": True})

@@ -80,6 +80,8 @@ async def _follow(
             if page.status is Status.DONE:
                 return
             if page.orphaned and not service.draining:
+                if error := await auth.engines_refusal(service.pool.backends, caller):
+                    raise error  # a takeover would only end the stream with this error, for good
                 await owner.take_over(service, caller, api, name)
             await asyncio.sleep(_POLL)
         if service.leaving.is_set() or (page.orphaned and service.draining):

@@ -1,5 +1,6 @@
 """Handles one request's dealings with the store: it restores earlier thinking, and stores the new and the counts."""
 
+import asyncio
 import secrets
 import time
 from collections import Counter
@@ -83,20 +84,19 @@ class Memory:
 
     async def store(self) -> None:
         """Ends the request, and waits until its report is in the store."""
-        if self.end():
-            await self._service.reporter.flush()
+        for written in self.end():
+            await written.wait()
 
-    def end(self) -> bool:
-        """Gives the reporter the last report, and returns whether there was one. Repeating this does nothing."""
+    def end(self) -> list[asyncio.Event]:
+        """Gives the reporter the last report, and returns what to wait for. Repeating this does nothing."""
         report = self._report() if self.stores_anything else None
         if report and self._generation:
             report.ended = True
             if self._next_turn:
                 report.thoughts, report.thoughtless = self._next_turn.records_for(self._generation.output)
         worth_it = bool(report and (report.session or report.thoughts or report.thoughtless))
-        self._service.reporter.end(self._caller.scope, self._report, report if worth_it else None)
         self._generation = None
-        return worth_it
+        return self._service.reporter.end(self._caller.scope, self._report, report if worth_it else None)
 
     async def _with_earlier_thinking(
         self, request: Request, model: str, questions: list[Question], rendering: Rendering

@@ -17,6 +17,7 @@ from proxy.service import Service, shutting_down
 from proxy.telemetry.logs import write_record
 from proxy.telemetry.record import RequestRecord
 from proxy.transport.client import ClientStream
+from state.store import Unavailable
 from state.streams import Inheritance
 
 
@@ -37,14 +38,19 @@ async def start(
         raise
 
 
-async def start_in_background(service: Service, caller: Caller, stored: StoredRequest, record: RequestRecord) -> bool:
-    """Starts a stream that has no client, and returns whether it is in the store. It logs `record` when it ends."""
+async def start_in_background(service: Service, caller: Caller, stored: StoredRequest, record: RequestRecord) -> None:
+    """Starts a stream that has no client, or raises an error if it cannot be stored. It logs `record` when it ends."""
     recorder = _new_recorder(service, caller, stored, None)
     task = service.spawn(_own(service, caller, stored, record, recorder, None))
     _leave_running(service, task, record)
     task.add_done_callback(lambda _: recorder.tried_store.set())
     await recorder.tried_store.wait()
-    return recorder.resumable
+    if recorder.not_resumable == "too_large":
+        raise ApiError(413, "body_too_large", "The request is too large to be stored as a stream.")
+    if recorder.not_resumable == "scope_full":
+        raise ApiError(503, "too_many_streams", "This key's running streams leave no room for another (`scope_mb`).")
+    if not recorder.resumable:
+        raise Unavailable
 
 
 async def take_over(service: Service, caller: Caller, api: Api, name: str) -> None:
@@ -129,7 +135,7 @@ async def _own(
         unsent = await generating
     if releasing:
         await recorder.release()
-    record.status = record.status or 200
+    record.status, record.not_resumable = record.status or 200, recorder.not_resumable
     if error:
         record.error = error.code
     return error or unsent

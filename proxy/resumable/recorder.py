@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import secrets
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from proxy.caller import Caller
 from proxy.resumable.stored import checkpoint_of
 from proxy.service import Service
 from proxy.transport.client import ClientStream
+from state.patience import patiently
 from state.store import Unavailable
 from state.streams import Batch, Inheritance, Receipt, Status, Verdict
 
@@ -23,6 +25,8 @@ UNSAVED = 10**12
 _SPACING = 0.04  # seconds between batches
 _TICK = 0.5  # seconds between renewals of the lease, when there is nothing to store
 _MAX_PENDING = 1 << 20
+# These name why a stream is not resumable, in its header, its log line and the metric.
+_REASONS = {Verdict.FULL: "scope_full", Verdict.TOO_LARGE: "too_large", Verdict.GONE: "gone"}
 
 
 class Recorder:
@@ -35,7 +39,7 @@ class Recorder:
         self.name = name
         self.owner = secrets.token_hex(8)
         self.writes = 0
-        self.saving = True  # this ends when the store fails to take a batch
+        self.not_resumable: str | None = None  # why the store did not take a batch
         self.tried_store = asyncio.Event()  # this is set once the first batch has been stored, or has failed
         self._service = service
         self._caller = caller
@@ -50,6 +54,10 @@ class Recorder:
         self._wake = asyncio.Event()
         self._taken = asyncio.Event()
         self._attended = time.monotonic()  # when someone last read the stream
+
+    @property
+    def saving(self) -> bool:
+        return self.not_resumable is None
 
     @property
     def resumable(self) -> bool:
@@ -115,7 +123,11 @@ class Recorder:
 
     async def release(self) -> None:
         """Gives up the lease, so that the next replica need not wait for it."""
-        await self._append(Batch(self._batches, lease=0))
+        await self._append(Batch(self._batches, lease=0), patient=False)
+
+    def _may_be_stored(self) -> bool:
+        """Whether the store may have some of the stream. A first batch that got no answer may still have arrived."""
+        return self._batches > 0 or self.not_resumable == "store_unavailable"
 
     def _unattended(self) -> bool:
         """Whether nobody has read the stream for so long that it should end."""
@@ -132,7 +144,7 @@ class Recorder:
         if progress and self.saving:
             batch.events, batch.session = _numbered(events, self._last_event), self._caller.session_name
             batch.journal, batch.checkpoint = orjson.dumps(progress.entries), checkpoint_of(progress)
-            batch.request = b"" if self._batches else self._request
+            batch.request, self._request = self._request, b""
 
         if self.saving:
             receipt = await self._append(batch)
@@ -144,12 +156,13 @@ class Recorder:
                 return ApiError(409, "stream_moved", "Another replica has taken this stream over.")
             if receipt and receipt.verdict is Verdict.CANCELLED:
                 return cancelled()
-            self.saving = receipt is not None and receipt.verdict is Verdict.STORED
+            self.not_resumable = _REASONS.get(receipt.verdict) if receipt else "store_unavailable"
             if receipt and self.saving:
                 self._batches += bool(events)
                 self._note_reader(receipt.unread_seconds)
-        elif self._batches and time.monotonic() - self._disowned >= _TICK:  # repeating it also shows a DELETE
-            if receipt := await self._append(Batch(self._batches, status=Status.BROKEN)):
+        elif self._may_be_stored() and time.monotonic() - self._disowned >= _TICK:  # repeating it also shows a DELETE
+            receipt = await self._append(Batch(self._batches, status=Status.BROKEN), patient=False)
+            if receipt or self._service.store.available:
                 self._disowned = time.monotonic()
             if receipt and receipt.verdict is Verdict.CANCELLED:
                 return cancelled()
@@ -168,6 +181,8 @@ class Recorder:
             data = _numbered(events, UNSAVED + self._last_event)
         else:
             data = b"\n\n".join([*events, b""])  # it never was resumable
+            if not client.writes:
+                client.response.headers["X-Not-Resumable"] = self.not_resumable or ""
         client.send(data)
         with contextlib.suppress(ConnectionError):
             await client.open()
@@ -186,9 +201,10 @@ class Recorder:
             await self._commit(take_progress)
         return error
 
-    async def _append(self, batch: Batch) -> Receipt | None:
+    async def _append(self, batch: Batch, *, patient: bool = True) -> Receipt | None:
+        append = functools.partial(self._service.store.streams.append, self._caller.scope, self.name, self.owner, batch)
         try:
-            return await self._service.store.streams.append(self._caller.scope, self.name, self.owner, batch)
+            return await (patiently(append) if patient else append())
         except Unavailable:
             return None
 

@@ -29,6 +29,7 @@ BUDGET_CUTS = _counter("budget_cuts", "Times that a budget or a reserve cut the 
 FAILOVERS = _counter("failovers", "Moves of a request to another backend.", "model")
 TAKEOVERS = _counter("takeovers", "Resumable streams taken over from another proxy.", "model")
 RESTORES = _counter("restores", "Earlier turns whose thinking was looked for.", "model", "outcome")
+NOT_RESUMABLE = _counter("not_resumable", "Streams that asked to be resumable, and were not stored whole.", "reason")
 REDIS_ERRORS = _counter("redis_errors", "Redis operations that failed or timed out.")
 LOG_LINES_DROPPED = _counter("log_lines_dropped", "Lines that a blocked, closed or full log did not take.")
 FIRST_TOKEN = _histogram("first_token", "From a request's arrival to its first token.")
@@ -61,6 +62,8 @@ def observe(record: RequestRecord) -> None:
     """Adds a request that has ended to the counters and histograms."""
     model = record.served_model or ""
     REQUESTS.labels(record.route or "", model, record.status, record.error or "").inc()
+    if record.not_resumable:
+        NOT_RESUMABLE.labels(record.not_resumable).inc()
     if not model:
         return
     series = _series_of(model)

@@ -30,6 +30,7 @@ class RequestRecord:
     skipped: str | None = None
     failovers: int | None = None
     taken_over: bool | None = None
+    not_resumable: str | None = None
     restore: dict[str, int] | None = None
     finish_reason: str | None = None
     unanswered: int | None = None
@@ -91,6 +92,7 @@ class RequestRecord:
             "skipped": self.skipped,
             "failovers": self.failovers,
             "taken_over": self.taken_over,
+            "not_resumable": self.not_resumable,
             "restore": self.restore,
             "finish_reason": self.finish_reason,
             "unanswered": self.unanswered,

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,8 @@ class Shelf:
     """Holds the local store's records of every kind, within two limits.
 
     One limit is on each kind of record in each scope, and the other is on all records together. Past either, the
-    records that were put or renewed longest ago are evicted.
+    records that were put or renewed longest ago are evicted. A kind that has a test in `in_use` is different: a record
+    that passes it is never evicted, and only `admit` holds the kind to its scope's limit.
     """
 
     def __init__(self, limits: Limits, total_bytes: int) -> None:
@@ -42,6 +43,7 @@ class Shelf:
         self._size = 0
         self._owned: dict[tuple[str, str], set[Key]] = {}  # by scope and session
         self.after_drop: dict[str, Callable[[Key], None]] = {}  # by kind; it removes what must go with a record
+        self.in_use: dict[str, Callable[[Any], bool]] = {}  # by kind; it is given a record's value
 
     def get(self, key: Key) -> Any:
         """Returns a record's value, or None if it is missing or has expired. This does not renew it."""
@@ -83,13 +85,37 @@ class Shelf:
         self._size += entry.charge
         for session in owners:
             self._owned.setdefault((key[0], session), set()).add(key)
-        while self._sizes[group] > self._limits.scope_bytes:
+        while self._sizes[group] > self._limits.scope_bytes and key[1] not in self.in_use:
             self.drop(next(iter(self._groups[group])))
-        while self._entries:
-            oldest, entry = next(iter(self._entries.items()))
-            if self._size <= self._total_bytes and entry.expires > now:
+        while oldest := next(filter(self._may_go, self._entries), None):
+            if self._size <= self._total_bytes and self._entries[oldest].expires > now:
                 break
             self.drop(oldest)
+
+    def admit(self, key: Key, size: int) -> bool:
+        """Makes room in its scope for a new record, and returns whether there is room. If not, it evicts nothing."""
+        self.remove(key)  # it may have expired
+        group = key[:2]
+        spare = self._spare(self._groups.get(group, ()), self._sizes[group] + size - self._limits.scope_bytes)
+        if spare is None or self._spare(self._entries, self._size + size - self._total_bytes) is None:
+            return False
+        for old in spare:
+            self.drop(old)
+        return True
+
+    def _spare(self, keys: Iterable[Key], wanted: int) -> list[Key] | None:
+        """Returns the first of these records that may go, until they add up to `wanted` bytes, or else None."""
+        spare, candidates = [], filter(self._may_go, keys)
+        while wanted > 0:
+            if (key := next(candidates, None)) is None:
+                return None
+            spare.append(key)
+            wanted -= self._entries[key].charge
+        return spare
+
+    def _may_go(self, key: Key) -> bool:
+        in_use = self.in_use.get(key[1])
+        return in_use is None or (value := self.get(key)) is None or not in_use(value)
 
     def drop(self, key: Key) -> None:
         """Removes a record, and any that must go with it."""

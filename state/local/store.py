@@ -29,7 +29,7 @@ class LocalStore:
     def __init__(self, limits: Limits, total_bytes: int) -> None:
         self._shelf = Shelf(limits, total_bytes)
         self._stream_ttl = limits.stream_ttl
-        self.streams = LocalStreams(self._shelf, limits.stream_ttl, self._add_to_session)
+        self.streams = LocalStreams(self._shelf, limits, self._add_to_session)
         self.responses = LocalResponses(self._shelf, limits.scope_bytes, self._erased_since, self._renew_session)
         self._secret: bytes | None = None
 

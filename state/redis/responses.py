@@ -30,7 +30,7 @@ class RedisResponses:
             "age": (time.monotonic() - response.began) * 1000,
         }
         if max(len(response.record), len(response.history.items)) > self._limit:
-            return False  # sending it could outlast the timeout, only for it to be refused
+            return False  # sending it would hold Redis up, only for it to be refused
         return bool(await self._run(scope, "add_response", arguments, response.record, response.history.items))
 
     async def finish(self, scope: str, name: str, record: bytes) -> bool:
@@ -39,21 +39,23 @@ class RedisResponses:
     async def get(self, scope: str, name: str, *, history: bool = False) -> StoredResponse | None:
         """Fetches a response, and its history page by page.
 
-        A large history in one reply would outlast the timeout, and look like an outage.
+        A large history in one reply would hold Redis up. A page can still be large, if one segment is.
         """
-        found = await self._run(scope, "get_response", {"name": name, "history": history, "page_bytes": _PAGE_BYTES})
+        arguments = {"name": name, "history": history, "page_bytes": _PAGE_BYTES}
+        found = await self._run(scope, "get_response", arguments, reply_bytes=self._limit)
         if not found:
             return None
         record, running, items, remaining = found
         names = [segment.decode(errors="replace") for segment in remaining]
         while names:
-            page = await self._run(scope, "get_segments", {"names": names, "page_bytes": _PAGE_BYTES})
+            arguments = {"names": names, "page_bytes": _PAGE_BYTES}
+            page = await self._run(scope, "get_segments", arguments, reply_bytes=self._limit)
             items += page
             del names[: len(page)]
         return None if None in items else StoredResponse(record, bool(running), items[::-1])
 
     async def record(self, scope: str, name: str) -> bytes | None:
-        return await self._run(scope, "get_record", {"name": name}) or None
+        return await self._run(scope, "get_record", {"name": name}, reply_bytes=self._limit) or None
 
     async def delete(self, scope: str, name: str) -> bool:
         return bool(await self._run(scope, "delete_response", {"name": name}))

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from state.redis.connection import Connection, evaluate
+from state.redis.connection import Connection
 from state.redis.responses import RedisResponses
 from state.redis.streams import RedisStreams
 from state.store import (
@@ -23,8 +23,10 @@ from state.store import (
     Report,
     Session,
 )
+from state.streams import PAGE_BYTES
 
 _SLICE = 256  # a run of the script stops erasing after this many records, so that it does not hold Redis up
+_TURNS = 1024  # the most turns in one run of the script, for the same reason
 _SECRET_SECONDS = 30 * 86_400
 _AMBIGUOUS = f'{{"v":{FORMAT},"ambiguous":true}}'
 
@@ -33,7 +35,7 @@ class RedisStore:
     """Keeps state in Redis. The rules are in `script/`; this class encodes arguments and decodes results."""
 
     def __init__(self, connection: Connection, limits: Limits) -> None:
-        self.streams = RedisStreams(self.run, limits.stream_ttl)
+        self.streams = RedisStreams(self.run, limits)
         self.responses = RedisResponses(self.run, limits.scope_bytes)
         self._connection = connection
         self._common = {
@@ -46,6 +48,7 @@ class RedisStore:
             "max_owners": MAX_OWNERS,
             "erased_ttl": ERASED_SECONDS * 1000,
             "slice": _SLICE,
+            "page_bytes": PAGE_BYTES,
         }
 
     @property
@@ -54,10 +57,13 @@ class RedisStore:
 
     async def shared_secret(self, offer: bytes) -> bytes:
         key, encoded = f"thinkproxy:v{FORMAT}:secret", orjson.dumps({"format": FORMAT, "ttl": _SECRET_SECONDS * 1000})
-        return bytes(await self._connection.run(lambda client: evaluate(client, key, "secret", encoded, offer)))
+        return bytes(await self._connection.run(key, "secret", encoded, offer))
 
     async def recall(self, scope: str, turns: Sequence[str]) -> list[str | Miss]:
-        return [_thought(record) for record in await self.run(scope, "recall", {"turns": turns})]
+        found = list[str | Miss]()
+        while wanted := turns[len(found) : len(found) + _TURNS]:
+            found += map(_thought, await self.run(scope, "recall", {"turns": wanted}))
+        return found
 
     async def write(self, scope: str, writer: str, reports: Sequence[Report]) -> None:
         arguments = {"writer": writer, "reports": list(map(_report, reports)), "ambiguous": _AMBIGUOUS}
@@ -87,10 +93,12 @@ class RedisStore:
     async def close(self) -> None:
         await self._connection.close()
 
-    async def run(self, scope: str, operation: str, arguments: dict[str, Any], *blobs: bytes) -> Any:
+    async def run(
+        self, scope: str, operation: str, arguments: dict[str, Any], *blobs: bytes, reply_bytes: int = 0
+    ) -> Any:
         """Runs an operation of the script on one scope. `blobs` are passed as raw bytes, outside the JSON."""
         prefix, encoded = f"thinkproxy:v{FORMAT}:{{{scope}}}:", orjson.dumps({**self._common, **arguments})
-        return await self._connection.run(lambda client: evaluate(client, prefix, operation, encoded, *blobs))
+        return await self._connection.run(prefix, operation, encoded, *blobs, reply_bytes=reply_bytes)
 
 
 def _record(**fields: object) -> str:

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from state.local.store import LocalStore
-from state.redis.connection import Connection, client_for
+from state.redis.clients import client_for
+from state.redis.connection import Connection
 from state.reporter import Reporter
 from state.store import Limits, Miss, Report, Unavailable
 from tests.support.harness import SUM, SUM_ANSWER, SUM_THOUGHT, assistant, bearer, scripted, until, user
@@ -149,9 +150,7 @@ async def test_fields_that_do_not_parse_are_skipped(redis, log):
     assert (session["usage"]["requests"], session["streams"], events(log)) == (2, [], [])
 
 
-@pytest.mark.parametrize(
-    "refusal", ["CONFIG SET maxmemory 1", "ACL SETUSER default -@scripting", "ACL SETUSER default -set"]
-)
+@pytest.mark.parametrize("refusal", ["ACL SETUSER default -@scripting", "ACL SETUSER default -set"])
 async def test_a_server_that_refuses_the_work_is_down_and_stays_down(refusal, log):
     with redis_server() as redis:
         async with scripted(settings={"redis": redis.url, "redis_timeout": 5}) as client:
@@ -176,7 +175,7 @@ async def test_the_check_has_no_more_time_than_real_work(redis, monkeypatch):
 async def test_a_backlog_is_written_in_small_batches():
     class Narrow(LocalStore):
         async def write(self, scope, writer, reports):
-            if len(reports) > 1 and sum(len(report.thoughts[report.id]) for report in reports) > 1 << 20:
+            if len(reports) > 1 and sum(len(report.thoughts.get(report.id, "")) for report in reports) > 1 << 20:
                 raise Unavailable
             await super().write(scope, writer, reports)
 

@@ -10,6 +10,7 @@ in these ways, which the test stays clear of:
   two such numbers, so those few bytes decide nothing.
 - Ties. Redis knows a record's last use only to the millisecond, and takes the turns and sessions of one write in no
   fixed order. So operations are a millisecond apart, and a write that may evict has one report and one turn.
+- The time for which a reader keeps an ended stream from eviction. Here it never runs out.
 - The order of a session's live streams, which is not defined.
 """
 
@@ -169,6 +170,16 @@ class BothStores(RuleBasedStateMachine):
         self.appends.append((scope, name, batch))
         self.batch_counts[scope, name] += self.append(scope, name, batch) is Verdict.STORED
 
+    @rule(order=st.permutations(REQUESTS), status=st.sampled_from([Status.OPEN, Status.DONE]), read=st.booleans())
+    def crowd_streams(self, order, status, read):
+        """Adds to three streams in a scope with room for two. The first may end, with or without a reader."""
+        self.append_events(TIGHT, order[0], None, True, Status.OPEN)
+        if read:
+            self.read_stream(TIGHT, order[0], 0)
+        self.append_no_events(TIGHT, order[0], status, gap=False)
+        for name in order[1:]:
+            self.append_events(TIGHT, name, None, True, Status.OPEN)
+
     @precondition(lambda self: self.appends)
     @rule(back=st.integers(0, 5))
     def append_again(self, back):
@@ -254,6 +265,8 @@ class BothStores(RuleBasedStateMachine):
 def test_the_stores_agree(redis, monkeypatch):
     for module in ("state.local.store", "state.redis.store"):
         monkeypatch.setattr(f"{module}.SESSION_BYTES", UNIT)  # so that sessions are evicted too
+    for module in ("state.local.streams", "state.redis.streams"):
+        monkeypatch.setattr(f"{module}.LEASE_SECONDS", HOUR)
     monkeypatch.setattr("state.store.LIVE_SECONDS", HOUR)  # so that a slow run makes no stream look lost
 
     with asyncio.Runner() as runner:

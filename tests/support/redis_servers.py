@@ -87,6 +87,39 @@ def redis_cluster():
         yield nodes
 
 
+class SlotMove:
+    """Moves the slot of a key to another node of a cluster, in the steps that `redis-cli --cluster reshard` takes."""
+
+    def __init__(self, nodes, key):
+        self.nodes, self.slot = nodes, nodes[0].client.execute_command("CLUSTER", "KEYSLOT", key)
+        self.source = next(node for node in nodes if self._keys(node, 1))
+        self.target = nodes[(nodes.index(self.source) + 1) % len(nodes)]
+
+    def begin(self):
+        self._set(self.target, "IMPORTING", self.source)
+        self._set(self.source, "MIGRATING", self.target)
+
+    def move_keys(self, count):
+        """Returns whether any key was left. This fails with BUSYKEY if a script has written on the target."""
+        if keys := self._keys(self.source, count):
+            self.source.client.migrate("127.0.0.1", self.target.port, keys, 0, 5000)
+        return bool(keys)
+
+    def finish(self):
+        while self.move_keys(100):
+            pass
+        for node in dict.fromkeys([self.target, self.source, *self.nodes]):
+            self._set(node, "NODE", self.target)
+
+    def _keys(self, node, count):
+        return node.client.execute_command("CLUSTER", "GETKEYSINSLOT", self.slot, count)
+
+    def _set(self, node, state, other):
+        node.client.execute_command(
+            "CLUSTER", "SETSLOT", self.slot, state, other.client.execute_command("CLUSTER", "MYID")
+        )
+
+
 def load_stored(redis, name):
     """Fills Redis from a file in `stored`, which holds records as a release wrote them."""
     for key, value in json.loads((STORED / name).read_text()).items():

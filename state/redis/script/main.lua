@@ -1,8 +1,13 @@
 -- Ends the script. It adds the operations that belong to no one kind of record, and runs the one that was asked for.
 
 -- Checks that the server can do our work. It writes, because a replica or a full server would still answer a read.
+-- It may be given any key or prefix, to check the node that has it, and leaves only its own key behind.
 function operations.check()
-  redis.call('SET', base, args.format, 'EX', 10)
+  if string.sub(base, -6) == ':check' then
+    redis.call('SET', base, args.format, 'EX', 10)
+  elseif redis.call('SET', base, args.format, 'NX') then
+    redis.call('UNLINK', base)
+  end
 end
 
 -- Returns the proxies' shared secret and renews it. KEYS[1] is its whole key, and ARGV[3] is the offer.
@@ -25,7 +30,7 @@ function operations.erase()
   local found = 0
   if args.first then
     found = redis.call('EXISTS', key('session', args.name))
-    forget('session', args.name) -- a full server allows a script's later writes if its first is a deletion
+    forget('session', args.name)
     redis.call('SET', key('erased', args.name), exact_now)
     keep('erased', args.name, args.entry_bytes, args.erased_ttl)
   end
@@ -40,6 +45,16 @@ function operations.erase()
     end
   end
   return { found, 0 }
+end
+
+-- These operations read, delete or end records, so they run on a full server too. They add a few bytes at most, apart
+-- from the record of a response that was already running.
+local while_full = {
+  recall = true, read = true, claim = true, get_response = true, get_record = true, finish_response = true,
+  erase = true, cancel = true, drop = true, delete_response = true,
+}
+if while_full[ARGV[1]] then
+  go_on_if_full()
 end
 
 local ok, result = attempt(operations[ARGV[1]])

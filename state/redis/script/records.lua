@@ -1,7 +1,8 @@
 -- Begins the script, with what all kinds of record share: keys, indexes, expiry and eviction.
--- connection.py joins the files of this folder into one script, so a file can use the locals of those before it.
+-- scripting.py joins the files of this folder into one script, so a file can use the locals of those before it.
 -- The script implements every operation on one scope's records. Redis runs it atomically, so each operation is atomic.
 -- KEYS[1] is the prefix of the scope's keys. It holds a hash tag, so all of them lie in one slot of a cluster.
+-- KEYS[2] is never used: scripting.py says why it is declared.
 -- ARGV[1] is the operation's name, and ARGV[2] is its arguments as JSON. All times are in milliseconds.
 -- state/local follows the same rules, and tests/state/test_stores_agree.py compares the two.
 
@@ -16,7 +17,7 @@ local function key(kind, name)
 end
 
 -- Runs an action as pcall does, but catches only the errors that damaged data causes.
--- Any other error, such as OOM or NOPERM, is raised again, and the proxy treats it as an outage.
+-- Any other error, such as OOM or NOPERM, is raised again.
 local function attempt(action, ...)
   local ok, result = pcall(action, ...)
   if ok then
@@ -29,6 +30,12 @@ local function attempt(action, ...)
     end
   end
   error(result, 0)
+end
+
+-- Lets the rest of this run write to a full server, which refuses a script's command only before its first write.
+-- Deleting a key that never exists counts as one.
+local function go_on_if_full()
+  redis.call('UNLINK', base)
 end
 
 -- Returns a string record. It uses MGET, which treats a key of another type as missing where GET would fail.
@@ -139,15 +146,20 @@ local function charge(kind, name, size)
   redis.call('HSET', sizes, 'total', (tonumber(total) or 0) + size - (tonumber(before) or 0), name, size)
 end
 
--- Evicts some expired records, and then the least recently used until their kind fits.
-local function make_room(kind)
-  local sizes, expiry = key('sizes', kind), key('expiry', kind)
-  for _, old in ipairs(redis.call('ZRANGEBYSCORE', expiry, '-inf', now, 'LIMIT', 0, 64)) do
+-- Takes some expired records out of the indexes.
+local function sweep(kind)
+  for _, old in ipairs(redis.call('ZRANGEBYSCORE', key('expiry', kind), '-inf', now, 'LIMIT', 0, 64)) do
     if after_removal[kind] and removed >= args.slice then
       break
     end
     forget(kind, old)
   end
+end
+
+-- Evicts some expired records, and then the least recently used until their kind fits.
+local function make_room(kind)
+  local sizes, expiry = key('sizes', kind), key('expiry', kind)
+  sweep(kind)
   while (tonumber(redis.call('HGET', sizes, 'total')) or 0) > args.limit do
     local oldest = redis.call('ZRANGE', expiry, 0, 0)[1]
     if not oldest then -- Redis itself has evicted the index of expiry times

@@ -21,13 +21,17 @@ local function remember(turn, record, session)
   keep('turn', turn, args.entry_bytes + #record + own('turn', turn, session), args.ttl)
 end
 
--- Returns each turn's record, or false if it has none, and renews those that it finds.
+-- Returns the records of the first turns, until they fill a page, and renews them. A turn that has none gives false.
 function operations.recall()
-  local found = {}
+  local found, size = {}, 0
   for n, turn in ipairs(args.turns) do
     found[n] = get('turn', turn)
     if found[n] then
       renew('turn', turn, args.ttl)
+      size = size + #found[n]
+    end
+    if size >= args.page_bytes then
+      break
     end
   end
   renew_indexes('turn', args.ttl)
