@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import orjson
 
+from middleware.packed import to_json
+
 T = TypeVar("T")
 
 _MAX_ANSWERS = 1024
@@ -23,7 +25,7 @@ class Answers:
 
         `question` is any JSON value that identifies the answer. A request waits if another is already asking the same.
         """
-        key = hashlib.blake2b(orjson.dumps(question, option=orjson.OPT_SORT_KEYS), digest_size=16).digest()
+        key = hashlib.blake2b(to_json(question, orjson.OPT_SORT_KEYS), digest_size=16).digest()
         if isinstance(first := self._answers.get(key), asyncio.Event):
             await first.wait()
         # Only an answer is shared. If the first to ask got none, the others each ask, with their own API keys.

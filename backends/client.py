@@ -12,9 +12,12 @@ import aiohttp
 import orjson
 
 from backends import errors
+from backends.payload import PackedPayload
+from middleware.packed import Packed, to_pieces
 from middleware.types import Json
 
 Headers = Mapping[str, str]
+Body = bytes | Packed | None
 
 CHAT = "/v1/chat/completions"
 _IDLE_SECONDS = 2  # both engines close an idle connection after 5
@@ -57,17 +60,18 @@ class EngineClient:
         """Counts a lost connection, after which the backend probes its models again in the background."""
         self.losses += 1
 
-    async def open(self, path: str, body: bytes | None, headers: Headers) -> aiohttp.ClientResponse:
+    async def open(self, path: str, body: Body, headers: Headers) -> aiohttp.ClientResponse:
         """Sends a request, and returns once the reply's headers are in. It is a GET if there is no body."""
         if body is not None:
             headers = {**headers, "Content-Type": "application/json"}
         method, retries = "GET" if body is None else "POST", _STALE_RETRIES
+        data = PackedPayload(body) if isinstance(body, Packed) else body
         while True:
             began = time.monotonic()
             try:
                 async with asyncio.timeout(self.silence):
                     return await self._session.request(
-                        method, self.url + path, data=body, headers=headers, allow_redirects=False
+                        method, self.url + path, data=data, headers=headers, allow_redirects=False
                     )
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
                 if _lacks_descriptors(error):
@@ -87,7 +91,7 @@ class EngineClient:
             except aiohttp.ClientError:
                 raise errors.Malformed("something that is not HTTP") from None
 
-    async def generate(self, path: str, body: bytes | None, headers: Headers) -> aiohttp.ClientResponse:
+    async def generate(self, path: str, body: Body, headers: Headers) -> aiohttp.ClientResponse:
         """Sends a request as `open` does, but raises the engine's error if the status is not 200."""
         response = await self.open(path, body, headers)
         if response.status != 200:
@@ -119,7 +123,7 @@ class EngineClient:
         """Sends a short JSON request, and returns the JSON object of the reply. Raises for any other reply."""
         try:
             async with asyncio.timeout(_ASK_SECONDS):
-                response = await self.open(path, None if body is None else orjson.dumps(body), headers)
+                response = await self.open(path, None if body is None else to_pieces(body), headers)
                 data = await self.read(response, 64 << 20)
         except TimeoutError:
             raise errors.Silent(_ASK_SECONDS) from None

@@ -1,9 +1,11 @@
 """Defines one request to an engine, together with all that is needed to read its reply."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from backends.stream.chunks import ChunkReader
 from middleware.formats.table import MarkerTable, StateName
+from middleware.packed import PIECE, Packer
 from middleware.split.readers import StreamTraits
 from middleware.types import Json
 
@@ -34,3 +36,13 @@ class EngineRequest:
     def has_messages(self) -> bool:
         """Whether the engine could make its prompt from messages, instead of the ids that it was given."""
         return "messages" in self.body
+
+    def packed(self, packer: Packer | None) -> Self:
+        """Packs each field that may be large, so that the legs of one request share it. Returns this same request."""
+        if packer:
+            self.body = {name: packer.pack(v) if _may_be_large(v) else v for name, v in self.body.items()}
+        return self
+
+
+def _may_be_large(value: object) -> bool:
+    return (isinstance(value, list | dict) and bool(value)) or (isinstance(value, str) and len(value) > PIECE)

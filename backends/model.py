@@ -17,6 +17,7 @@ from backends.samples import QUESTION
 from backends.tokenizer import Tokenizer
 from middleware.errors import ApiError
 from middleware.formats.table import TAG, MarkerTable, is_symbol
+from middleware.packed import to_pieces
 from middleware.request.model import GRAMMAR_FIELDS, Request, text_of
 from middleware.split.splitter import Splitter
 from middleware.split.start import continue_with
@@ -117,7 +118,7 @@ class ModelClient:
         async def generate() -> None:
             body = {**constraint, "model": self.profile.model, "messages": [QUESTION], "max_tokens": 1}
             client = self.backend.client
-            await client.read(await client.generate(CHAT, orjson.dumps(body), self.headers), 1 << 20)
+            await client.read(await client.generate(CHAT, to_pieces(body), self.headers), 1 << 20)
 
         await self.answers.remembered(["grammar", constraint], generate)
 

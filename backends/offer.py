@@ -3,6 +3,7 @@
 from enum import Enum
 
 from middleware.calls.tools import function_of
+from middleware.packed import unpacked
 from middleware.types import Json
 
 
@@ -17,7 +18,7 @@ class Offer(Enum):
         """Returns a copy of a request that has tools, in which they are offered in this way."""
         if self is not Offer.VARIABLE:
             return {**body, "tool_choice": self.value}
-        tools = body["tools"]
+        tools = unpacked(body["tools"])
         if not (isinstance(tools, list) and all(map(function_of, tools))):
             return Offer.NONE.applied_to(body)  # the engine says what is wrong with them
         variables = {**(body.get("chat_template_kwargs") or {}), "tools": [_as_rendered(tool) for tool in tools]}

@@ -16,6 +16,7 @@ from backends.probe.run import probe
 from backends.profile import ModelCard, Profile
 from middleware.errors import ApiError
 from proxy import chores
+from proxy.budget import MIB, Budget, default_limit
 from proxy.config.catalogue import Catalogue
 from proxy.config.settings import Settings
 from proxy.seals import Seals
@@ -42,6 +43,7 @@ class Service:
     store: Store
     reporter: Reporter
     seals: Seals
+    budget: Budget
     draining: bool = False  # the proxy has been told to stop
     leaving: asyncio.Event = field(default_factory=asyncio.Event)  # this is set when its time is up
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
@@ -96,6 +98,8 @@ class Service:
         health = {backend.url: backend.healthy for backend in self.pool.backends}
         ejected = {backend.url for backend in self.pool.backends if backend.standing.ejected}
         self._gauges.set(self.open_requests, self.store.available, health, ejected)
+        metrics.MEMORY_HELD.set(self.budget.measure())
+        metrics.MEMORY_BUDGET.set(self.budget.limit)
 
     async def _idle(self, deadline: float, busy: Callable[[], bool] = lambda: False) -> None:
         while (self.open_requests or busy()) and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
@@ -149,7 +153,8 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
 
         store = await _open_store(settings)
         pool = Pool(new_backend, settings.retry_budget, settings.eject_seconds, settings.hang_timeout)
-        service = Service(settings, pool, store, Reporter(store), Seals(store, settings.seal_key))
+        budget = Budget(int(settings.memory_mb * MIB) if settings.memory_mb else default_limit(settings.workers))
+        service = Service(settings, pool, store, Reporter(store), Seals(store, settings.seal_key), budget)
         service.reload(settings)
         background = [chores.start("health_checks", lambda: service.pool.watch(settings.health_interval))]
         if settings.workers > 1:

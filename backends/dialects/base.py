@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from middleware.events import FinishReason
+from middleware.packed import Packed
 from middleware.split.token_text import TokenText
 from middleware.steps import Step
 from middleware.types import Json
@@ -34,7 +35,7 @@ class Dialect(ABC):
     whole_only: tuple[str, ...]  # a stream refuses these options, or answers them in another shape
 
     @abstractmethod
-    def prompt_ids(self, ids: list[int]) -> Json:
+    def prompt_ids(self, ids: list[int] | Packed) -> Json:
         """Returns the fields that give a chat request its prompt as ids."""
 
     @abstractmethod

@@ -8,6 +8,7 @@ import orjson
 
 from backends.dialects.base import Dialect
 from middleware.errors import invalid
+from middleware.packed import Packed
 from middleware.types import Json
 
 
@@ -29,7 +30,7 @@ class Sglang(Dialect):
     whole_flags = MappingProxyType({"return_token_ids": True, "separate_reasoning": False})
     whole_only = ("return_token_ids", "return_prompt_token_ids", "return_meta_info", "return_hidden_states")
 
-    def prompt_ids(self, ids: list[int]) -> Json:
+    def prompt_ids(self, ids: list[int] | Packed) -> Json:
         return {"input_ids": ids}
 
     def own_grammar(self, body: Json) -> Json:

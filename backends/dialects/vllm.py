@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 from backends.dialects.base import Dialect
 from middleware.errors import invalid
+from middleware.packed import Packed, fact_of, unpacked
 from middleware.request.model import GUIDED_KINDS, text_of
 from middleware.split.token_text import BROKEN, TokenText
 from middleware.types import Json
@@ -27,7 +28,7 @@ class Vllm(Dialect):
     stream_flags = whole_flags = MappingProxyType({"return_token_ids": True})
     whole_only = ("prompt_logprobs", "use_beam_search")
 
-    def prompt_ids(self, ids: list[int]) -> Json:
+    def prompt_ids(self, ids: list[int] | Packed) -> Json:
         return {"kv_transfer_params": {"prompt_token_ids": ids}}
 
     def own_grammar(self, body: Json) -> Json:
@@ -43,17 +44,21 @@ class Vllm(Dialect):
         vLLM looks past special tokens at the end unless they are kept, so they are kept. A continued message loses
         its broken character, which the model then writes anew.
         """
-        messages = body["messages"]
-        if not any(BROKEN in text_of(message) or BROKEN in str(message.get("reasoning")) for message in messages):
+        if not fact_of(body["messages"], _have_broken_text):
             return False
         body["skip_special_tokens"] = False
         if body.get("continue_final_message"):
+            messages = unpacked(body["messages"])
             body["messages"] = [*messages[:-1], _mended(messages[-1])]
         return True
 
     def check_echo(self, prompt: Sequence[int], token_text: TokenText) -> None:
         if token_text.of(prompt[-4:])[0].endswith(BROKEN):
             raise invalid("messages", "give a prompt that ends in U+FFFD, which this engine would echo")
+
+
+def _have_broken_text(messages: list[Json]) -> bool:
+    return any(BROKEN in text_of(message) or BROKEN in str(message.get("reasoning")) for message in messages)
 
 
 def as_guided(body: Json) -> Json:

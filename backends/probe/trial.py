@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-import orjson
-
 from backends import errors
 from backends.client import EngineClient, Headers
 from backends.dialects import DIALECTS, SGLANG, VLLM
@@ -18,6 +16,7 @@ from backends.stream.chunks import ChunkReader
 from backends.stream.sse import SseReader
 from middleware.errors import ApiError
 from middleware.events import FinishReason
+from middleware.packed import to_pieces
 from middleware.steps import Step
 from middleware.types import Json
 
@@ -129,7 +128,7 @@ class Trials:
         """Sends a streamed engine request, and collects the whole reply. Raises if the generation did not finish."""
         body = {"model": self.model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         body = {name: value for name, value in {**body, **fields}.items() if value is not None}
-        response = await self.client.generate(path, orjson.dumps(body), self.headers)
+        response = await self.client.generate(path, to_pieces(body), self.headers)
         events = SseReader().feed(await self.client.read(response, 16 << 20))
 
         trial, reader = Trial(), ChunkReader(asked={})

@@ -10,6 +10,7 @@ from backends.probe.trial import Trial
 from backends.samples import TOOL
 from middleware.errors import ApiError
 from middleware.formats.table import StateName
+from middleware.packed import unpacked
 from middleware.request.abilities import ToolGrammar
 from middleware.request.model import Request
 from middleware.types import Json
@@ -23,7 +24,7 @@ async def tool_grammar_for(model: ModelClient, request: Request) -> ToolGrammar:
         or model.profile.capabilities.parses_tools is False
     ):
         return ToolGrammar.ALLOWS_THINKING
-    strict = any(map(_is_strict, request.body["tools"])) if isinstance(request.body["tools"], list) else False
+    strict = isinstance(given := unpacked(request.body["tools"]), list) and any(map(_is_strict, given))
     tools: Json = {"tools": [{**TOOL, "function": {**TOOL["function"], "strict": True}} if strict else TOOL]}
     if request.body.get("parallel_tool_calls") is False:
         tools["parallel_tool_calls"] = False

@@ -11,11 +11,13 @@ from backends.requests.calls import for_raw_calls, for_rest_of_turn
 from backends.requests.first import chat_request
 from backends.samples import QUESTION
 from backends.stream.chunks import ChunkReader
+from backends.stream.prompt_ids import joined
 from middleware.calls.tools import Tools
 from middleware.formats.schema import Format
 from middleware.formats.table import StateName
 from middleware.output.choice import Choice
 from middleware.output.gate import Cause
+from middleware.packed import Packed, unpacked
 from middleware.request.model import Request, text_of
 from middleware.request.plan import Plan
 from middleware.request.switches import EFFORT
@@ -59,8 +61,7 @@ async def next_request(
     if request.has_media:
         leg = _by_message(model, request, choice)
     else:
-        ids = [*prompt, *choice.ids]
-        leg = await _from_ids(model, request, ids, room, past_thinking=past_thinking, shows_ids=choice.view.ids)
+        leg = await _from_ids(model, request, prompt, choice, room, past_thinking=past_thinking)
     if request.constrained and past_thinking:
         leg.forced_state = StateName.PLAIN  # all that follows is the constrained answer, whatever tags it holds
     return leg
@@ -184,30 +185,28 @@ def _with_limits_left(model: ModelClient, request: Request, spent: int, room: in
 async def _from_ids(
     model: ModelClient,
     request: Request,
-    ids: list[int],
+    prompt: Sequence[int],
+    choice: Choice,
     room: int | None,
     *,
     past_thinking: bool,
-    shows_ids: bool,
 ) -> EngineRequest:
-    """Returns a request whose prompt is `ids`, for the chat route if that can serve it and else for completions.
-
-    With `shows_ids`, the client gets each step's ids, which SGLang gives only on the completions route.
-    """
-    profile = model.profile
-    (ending,) = await model.resolve(lambda: model.token_text.of(ids[-16:]))
+    """Returns a request from the ids of the prompt and the choice, for the chat route or else for completions."""
+    profile, length = model.profile, len(prompt) + len(choice.ids)
+    ids, last = joined(prompt, choice.ids), [*prompt[-16:], *choice.ids[-16:]][-16:]
+    (ending,) = await model.resolve(lambda: model.token_text.of(last))
     if model.dialect.echoes_broken_prompt and ending.endswith(BROKEN):
         raise CannotContinue("its text ends in U+FFFD")
     if BROKEN in ending:
         request = request.with_fields(skip_special_tokens=False)  # see `Vllm.avoid_echo`
 
-    lacks_ids = shows_ids and not profile.capabilities.has_ids
+    lacks_ids = choice.view.ids and not profile.capabilities.has_ids  # SGLang gives them only on the completions route
     joins = profile.capabilities.joins and not past_thinking
     binds_now = past_thinking or request.has_structural_tag
     if lacks_ids or joins or needs_completions(model, request if binds_now else request.unconstrained()):
         if obstacle := _why_not_on_completions(model, request):
             raise CannotContinue(obstacle)
-        leg = _completions_request(model, request, ids, room)
+        leg = _completions_request(model, request, ids, length, room)
     else:
         request = _with_thinking_off(model, request) if past_thinking else request
         leg = chat_request(request, profile, model.token_text, may_cut=True)
@@ -216,10 +215,12 @@ async def _from_ids(
             leg.body.pop(
                 "return_token_ids", None
             )  # the client asked a vLLM that has failed, and this engine would refuse it
-    return replace(leg, may_echo=False, prompt_length=len(ids), chunks=replace(leg.chunks, asked={}))
+    return replace(leg, may_echo=False, prompt_length=length, chunks=replace(leg.chunks, asked={}))
 
 
-def _completions_request(model: ModelClient, request: Request, ids: list[int], room: int | None) -> EngineRequest:
+def _completions_request(
+    model: ModelClient, request: Request, ids: list[int] | Packed, length: int, room: int | None
+) -> EngineRequest:
     profile, capabilities = model.profile, model.profile.capabilities
     has_ids = (
         capabilities.has_ids or capabilities.has_final_ids or capabilities.drops_ids
@@ -233,7 +234,7 @@ def _completions_request(model: ModelClient, request: Request, ids: list[int], r
     body.update(
         model=request.model or profile.model,
         prompt=ids,
-        max_tokens=profile.output_limit(len(ids), room) or _DEFAULT_LIMIT,  # left out, it would be 16
+        max_tokens=profile.output_limit(length, room) or _DEFAULT_LIMIT,  # left out, it would be 16
         logprobs=top if body.get("logprobs") else None,
         return_token_ids=has_ids,
         stream=True,
@@ -254,7 +255,7 @@ def _completions_request(model: ModelClient, request: Request, ids: list[int], r
             vocabulary=profile.fingerprint,
         ),
         profile.table_for(request, atoms=has_ids),
-    )
+    ).packed(request.packer)
 
 
 async def continues_by_message(model: ModelClient, request: Request) -> bool:
@@ -302,5 +303,5 @@ def _closed_block(model: ModelClient, format: Format, thought: str) -> str:
 
 
 def _continuing(body: Json, text: str) -> Json:
-    messages = [*body["messages"], {"role": "assistant", "content": text}]
+    messages = [*unpacked(body["messages"]), {"role": "assistant", "content": text}]
     return {**body, "messages": messages, "continue_final_message": True, "add_generation_prompt": False}

@@ -116,4 +116,4 @@ def chat_request(request: Request, profile: Profile, token_text: TokenText, *, m
         ),
         profile.table_for(request, atoms=evidence is not Evidence.TEXT),
         may_echo,
-    )
+    ).packed(request.packer)

@@ -10,7 +10,7 @@ from backends.errors import unless_refused
 from backends.model import ModelClient
 from backends.requests.rendering import options_of, prompt_text
 from backends.samples import IMAGE, QUESTION, tool_round
-from middleware.calls.history import count_calls, with_calls_fitted
+from middleware.calls.history import with_calls_fitted
 from middleware.errors import ApiError
 from middleware.request import instructions, results, returned
 from middleware.request.history import HistoryField, with_thinking
@@ -72,7 +72,7 @@ async def with_keep_variable(request: Request, model: ModelClient) -> Request:
 
 async def with_messages_fitted(request: Request, model: ModelClient) -> Request:
     """Returns the request with its calls, its instructions and the images in its results as the template takes them."""
-    if count_calls(request.messages):
+    if request.earlier_calls:
         request = request.with_fields(messages=with_calls_fitted(request.messages, model.profile.own_calls.syntax))
     request = await _with_instructions_fitted(request, model)
     if not (model.profile.renders and results.have_media(request)):

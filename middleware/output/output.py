@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import pairwise
 
 from middleware.calls.draft import MAX_HELD
-from middleware.calls.history import count_calls
 from middleware.calls.parser import STREAMED_HOLD, CallRules
 from middleware.calls.tools import Tools
 from middleware.events import (
@@ -18,6 +17,7 @@ from middleware.events import (
     PartStart,
     Started,
     StepEnd,
+    Tokens,
     Usage,
 )
 from middleware.formats.table import TAG, MarkerTable
@@ -33,12 +33,21 @@ from middleware.split.splitter import Splitter
 from middleware.steps import Evidence
 from middleware.types import Json
 
+# These are the bytes for a prompt's id, a character, a piece of text and a logprob, with the copies made at the end.
+_ID_BYTES, _TEXT_BYTES, _STRING_BYTES, _LOGPROB_BYTES = 7, 4, 64, 160
+
 
 class Output:
     """Makes the choices that a plan calls for, and hands their events on."""
 
     def __init__(
-        self, plan: Plan, *, journaled: bool = False, transcribed: bool = False, holds_endings: bool = False
+        self,
+        plan: Plan,
+        *,
+        journaled: bool = False,
+        transcribed: bool = False,
+        holds_endings: bool = False,
+        keeps_reply: bool = False,
     ) -> None:
         """With `holds_endings`, each choice's end waits for `take_endings`, so that state can be stored before it."""
         self.plan = plan
@@ -50,6 +59,8 @@ class Output:
         self.prompts: dict[str, Sequence[int]] = {}  # the prompt's ids, by the fingerprint of their vocabulary
         self.engine_usage = Usage()  # this is the first leg's
         self.uncounted = 0  # how many tokens the engines' usage had that their streams did not show
+        self._keeps_reply = keeps_reply
+        self._written = 0  # an estimate of the bytes that are kept of the choices' events
         self._budget = plan.budget  # a reserve may lower it
         self._sizes = ClosingSizes()
         self._transcribed = transcribed
@@ -66,6 +77,11 @@ class Output:
     @property
     def estimated(self) -> bool:
         return any(choice.estimated for choice in self.choices.values())
+
+    @property
+    def size(self) -> int:
+        """An estimate of the bytes that the output and the prompt's ids take, here and in the reply's encoder."""
+        return self._written + _ID_BYTES * sum(map(len, self.prompts.values()))
 
     def begin(self, index: int, start: Splitter, traits: StreamTraits) -> Choice:
         """Makes a choice, from the state in which its prompt leaves the model."""
@@ -98,6 +114,7 @@ class Output:
         if not events:
             return events
         self.has_answer |= choice.answered
+        self._weigh(events)
         if self._transcribed:
             self._transcribe(choice.index, events)
         if choice.view.running_usage:
@@ -140,7 +157,7 @@ class Output:
         self._keep_reserve(output_limit)
 
     def keep_prompt(self, vocabulary: str, ids: Sequence[int]) -> None:
-        self.prompts[vocabulary] = ids
+        self.prompts.setdefault(vocabulary, ids)  # the legs of all the choices share the first
 
     def allow_for_closing(self, sizes: ClosingSizes, output_limit: int | None) -> None:
         """Takes the sizes of what a cut writes. This must come before the first choice begins."""
@@ -162,7 +179,7 @@ class Output:
         request = self.plan.request
         tools, hold = Tools.of(request.body), STREAMED_HOLD if request.stream and not self.plan.hold_calls else MAX_HELD
         constrained = tools.need_grammar or request.has_structural_tag
-        return CallRules(tools, count_calls(request.messages), request.stream, hold, constrained)
+        return CallRules(tools, request.earlier_calls, request.stream, hold, constrained)
 
     def _gate_rules(self, traits: StreamTraits, *, continues_calls: bool) -> GateRules:
         plan, request = self.plan, self.plan.request
@@ -191,6 +208,15 @@ class Output:
             self._budget = max(room if self._budget is None else min(room, self._budget), 0)
             for choice in self.choices.values():
                 choice.gate.set_limit(self._budget)
+
+    def _weigh(self, events: list[Event]) -> None:
+        keeps_all = self._keeps_reply
+        for event in events:
+            if type(event) is PartDelta:
+                self._written += _TEXT_BYTES * len(event.text) + _STRING_BYTES * keeps_all
+            elif keeps_all and type(event) is Tokens:
+                entries = sum(1 + len(entry.get("top_logprobs") or ()) for entry in event.logprobs)
+                self._written += _LOGPROB_BYTES * entries + _STRING_BYTES * len(event.ids)
 
     def _transcribe(self, index: int, events: list[Event]) -> None:
         """Adds to the choice's transcript all but the thinking, which the choice keeps itself."""

@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from middleware.output.output import Output
-from middleware.request.naming import Name, Question, Turn
+from middleware.request.model import Request
+from middleware.request.naming import Name, Turn, questions_of
 from middleware.request.turns import CALLS, Position
 
 
@@ -13,7 +14,7 @@ class NextTurn:
     """Describes the turn that a reply will become, when its client sends it back."""
 
     model: str
-    question: Question
+    request: Request
     positions: frozenset[Position]  # where the template would render its thinking
     trusted: bool  # the caller has a key, so the turn may have names that need less of the question
 
@@ -32,11 +33,12 @@ class NextTurn:
 
     def _thoughts_by_name(self, output: Output) -> dict[Name, set[str]]:
         seen: defaultdict[Name, set[str]] = defaultdict(set)
+        question = questions_of(self.request.messages)[-1]
         for index, transcript in sorted(output.transcripts.items()):
             choice, message = output.choices[index], transcript.message()
             positions = self.positions & CALLS if message["tool_calls"] else self.positions - CALLS
             if choice.finish and positions and (message["tool_calls"] or message["content"]):
                 thought = choice.thought.decode()
-                for name in Turn(self.model, self.question, message).names_to_store(trusted=self.trusted):
+                for name in Turn(self.model, question, message).names_to_store(trusted=self.trusted):
                     seen[name].add(thought if thought.strip() else "")
         return seen

@@ -1,10 +1,12 @@
 """Defines a client's request, which has the same fields whichever API it came through."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import orjson
 
+from middleware.calls.history import count_calls
+from middleware.packed import Packed, Packer, fact_of, parsed_size, unpacked
 from middleware.request.controls import Controls
 from middleware.types import Json
 
@@ -13,6 +15,7 @@ ReasoningField = Literal["reasoning_content", "reasoning", "inline"]
 GRAMMAR_FIELDS = ("response_format", "structured_outputs", "regex", "ebnf")
 GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 _TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "refusal")
+_PROMPT_FIELDS = ("messages", "tools", "documents")
 _MAX_SEED = 2**63 - 1
 _NO_SEED = -1  # vLLM takes this to ask for a random one
 
@@ -38,6 +41,8 @@ class Request:
     Both engines take Chat messages, and templates are defined on them, so `body` has Chat's shape for every API.
     Fields that the proxy does not know stay in it and reach the engine. The properties give a type to each field
     that the proxy acts on, so that only `middleware` and `backends` need to read `body`.
+
+    A large request has a `packer`, and the fields of its prompt are then `Packed`.
     """
 
     body: Json  # without the fields that the proxy answers for
@@ -45,6 +50,7 @@ class Request:
     stream: bool
     n: int
     controls: Controls
+    packer: Packer | None = field(default=None, kw_only=True)
 
     @property
     def model(self) -> str | None:
@@ -52,8 +58,12 @@ class Request:
 
     @property
     def messages(self) -> list[Json]:
-        messages: list[Json] = self.body["messages"]
+        messages: list[Json] = unpacked(self.body["messages"])
         return messages
+
+    @property
+    def earlier_calls(self) -> int:
+        return fact_of(self.body["messages"], count_calls)
 
     @property
     def continued(self) -> bool:
@@ -61,8 +71,18 @@ class Request:
         return bool(self.body.get("continue_final_message"))
 
     @property
+    def keeps_reply(self) -> bool:
+        """Whether the reply's encoder holds all of it until its end."""
+        return not self.stream
+
+    @property
+    def truncated(self) -> bool:
+        """Whether the engine may shorten the prompt to make it fit."""
+        return self.body.get("truncate_prompt_tokens") is not None
+
+    @property
     def after_tool(self) -> bool:
-        return self.messages[-1].get("role") in ("tool", "function")
+        return fact_of(self.body["messages"], _ends_with_result)
 
     @property
     def max_tokens(self) -> int | None:
@@ -93,10 +113,7 @@ class Request:
 
     @property
     def has_media(self) -> bool:
-        parts = (
-            part for message in self.messages if isinstance(message.get("content"), list) for part in message["content"]
-        )
-        return any(isinstance(part, dict) and part.get("type") not in _TEXT_PARTS for part in parts)
+        return fact_of(self.body["messages"], _have_media)
 
     @property
     def constrained(self) -> bool:
@@ -133,7 +150,8 @@ class Request:
     def could_be_arguments(self, name: str, arguments: str) -> bool:
         """Whether a call's arguments are JSON, or are empty for a tool that requires none."""
         if not arguments.strip():
-            functions = (tool.get("function") for tool in self.body.get("tools", ()) if isinstance(tool, dict))
+            tools = unpacked(self.body.get("tools", ()))
+            functions = (tool.get("function") for tool in tools if isinstance(tool, dict))
             schemas = (
                 each.get("parameters") for each in functions if isinstance(each, dict) and each.get("name") == name
             )
@@ -144,8 +162,17 @@ class Request:
             return False
         return True
 
+    def packed(self, packer: Packer) -> Self:
+        """Returns the request with its prompt packed. That of every request which is made from it is packed too."""
+        return replace(self, body=self._with_prompt_packed(self.body, packer), packer=packer)
+
+    def size_unpacked(self) -> int:
+        """Estimates the bytes that the request holds apart from its packer's."""
+        return parsed_size(orjson.dumps({k: v for k, v in self.body.items() if not isinstance(v, Packed)}))
+
     def with_body(self, body: Json) -> "Request":
-        return Request(body, self.view, self.stream, self.n, self.controls)
+        body = self._with_prompt_packed(body, self.packer) if self.packer else body
+        return Request(body, self.view, self.stream, self.n, self.controls, packer=self.packer)
 
     def with_fields(self, **fields: object) -> "Request":
         return self.with_body({**self.body, **fields})
@@ -169,6 +196,18 @@ class Request:
         if self.seed is None or self.seed == _NO_SEED:
             return request
         return request.with_fields(seed=self.seed + index if self.seed + self.n <= _MAX_SEED else self.seed - index)
+
+    def _with_prompt_packed(self, body: Json, packer: Packer) -> Json:
+        return body | {name: packer.pack(body[name], self.body.get(name)) for name in _PROMPT_FIELDS if body.get(name)}
+
+
+def _ends_with_result(messages: list[Json]) -> bool:
+    return messages[-1].get("role") in ("tool", "function")
+
+
+def _have_media(messages: list[Json]) -> bool:
+    parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
+    return any(isinstance(part, dict) and part.get("type") not in _TEXT_PARTS for part in parts)
 
 
 def text_of(message: Json) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from middleware.packed import unpacked
 from middleware.types import Json
 
 EFFORT = "reasoning_effort"
@@ -44,7 +45,7 @@ class Switch:
             return {**body, self.name: value}
         if self.name:
             return with_variables(body, dict.fromkeys((self.name, *self.aliases), value))
-        messages = list(body["messages"])
+        messages = list(unpacked(body["messages"]))
         if self.in_system and messages[0].get("role") != "system":
             return {**body, "messages": [{"role": "system", "content": value}, *messages]}
         for at in reversed(range(len(messages))):

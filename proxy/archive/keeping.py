@@ -7,6 +7,7 @@ import time
 from middleware.apis.responses.decode import ResponsesRequest
 from middleware.apis.responses.encode import response_in
 from middleware.apis.responses.history import History
+from middleware.packed import unpacked
 from middleware.request.model import Request
 from proxy.caller import Caller
 from proxy.lifecycle.reply import Outlet
@@ -30,7 +31,7 @@ async def add(
     store: Store, caller: Caller, request: ResponsesRequest, record: bytes, began: float, *, running: bool = False
 ) -> bool:
     """Stores a response with those of its input items that are not stored yet. Returns whether that worked."""
-    history, session = History(request.items, caller.session_name), caller.session_name
+    history, session = History(unpacked(request.items), caller.session_name), caller.session_name
     names, last = history.names, len(history.names) - 1
 
     async def add_after(known: int) -> bool:

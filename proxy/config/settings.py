@@ -214,6 +214,9 @@ class Settings(Table):
     probe_max_age: Seconds = Field(600, description="Seconds before a model is probed again.")
     max_body_mb: int = Field(64, ge=1, description="The largest request body, in MiB.")
     max_streams: int = Field(10_000, ge=1, description="Requests that each worker may have open.")
+    memory_mb: Mebibytes | None = Field(
+        None, description="MiB that each worker's open requests may hold. By default it suits the memory limit."
+    )
     upload_timeout: Seconds = Field(60, description="Seconds that a request may take to arrive.")
     send_timeout: Seconds = Field(300, description="Seconds that a client may leave its reply unread.")
 

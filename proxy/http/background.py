@@ -8,6 +8,7 @@ from aiohttp import web
 from middleware.apis.responses import RESPONSES
 from middleware.apis.responses.decode import ResponsesRequest
 from middleware.errors import ApiError, invalid
+from middleware.packed import to_json
 from middleware.types import Json
 from proxy.archive import keeping
 from proxy.caller import Caller
@@ -31,7 +32,7 @@ async def start(http: web.Request, caller: Caller, stored: StoredRequest) -> web
     if not service.settings.store_responses:
         raise invalid("background", "needs a proxy that stores responses (`store_responses`)")
     await auth.confirm_key(http, service)  # the request is stored before any engine has seen its key
-    record = orjson.dumps(request.response)
+    record = to_json(request.response)
     if not await keeping.add(service.store, caller, request, record, time.monotonic(), running=True):
         raise ApiError(413, "body_too_large", "The request is too large to be stored (`scope_mb`).")
     http[LOGGED_LATER] = True

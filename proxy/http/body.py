@@ -2,14 +2,19 @@
 
 import asyncio
 import codecs
+import contextlib
+from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 import orjson
 from aiohttp import web
 
 from backends.dialects.guarded import is_guarded
 from middleware.errors import ApiError
+from middleware.packed import parsed_size
 from middleware.request.coercion import coerced
 from middleware.types import Json
+from proxy.budget import PER_STREAM, Hold
 from proxy.config.settings import Settings
 from proxy.service import SERVICE, Service
 
@@ -17,18 +22,38 @@ MAX_DEPTH = 128
 MAX_VALUES = 2_000_000  # a value can be two bytes of JSON, and take thirty times as much once it is parsed
 UPLOADS = 4  # how many bodies of the largest size may be arriving at once
 _LARGE = 1 << 20
+_COPIES = 3  # while a body is decoded it is held as it came, in the parser's buffer, and packed
 _ORJSON_DEPTH = 254  # the deepest nesting that orjson encodes
 
 
-async def json_body(http: web.Request, settings: Settings) -> tuple[bytes, Json]:
-    """Returns the request's body twice: as bytes that can be relayed, and parsed.
+class Received(NamedTuple):
+    """Holds a request's body twice: as bytes that can be relayed, and parsed."""
 
-    A body that cannot be checked for guarded fields is refused, so nothing unchecked reaches an engine.
+    raw: bytes
+    body: Json
+    hold: Hold  # this counts the request against the memory budget
+
+
+@contextlib.asynccontextmanager
+async def json_body(http: web.Request) -> AsyncIterator[Received]:
+    """Gives the request's body to a `with` block, which should be short and keep no large parsed value afterwards.
+
+    A parsed body takes several times its size, so only one large body is in such a block at a time.
     """
-    raw = (await _receive(http, http.app[SERVICE])).removeprefix(codecs.BOM_UTF8)
-    containers = raw.count(b"[") + raw.count(b"{")
-    if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
-        raise ApiError(413, "body_too_complex", f"The request body has more than {MAX_VALUES:,} commas and brackets.")
+    service = http.app[SERVICE]
+    with Hold(service.budget) as hold:
+        raw = (await _receive(http, service, hold)).removeprefix(codecs.BOM_UTF8)
+        async with service.budget.parsing if len(raw) > _LARGE else contextlib.nullcontext():
+            containers = raw.count(b"[") + raw.count(b"{")
+            if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
+                message = f"The request body has more than {MAX_VALUES:,} commas and brackets."
+                raise ApiError(413, "body_too_complex", message)
+            hold.resize(PER_STREAM + _COPIES * len(raw) + parsed_size(raw))
+            yield Received(*await _checked(raw, containers, service.settings), hold)
+
+
+async def _checked(raw: bytes, containers: int, settings: Settings) -> tuple[bytes, Json]:
+    """Parses a body. One that cannot be checked for guarded fields is refused, so none reaches an engine unchecked."""
     await _give_way(raw)
     try:
         body = orjson.loads(raw)
@@ -61,12 +86,14 @@ async def _give_way(raw: bytes) -> None:
         await asyncio.sleep(0.001)
 
 
-async def _receive(http: web.Request, service: Service) -> bytes:
-    """Returns the body's bytes, within the limits on its size, its time, and all the bodies arriving at once."""
+async def _receive(http: web.Request, service: Service, hold: Hold) -> bytes:
+    """Returns the body's bytes, within the limits on its size, its time, all that is arriving, and memory."""
     settings, parts, size = service.settings, [], 0
     limit = settings.max_body_mb << 20
     if (http.content_length or 0) > limit:
         raise _too_large(settings)
+    # A body that cannot fit is refused before it arrives. But only bytes that have arrived take room from others.
+    service.budget.check(PER_STREAM + _COPIES * (http.content_length or 0))
     try:
         async with asyncio.timeout(settings.upload_timeout):
             while part := await http.content.readany():
@@ -79,6 +106,7 @@ async def _receive(http: web.Request, service: Service) -> bytes:
                 if service.arriving > UPLOADS * limit and size > limit >> 8:
                     message = f"Bodies of more than {UPLOADS} times `max_body_mb` are arriving at once. Try again."
                     raise ApiError(503, "too_many_uploads", message)
+                hold.resize(PER_STREAM + size)
     except TimeoutError:
         message = f"The request body took more than {settings.upload_timeout:g} s to arrive (`upload_timeout`)."
         raise ApiError(408, "upload_timeout", message) from None

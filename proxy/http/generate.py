@@ -15,67 +15,96 @@ from middleware.request.model import ReasoningField, Request
 from middleware.types import Json
 from proxy.archive.keeping import keeping
 from proxy.archive.references import References
+from proxy.budget import Hold
 from proxy.caller import Caller
 from proxy.http import auth, background
-from proxy.http.body import json_body
-from proxy.http.relay import relay
-from proxy.http.replies import API, json_response
+from proxy.http.body import Received, json_body
+from proxy.http.relay import Relayed, relay
+from proxy.http.replies import API, json_response, send_whole
 from proxy.lifecycle.counting import count_prompt
-from proxy.lifecycle.exchange import Exchange
-from proxy.lifecycle.reply import Body
+from proxy.lifecycle.exchange import Exchange, size_of
+from proxy.lifecycle.reply import Body, Outlet
 from proxy.resumable import owner
 from proxy.resumable.stored import StoredRequest
 from proxy.service import SERVICE
 from proxy.telemetry.logs import LOGGED_LATER, RECORD
 from proxy.transport.client import ClientStream
 
+PACKED_FROM = 32 << 10  # a smaller body stays parsed, which is quicker
+
 
 async def generate(http: web.Request) -> web.StreamResponse:
-    service, api, record = http.app[SERVICE], http[API], http[RECORD]
-    caller, raw, body = await _receive(http)
-    if field := api.engine_only(body):
-        return await _leave_to_engine(http, caller, api.route, raw, body, field)
-    decoded = await _decode(http, caller, body)
-    request = decoded.request
+    caller, decoded = await _read(http)
+    if isinstance(decoded, Relayed):
+        return await relay(http, caller, http[API].route, decoded)
     if decoded.background:
         return await background.start(http, caller, decoded)
-    if _asks_to_be_resumable(http, request):
+    if _asks_to_be_resumable(http, decoded.request):
         return await _stream_resumably(http, caller, decoded)
-
-    outlet = ClientStream(http) if request.stream else Body()
-    exchange = Exchange(service, caller, api, request, keeping(outlet, service.store, caller, request), record)
-    if error := await exchange.serve():
-        raise error
+    outlet = ClientStream(http) if decoded.request.stream else Body()
+    await _serve(http, caller, decoded.request, outlet)
     if isinstance(outlet, Body):
-        return web.Response(body=outlet.data, content_type="application/json")
+        return await send_whole(http, outlet.data, {"Content-Type": "application/json"})
     return outlet.response
 
 
 async def count_tokens(http: web.Request) -> web.StreamResponse:
     """Replies with the size of the prompt that `generate` would make of the same request."""
-    caller, raw, body = await _receive(http)
-    await auth.confirm_key(http, http.app[SERVICE])  # an engine's /tokenize asks for no key
-    request = (await _decode(http, caller, body)).request
-    if (tokens := await count_prompt(http.app[SERVICE], caller, request, http[RECORD])) is None:
-        return await relay(http, caller, f"{http[API].route}/count_tokens", raw, body)
+    service = http.app[SERVICE]
+    caller, request, relayed = await _read_to_count(http)
+    with Hold(service.budget, _whole_size(request) + len(relayed.raw)):
+        await auth.confirm_key(http, service)  # an engine's /tokenize asks for no key
+        tokens = await count_prompt(service, caller, request, http[RECORD])
+    if tokens is None:
+        return await relay(http, caller, f"{http[API].route}/count_tokens", relayed)
     return json_response({"input_tokens": tokens})
 
 
-async def _receive(http: web.Request) -> tuple[Caller, bytes, Json]:
-    """Returns the caller in its session, and the body both as bytes and parsed."""
-    settings, record = http.app[SERVICE].settings, http[RECORD]
-    caller = auth.caller_of(http, settings)
-    record.session_id = caller.session
-    raw, body = await json_body(http, settings)
+async def _serve(http: web.Request, caller: Caller, request: Request, outlet: Outlet) -> None:
+    service = http.app[SERVICE]
+    outlet = keeping(outlet, service.store, caller, request)
+    if error := await Exchange(service, caller, http[API], request, outlet, http[RECORD]).serve():
+        raise error
+
+
+async def _read(http: web.Request) -> tuple[Caller, StoredRequest | Relayed]:
+    """Returns the caller in its session, and its request. The parsed body is freed when this returns."""
+    caller = _caller_of(http)
+    async with json_body(http) as received:
+        caller = _in_conversation(http, caller, received.body)
+        if field := http[API].engine_only(received.body):
+            _check_relay(http, received.body, field)
+            return caller, Relayed.of(caller, received.raw, received.body)
+        return caller, await _decode(http, caller, received)
+
+
+async def _read_to_count(http: web.Request) -> tuple[Caller, Request, Relayed]:
+    caller = _caller_of(http)
+    async with json_body(http) as received:
+        caller = _in_conversation(http, caller, received.body)
+        return caller, (await _decode(http, caller, received)).request, Relayed.of(caller, received.raw, received.body)
+
+
+def _caller_of(http: web.Request) -> Caller:
+    caller = auth.caller_of(http, http.app[SERVICE].settings)
+    http[RECORD].session_id = caller.session
+    return caller
+
+
+def _in_conversation(http: web.Request, caller: Caller, body: Json) -> Caller:
     caller = auth.in_conversation(caller, http[API].conversation_ids(http.headers, body))
-    record.session_id = caller.session
-    return caller, raw, body
+    http[RECORD].session_id = caller.session
+    return caller
 
 
-async def _decode(http: web.Request, caller: Caller, body: Json) -> StoredRequest:
-    """Decodes a body, once all that it needs from the store has been fetched."""
+def _whole_size(request: Request) -> int:
+    return size_of(request) + (request.packer.size if request.packer else 0)
+
+
+async def _decode(http: web.Request, caller: Caller, received: Received) -> StoredRequest:
+    """Decodes a body, once all that it needs from the store has been fetched. A large one is packed."""
     service, api, record = http.app[SERVICE], http[API], http[RECORD]
-    settings, store, history = service.settings, service.store, list[Json]()
+    settings, store, body, history = service.settings, service.store, received.body, list[Json]()
     if api is RESPONSES:
         stored = References(None if settings.stateless else store.responses, caller.scope, settings.max_body_mb << 20)
         history, body = await stored.earlier_items(body), await stored.with_items_looked_up(body)
@@ -92,18 +121,22 @@ async def _decode(http: web.Request, caller: Caller, body: Json) -> StoredReques
     )
     request = api.decode(body, options)
     record.model, record.stream = request.model, bool(coerced(body.get("stream"), bool))
-    return StoredRequest(api, body, options, request, caller.session, record.request_id)
+    decoded = StoredRequest(api, body, options, request, caller.session, record.request_id, history)
+    if len(received.raw) > PACKED_FROM or history or body is not received.body:  # stored items may be of any size
+        storable = decoded.background or "X-Resumable" in http.headers
+        decoded = decoded.packed(service.budget.new_packer(), storable=storable)
+    received.hold.resize(_whole_size(decoded.request))
+    return decoded
 
 
-async def _leave_to_engine(
-    http: web.Request, caller: Caller, path: str, raw: bytes, body: Json, field: str
-) -> web.StreamResponse:
+def _check_relay(http: web.Request, body: Json, field: str) -> None:
+    """Raises unless a request may be left to the engine's own route, which its `field` needs."""
+    path = http[API].route
     if http[API] is RESPONSES and ids.name_in(body.get("previous_response_id")):
         raise invalid("previous_response_id", f"is unknown to the engine, which `{field}` needs")
     if not http.app[SERVICE].settings.relay_fallback:
         message = f"`{field}` needs the engine's own {path}, which this proxy does not relay (`relay_fallback`)."
         raise ApiError(400, "needs_engine", message, param=field)
-    return await relay(http, caller, path, raw, body)
 
 
 async def _stream_resumably(http: web.Request, caller: Caller, stored: StoredRequest) -> web.StreamResponse:

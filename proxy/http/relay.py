@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Self
 
 import aiohttp
 from aiohttp import web
@@ -12,11 +14,13 @@ from backends.backend import Backend
 from backends.client import EngineClient
 from middleware.apis.relayed import error_event
 from middleware.errors import ApiError
+from middleware.packed import Packed
 from middleware.types import Json
+from proxy.budget import PER_STREAM, Hold
 from proxy.caller import Caller
 from proxy.http import auth
 from proxy.http.body import json_body
-from proxy.http.replies import IS_RELAYED
+from proxy.http.replies import IS_RELAYED, send_whole
 from proxy.lifecycle.attempts import Attempts, affinity_of
 from proxy.service import SERVICE
 from proxy.telemetry.logs import RECORD
@@ -25,24 +29,46 @@ _RETURNED = ("Content-Type", "Cache-Control", "Retry-After")
 _MAX_WHOLE = 1 << 30
 
 
+@dataclass(frozen=True, slots=True)
+class Relayed:
+    """Holds a body that is to be relayed, and the little that is needed of its parsed form."""
+
+    raw: bytes
+    model: str | None
+    affinity: bytes
+
+    @classmethod
+    def of(cls, caller: Caller, raw: bytes, body: Json) -> Self:
+        model = body["model"] if isinstance(body.get("model"), str) else None
+        return cls(raw, model, affinity_of(caller, body.get("messages")))
+
+
 def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
     """Returns the handler for one route. The engine gets `path`, never the path as the client wrote it."""
 
+    async def read(http: web.Request, caller: Caller) -> Relayed:
+        async with json_body(http) as (raw, body, _):
+            return Relayed.of(caller, raw, body)
+
     async def handle(http: web.Request) -> web.StreamResponse:
-        settings = http.app[SERVICE].settings
-        caller = auth.caller_of(http, settings)
-        return await relay(http, caller, path, *await json_body(http, settings))
+        caller = auth.caller_of(http, http.app[SERVICE].settings)
+        return await relay(http, caller, path, await read(http, caller))
 
     return handle
 
 
-async def relay(http: web.Request, caller: Caller, path: str, raw: bytes, body: Json) -> web.StreamResponse:
+async def relay(http: web.Request, caller: Caller, path: str, relayed: Relayed) -> web.StreamResponse:
     """Sends a request's body to an engine, and the engine's reply to the client."""
+    with Hold(http.app[SERVICE].budget, PER_STREAM + len(relayed.raw)):
+        return await _relay(http, caller, path, relayed)
+
+
+async def _relay(http: web.Request, caller: Caller, path: str, relayed: Relayed) -> web.StreamResponse:
     service, record = http.app[SERVICE], http[RECORD]
-    http[IS_RELAYED], record.model = True, body["model"] if isinstance(body.get("model"), str) else None
-    affinity = affinity_of(caller, body.get("messages")) or record.request_id.encode()
+    http[IS_RELAYED], record.model = True, relayed.model
+    affinity = relayed.affinity or record.request_id.encode()
     with contextlib.closing(Attempts(service, caller, affinity, record, record.model)) as attempts:
-        backend, upstream = await _open(attempts, caller, path, raw)
+        backend, upstream = await _open(attempts, caller, path, relayed.raw)
         with contextlib.closing(upstream):
             return await _pass_on(http, upstream, backend.client)
 
@@ -55,7 +81,7 @@ async def _open(attempts: Attempts, caller: Caller, path: str, raw: bytes) -> tu
         try:
             # A whole reply takes as long as its generation, so only a backend that fails a test is taken to hang.
             async with attempts.watching(len(raw)):
-                upstream = await backend.client.open(path, raw, caller.headers_for(backend))
+                upstream = await backend.client.open(path, Packed([raw]), caller.headers_for(backend))
         except errors.BackendFailed as error:
             if not attempts.give_up_on(backend, failure := error):
                 raise
@@ -77,7 +103,7 @@ async def _open(attempts: Attempts, caller: Caller, path: str, raw: bytes) -> tu
 async def _pass_on(http: web.Request, upstream: aiohttp.ClientResponse, client: EngineClient) -> web.StreamResponse:
     headers = {name: upstream.headers[name] for name in _RETURNED if name in upstream.headers}
     if upstream.content_type != "text/event-stream":
-        return web.Response(status=upstream.status, headers=headers, body=await client.read(upstream, _MAX_WHOLE))
+        return await send_whole(http, await client.read(upstream, _MAX_WHOLE), headers, upstream.status)
     response = web.StreamResponse(status=upstream.status, headers={**headers, "X-Accel-Buffering": "no"})
     await response.prepare(http)
     between_events = True

@@ -15,6 +15,7 @@ from middleware.output.output import Output
 from middleware.request import results
 from middleware.request.model import Request
 from middleware.request.plan import Plan, make_plan
+from proxy.budget import PER_STREAM, Hold
 from proxy.caller import Caller
 from proxy.config.policy import policy_for
 from proxy.lifecycle.generation import Generation
@@ -25,6 +26,11 @@ from proxy.lifecycle.routing import Routing
 from proxy.service import Service
 from proxy.telemetry.logs import as_api_error
 from proxy.telemetry.record import RequestRecord
+
+
+def size_of(request: Request) -> int:
+    """Estimates the bytes that a request holds while it is served, apart from its packed prompt and its output."""
+    return request.size_unpacked() + PER_STREAM * request.n
 
 
 class Exchange:
@@ -41,7 +47,9 @@ class Exchange:
         resumable: Resumable | None = None,
     ) -> None:
         self._settings = service.settings
+        self._budget = service.budget
         self._request = request
+        self._keeps_reply = request.keeps_reply
         self._record = record
         self._resumable = resumable
         self._inherited = inherited = resumable.inherited if resumable else None
@@ -54,6 +62,10 @@ class Exchange:
 
     async def serve(self) -> ApiError | None:
         """Writes the whole reply to the outlet. Returns an error only if it came before anything was written."""
+        with Hold(self._budget, size_of(self._request), self._growth):
+            return await self._serve()
+
+    async def _serve(self) -> ApiError | None:
         heartbeat = asyncio.create_task(self._keep_alive()) if self._request.stream else None
         try:
             try:
@@ -92,6 +104,10 @@ class Exchange:
     @property
     def _has_tokens(self) -> bool:
         return self._generation is not None and self._generation.output.has_tokens
+
+    def _growth(self) -> int:
+        packer, generation = self._request.packer, self._generation
+        return (packer.size if packer else 0) + (generation.output.size if generation else 0)
 
     async def _generate(self) -> Output:
         model = await self._routing.choose()
@@ -161,6 +177,7 @@ class Exchange:
             journaled=resumable and self._settings.redis is not None,  # only Redis lets another proxy take over
             transcribed=transcribed or memory.stores_thinking,
             holds_endings=resumable or memory.stores_anything,
+            keeps_reply=self._keeps_reply,
         )
         self._generation = Generation(output, self._routing, self._reply, self._record)
         memory.follow(self._generation)

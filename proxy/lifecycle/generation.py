@@ -1,7 +1,6 @@
 """Makes one attempt at a plan, by running legs until every choice has finished."""
 
 import asyncio
-from array import array
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,6 +11,7 @@ from backends.requests import calls, continuation
 from backends.requests.final_ids import final_id_events
 from backends.requests.first import first_prompt, first_request
 from backends.stream.chunks import read_usage
+from backends.stream.prompt_ids import compact
 from middleware.errors import ApiError
 from middleware.events import FinishReason, Usage
 from middleware.output import cuts
@@ -45,6 +45,7 @@ class Generation:
         self._record = record
         self._running: set[Pipeline] = set()
         self._legs = 0
+        self._tokenizing = asyncio.Lock()  # one choice gets the prompt's ids for all
         self._evidence: str | None = None  # this is the first leg's
         self._logged_causes: dict[int, int] = {}  # for each choice, how many causes came from another proxy's work
 
@@ -221,8 +222,9 @@ class Generation:
             leg = continuation.repeated_request(model, request)
             await handover.attach(leg.traits, leg.table)
             return leg
-        if vocabulary not in output.prompts and not request.has_media:
-            output.keep_prompt(vocabulary, array("I", await first_prompt(model, self._plan, request)))
+        async with self._tokenizing:
+            if vocabulary not in output.prompts and not request.has_media:
+                output.keep_prompt(vocabulary, compact(await first_prompt(model, self._plan, request)))
         prompt = output.prompts.get(vocabulary, ())
         leg = await continuation.next_request(model, self._plan, request, choice, prompt, handover.room())
         await handover.attach(leg.traits, leg.table, leg.forced_state)

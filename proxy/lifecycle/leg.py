@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 import aiohttp
-import orjson
 
 from backends import errors
 from backends.client import Headers
@@ -14,6 +13,7 @@ from backends.engine_request import EngineRequest
 from backends.model import ModelClient
 from middleware.errors import ApiError
 from middleware.output.output import Output
+from middleware.packed import to_pieces
 from proxy.lifecycle.pipeline import Pipeline
 from proxy.lifecycle.reply import Outlet
 from proxy.telemetry.record import RequestRecord
@@ -52,8 +52,8 @@ class Leg:
 
         `watching` takes the size of the request, and gives a block that fails if the engine is found to hang.
         """
-        body = orjson.dumps(self._request.body)
-        async with watching(len(body)):
+        body = to_pieces(self._request.body)
+        async with watching(len(body) if isinstance(body, bytes) else body.size):
             response = await self._client.generate(self._request.path, body, headers)
             del body  # it would otherwise be kept for as long as the reply lasts
             await self._take(response)

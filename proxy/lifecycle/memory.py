@@ -13,7 +13,7 @@ from middleware.output.thoughts import NextTurn
 from middleware.request import turns
 from middleware.request.history import with_thinking
 from middleware.request.model import Request
-from middleware.request.naming import Question, Turn, questions_of
+from middleware.request.naming import Turn, questions_of
 from middleware.request.turns import Rendering
 from proxy.caller import Caller
 from proxy.lifecycle.generation import Generation
@@ -60,12 +60,11 @@ class Memory:
             rendering = await rendering_for(model, request)
         except ApiError:  # the request itself may well succeed
             return None
-        name, questions = model.profile.model, questions_of(request.messages)
-        positions = turns.positions_to_store(request, rendering)
-        self._next_turn = NextTurn(name, questions[-1], positions, self._trusted) if positions else None
+        name, positions = model.profile.model, turns.positions_to_store(request, rendering)
+        self._next_turn = NextTurn(name, request, positions, self._trusted) if positions else None
         if self._caller.anonymous and request.view.shows_prompt:  # it could read another caller's thinking
             return None
-        return await self._with_earlier_thinking(request, name, questions, rendering)
+        return await self._with_earlier_thinking(request, name, rendering)
 
     def note_restored(self, *, fits: bool) -> None:
         """Records whether the engine is given the restored thinking, or has refused the longer prompt."""
@@ -98,13 +97,12 @@ class Memory:
         self._generation = None
         return self._service.reporter.end(self._caller.scope, self._report, report if worth_it else None)
 
-    async def _with_earlier_thinking(
-        self, request: Request, model: str, questions: list[Question], rendering: Rendering
-    ) -> Request | None:
+    async def _with_earlier_thinking(self, request: Request, model: str, rendering: Rendering) -> Request | None:
         messages = list(request.messages)
         wanted = turns.rendered_turns(messages[:-1] if request.continued else messages, rendering)
         if not wanted:
             return None
+        questions = questions_of(messages)
         earlier = [Turn(model, questions[at], messages[at]) for at in wanted]
         try:
             found = await recall(self._service.store, self._caller.scope, earlier, trusted=self._trusted)

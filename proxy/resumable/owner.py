@@ -18,7 +18,6 @@ from proxy.telemetry.logs import write_record
 from proxy.telemetry.record import RequestRecord
 from proxy.transport.client import ClientStream
 from state.store import Unavailable
-from state.streams import Inheritance
 
 
 async def start(
@@ -64,7 +63,8 @@ async def take_over(service: Service, caller: Caller, api: Api, name: str) -> No
         if (stored := StoredRequest.from_bytes(inheritance.request, seal)) is None:
             await recorder.release()
             return False
-        service.count_as_request(service.spawn(_carry_on(service, caller, stored, recorder, inheritance)))
+        stored, progress = stored.packed(service.budget.new_packer(), storable=False), progress_of(inheritance)
+        service.count_as_request(service.spawn(_carry_on(service, caller, stored, recorder, progress)))
         return True
 
     # Without the shield, a reader that leaves just now would strand the stream for another lease.
@@ -74,7 +74,7 @@ async def take_over(service: Service, caller: Caller, api: Api, name: str) -> No
 
 def _new_recorder(service: Service, caller: Caller, stored: StoredRequest, client: ClientStream | None) -> Recorder:
     name = stream_name(stored.api, stored.options.reply_id)
-    return Recorder(service, caller, stored.api, name, client, stored.to_bytes())
+    return Recorder(service, caller, stored.api, name, client, stored.to_bytes)
 
 
 def _leave_running(service: Service, task: asyncio.Task[ApiError | None], record: RequestRecord) -> None:
@@ -88,9 +88,8 @@ def _level(record: RequestRecord) -> int:
 
 
 async def _carry_on(
-    service: Service, caller: Caller, stored: StoredRequest, recorder: Recorder, inheritance: Inheritance
+    service: Service, caller: Caller, stored: StoredRequest, recorder: Recorder, progress: Progress
 ) -> None:
-    progress = progress_of(inheritance)
     record = RequestRecord(stored.request_id, "POST", stored.api.route, 200, model=stored.request.model, stream=True)
     record.session_id, record.served_model, record.taken_over = stored.session, progress.model, True
     try:

@@ -33,9 +33,15 @@ class Recorder:
     """Stores a resumable stream's bytes in batches, and then sends them. It outlives the client's connection."""
 
     def __init__(
-        self, service: Service, caller: Caller, api: Api, name: str, client: ClientStream | None, request: bytes = b""
+        self,
+        service: Service,
+        caller: Caller,
+        api: Api,
+        name: str,
+        client: ClientStream | None,
+        request: Callable[[], bytes] = bytes,
     ) -> None:
-        """`request` is stored with the first batch of a new stream."""
+        """`request` gives what is stored with the first batch of a new stream."""
         self.name = name
         self.owner = secrets.token_hex(8)
         self.writes = 0
@@ -144,7 +150,7 @@ class Recorder:
         if progress and self.saving:
             batch.events, batch.session = _numbered(events, self._last_event), self._caller.session_name
             batch.journal, batch.checkpoint = orjson.dumps(progress.entries), checkpoint_of(progress)
-            batch.request, self._request = self._request, b""
+            batch.request, self._request = self._request(), bytes
 
         if self.saving:
             receipt = await self._append(batch)

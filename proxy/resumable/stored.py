@@ -4,7 +4,8 @@ Other replicas read these, and they may run an earlier or a later release. The k
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import orjson
@@ -15,6 +16,7 @@ from middleware.apis.responses.decode import ResponsesRequest
 from middleware.apis.seal import Seal
 from middleware.errors import ApiError
 from middleware.output.journal import Progress
+from middleware.packed import Packed, Packer, to_json
 from middleware.request.model import Request
 from middleware.types import Json
 from state.store import FORMAT
@@ -41,19 +43,28 @@ class StoredRequest:
     """Holds all that another proxy needs to run a request again."""
 
     api: Api
-    body: Json  # as the client sent it
+    body: Json | Packed  # as the client sent it
     options: Options
     request: Request
     session: str | None
     request_id: str
+    history: Sequence[Json] | Packed = ()  # the items of the stored response from which the request goes on
 
     @property
     def background(self) -> bool:
         return isinstance(self.request, ResponsesRequest) and self.request.background
 
+    def packed(self, packer: Packer, *, storable: bool) -> Self:
+        """Returns all of this packed. Unless it must stay `storable`, what only `to_bytes` needs is dropped."""
+        request, options = self.request.packed(packer), replace(self.options, history=())
+        if not storable:
+            return replace(self, body={}, options=options, request=request, history=())
+        body, history = packer.pack(self.body), packer.pack(self.history)
+        return replace(self, body=body, options=options, request=request, history=history)
+
     def to_bytes(self) -> bytes:
         view, options = self.request.view, self.options
-        return orjson.dumps(
+        return to_json(
             {
                 "v": FORMAT,
                 "api": self.api.name,
@@ -64,7 +75,7 @@ class StoredRequest:
                     "reply_id": options.reply_id,
                     "may_store": options.may_store,
                     "raw_thinking": options.raw_thinking,
-                    "history": options.history,
+                    "history": self.history,
                 },
                 "session": self.session,
                 "request_id": self.request_id,
@@ -92,7 +103,7 @@ class StoredRequest:
             request = api.decode(stored["body"], options).with_reasoning_field(given["field"])
         except ApiError:
             return None
-        return cls(api, stored["body"], options, request, stored["session"], stored["request_id"])
+        return cls(api, stored["body"], options, request, stored["session"], stored["request_id"], options.history)
 
 
 def checkpoint_of(progress: Progress) -> bytes:

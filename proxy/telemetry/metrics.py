@@ -37,6 +37,12 @@ FIRST_ANSWER = _histogram("first_answer", "From a request's arrival to its first
 DURATION = _histogram("duration", "From a request's arrival to its end.")
 OPEN = Gauge("thinkproxy_open_requests", "Requests in flight.", registry=REGISTRY, multiprocess_mode="livesum")
 TASKS = Gauge("thinkproxy_tasks", "asyncio tasks.", registry=REGISTRY, multiprocess_mode="livesum")
+MEMORY_HELD = Gauge(
+    "thinkproxy_memory_held_bytes", "What open requests hold.", registry=REGISTRY, multiprocess_mode="livesum"
+)
+MEMORY_BUDGET = Gauge(
+    "thinkproxy_memory_budget_bytes", "What open requests may hold.", registry=REGISTRY, multiprocess_mode="livesum"
+)
 STORE_UP = Gauge("thinkproxy_store_up", "Whether state can be stored.", registry=REGISTRY, multiprocess_mode="livemin")
 BACKEND_UP = Gauge(
     "thinkproxy_backend_up", "1 up, 0 down, -1 removed.", ["backend"], registry=REGISTRY, multiprocess_mode="livemin"

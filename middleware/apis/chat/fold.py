@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from middleware.packed import encoded
 from middleware.types import Json
 
 
@@ -21,6 +22,7 @@ class Fold:
         for part in chunk["choices"]:
             choice = self._choices.setdefault(part["index"], {"index": part["index"], "message": {}})
             delta, logprobs, ids = part.pop("delta"), part.pop("logprobs"), part.pop("token_ids", None)
+            logprobs = logprobs and {"content": list(map(encoded, logprobs["content"]))}
             for call in delta.pop("tool_calls", ()):
                 _add_call(choice["message"].setdefault("tool_calls", {}), call)
             _append(choice["message"], delta)
@@ -37,6 +39,7 @@ class Fold:
             if "tool_calls" in message:
                 message["tool_calls"] = list(message["tool_calls"].values())
                 message["content"] = message["content"] or None
+        self._choices = {}  # they are freed as soon as the reply has been encoded
         return {**self._reply, "object": "chat.completion", "choices": choices}
 
 

@@ -9,8 +9,11 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+import orjson
+
 from middleware.calls.history import is_json_object
 from middleware.events import ChoiceEnd, Event, Part, PartDelta, PartEnd, PartKind, PartStart, StepEnd, Tokens
+from middleware.packed import encoded
 from middleware.types import Json
 
 
@@ -21,7 +24,7 @@ class Block:
     part: Part
     index: int = 0  # its position in the reply, which it gets when it opens
     pieces: list[str] = field(default_factory=list)
-    logprobs: list[Json] = field(default_factory=list)
+    logprobs: list[orjson.Fragment] = field(default_factory=list)
     blank: bool = True  # it has only whitespace
     ended: bool = False
     last: bool = False  # it has closed, and no block follows it
@@ -51,7 +54,7 @@ class Change(NamedTuple):
     action: Action
     block: Block
     text: str = ""
-    logprobs: tuple[Json, ...] = ()
+    logprobs: tuple[orjson.Fragment, ...] = ()
 
 
 class Blocks:
@@ -85,7 +88,7 @@ class Blocks:
             case PartEnd(part):
                 self._by_part[part].ended = True
             case Tokens(private=False) if self._latest and self._latest.part.kind is PartKind.TEXT:
-                self._latest.logprobs += event.logprobs
+                self._latest.logprobs += (encoded(_with_bytes(entry)) for entry in event.logprobs)
             case ChoiceEnd():
                 self.ending = event
         return []
@@ -125,3 +128,12 @@ def _is_complete(block: Block) -> bool:
     if not block.ended and block.whole is None:
         block.whole = block.part.kind is PartKind.TOOL_CALL and is_json_object(block.text)
     return block.ended or bool(block.whole)
+
+
+def _with_bytes(logprob: Json) -> Json:
+    """Returns a logprob with its `bytes`, which the Responses API requires and an engine may leave out."""
+
+    def filled(entry: Json) -> Json:
+        return {**entry, "bytes": entry.get("bytes") or list((entry.get("token") or "").encode())}
+
+    return {**filled(logprob), "top_logprobs": list(map(filled, logprob.get("top_logprobs") or ()))}

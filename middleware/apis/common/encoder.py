@@ -3,19 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-import orjson
+from orjson import Fragment
 
 from middleware.apis.base import NOTHING_TO_SEND, Stencil
 from middleware.apis.common.blocks import Action, Block, Blocks
 from middleware.errors import ApiError
 from middleware.events import Ended, EngineFields, Event, Failed, FinishReason, PartDelta, PartKind, Started, Usage
+from middleware.packed import to_json
 from middleware.request.model import Request
 from middleware.types import Json
 
 
 def frame(event: Json) -> bytes:
     """Returns an SSE event whose name is its type. Anthropic's clients fail without that name."""
-    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event))
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), to_json(event))
 
 
 class BlockEncoder(ABC):
@@ -33,7 +34,7 @@ class BlockEncoder(ABC):
         if self._stream:
             return self._frames(written)
         last = events[-1] if events else None
-        return orjson.dumps(self._whole(last.usage)) if isinstance(last, Ended) else b""
+        return to_json(self._whole(last.usage)) if isinstance(last, Ended) else b""
 
     def absorb(self, events: Sequence[Event]) -> None:
         self._translate(events)
@@ -100,7 +101,7 @@ class BlockEncoder(ABC):
     def _open(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def _grow(self, block: Block, text: str, logprobs: Sequence[Json] = ()) -> list[Json]: ...
+    def _grow(self, block: Block, text: str, logprobs: Sequence[Fragment] = ()) -> list[Json]: ...
 
     @abstractmethod
     def _close(self, block: Block) -> list[Json]: ...

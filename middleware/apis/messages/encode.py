@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import orjson
+from orjson import Fragment
 
 from middleware.apis.base import GAP, Encoder, Stencil
 from middleware.apis.common.blocks import Block
@@ -44,7 +45,7 @@ class MessagesEncoder(BlockEncoder):
     def _open(self, block: Block) -> list[Json]:
         return [{"type": "content_block_start", "index": block.index, "content_block": self._empty(block)}]
 
-    def _grow(self, block: Block, text: str, logprobs: Sequence[Json] = ()) -> list[Json]:
+    def _grow(self, block: Block, text: str, logprobs: Sequence[Fragment] = ()) -> list[Json]:
         kind, field = _DELTAS[block.part.kind]
         return [_delta(block, {"type": kind, field: text})]
 

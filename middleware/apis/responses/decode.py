@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field
 
@@ -16,6 +16,7 @@ from middleware.apis.responses.items import read_item
 from middleware.apis.responses.tools import Callee, Tools
 from middleware.apis.seal import Seal
 from middleware.errors import invalid
+from middleware.packed import Packed, Packer
 from middleware.request.coercion import coerced
 from middleware.request.model import Request
 from middleware.types import Json
@@ -80,12 +81,21 @@ class ResponsesRequest(Request):
 
     name: str  # the response is stored under this name, and its ids are made from it
     response: Json  # the response as it is before any output
-    items: list[Json]  # all the input, with that of earlier responses
+    items: list[Json] | Packed  # all the input, with that of earlier responses
     callees: dict[str, Callee]
     thinking: Thinking
     store: bool
     background: bool
     client_streams: bool  # a background response is a stream inside the proxy, whatever its client asked for
+
+    @property
+    def keeps_reply(self) -> bool:
+        return True  # the last event repeats the whole response
+
+    def packed(self, packer: Packer) -> Self:
+        repeated = {name: packer.pack(self.response[name]) for name in ("instructions", "tools") if self.response[name]}
+        items = packer.pack(self.items if self.store else [])  # they are needed only to be stored
+        return replace(Request.packed(self, packer), response=self.response | repeated, items=items)
 
 
 def decode(given: Json, options: Options) -> ResponsesRequest:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import orjson
+from orjson import Fragment
 
 from middleware.apis.base import GAP, NOTHING_TO_SEND, Encoder, Stencil
 from middleware.apis.chat.sse import DONE
@@ -18,6 +19,7 @@ from middleware.events import Usage
 from middleware.request.model import Request
 from middleware.types import Json
 
+_RESPONSE = b',"response":'
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -30,8 +32,9 @@ def response_in(last_bytes: bytes, *, streamed: bool) -> bytes:
     """Returns the JSON of the final response, from the last bytes that an encoder gave."""
     if not streamed:
         return last_bytes
-    last_event = last_bytes.removesuffix(DONE).rpartition(b"\ndata: ")[2]
-    return orjson.dumps(orjson.loads(last_event)["response"])
+    # The event holds its type, the response and its number. Parsing it would take many times its size.
+    start = last_bytes.index(_RESPONSE, last_bytes.rindex(b"\ndata: {")) + len(_RESPONSE)
+    return last_bytes[start : last_bytes.rindex(b',"sequence_number":')]
 
 
 @dataclass(slots=True)
@@ -91,7 +94,7 @@ class ResponsesEncoder(BlockEncoder):
         added = {"type": "response.output_item.added", "output_index": block.index, "item": item.as_json("in_progress")}
         return [added, *item.opening()]
 
-    def _grow(self, block: Block, text: str, logprobs: Sequence[Json] = ()) -> list[Json]:
+    def _grow(self, block: Block, text: str, logprobs: Sequence[Fragment] = ()) -> list[Json]:
         assert self._item is not None
         return self._item.delta(text, logprobs)
 

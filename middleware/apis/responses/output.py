@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import orjson
+from orjson import Fragment
 
 from middleware.apis.common.blocks import Block
 from middleware.apis.responses import ids
@@ -42,7 +43,7 @@ class Item(ABC):
         return []
 
     @abstractmethod
-    def delta(self, text: str, logprobs: Sequence[Json]) -> list[Json]: ...
+    def delta(self, text: str, logprobs: Sequence[Fragment]) -> list[Json]: ...
 
     @abstractmethod
     def closing(self) -> list[Json]:
@@ -62,8 +63,8 @@ class Message(Item):
     def opening(self) -> list[Json]:
         return [self._event("content_part.added", content_index=0, part=self._part("", []))]
 
-    def delta(self, text: str, logprobs: Sequence[Json]) -> list[Json]:
-        return [self._event("output_text.delta", content_index=0, delta=text, logprobs=_with_bytes(logprobs))]
+    def delta(self, text: str, logprobs: Sequence[Fragment]) -> list[Json]:
+        return [self._event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)]
 
     def closing(self) -> list[Json]:
         part = self._part(self._block.text, self._block.logprobs)
@@ -73,8 +74,8 @@ class Message(Item):
         ]
 
     @staticmethod
-    def _part(text: str, logprobs: Sequence[Json]) -> Json:
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": _with_bytes(logprobs)}
+    def _part(text: str, logprobs: Sequence[Fragment]) -> Json:
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
 
 class Reasoning(Item):
@@ -107,7 +108,7 @@ class Reasoning(Item):
             return []
         return [self._event(f"{self._part_events}.added", **self._place, part=self._part(""))]
 
-    def delta(self, text: str, logprobs: Sequence[Json]) -> list[Json]:
+    def delta(self, text: str, logprobs: Sequence[Fragment]) -> list[Json]:
         return [self._event(f"{self._text_events}.delta", **self._place, delta=text)]
 
     def closing(self) -> list[Json]:
@@ -141,7 +142,7 @@ class FunctionCall(_Call):
         arguments = "" if status == "in_progress" else self._block.text or "{}"
         return {**self._identity, "type": "function_call", "status": status, "arguments": arguments}
 
-    def delta(self, text: str, logprobs: Sequence[Json]) -> list[Json]:
+    def delta(self, text: str, logprobs: Sequence[Fragment]) -> list[Json]:
         return [self._event("function_call_arguments.delta", delta=text)]
 
     def closing(self) -> list[Json]:
@@ -159,7 +160,7 @@ class CustomCall(_Call):
         text = "" if status == "in_progress" else custom_input(self._block.text)
         return {**self._identity, "type": "custom_tool_call", "status": status, "input": text}
 
-    def delta(self, text: str, logprobs: Sequence[Json]) -> list[Json]:
+    def delta(self, text: str, logprobs: Sequence[Fragment]) -> list[Json]:
         return []
 
     def closing(self) -> list[Json]:
@@ -180,17 +181,8 @@ class SearchCall(_Call):
         identity = {"id": self.id, "call_id": self._identity["call_id"], "type": "tool_search_call"}
         return {**identity, "execution": "client", "status": status, "arguments": arguments}
 
-    def delta(self, text: str, logprobs: Sequence[Json]) -> list[Json]:
+    def delta(self, text: str, logprobs: Sequence[Fragment]) -> list[Json]:
         return []
 
     def closing(self) -> list[Json]:
         return []
-
-
-def _with_bytes(logprobs: Sequence[Json]) -> list[Json]:
-    """Returns logprobs that each have their `bytes`, which this API requires and an engine may leave out."""
-
-    def filled(entry: Json) -> Json:
-        return {**entry, "bytes": entry.get("bytes") or list((entry.get("token") or "").encode())}
-
-    return [{**filled(entry), "top_logprobs": list(map(filled, entry.get("top_logprobs") or ()))} for entry in logprobs]
