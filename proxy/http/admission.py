@@ -6,10 +6,10 @@ import logging
 import re
 import uuid
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
-from backends.errors import EngineError
+from backends.errors import EngineError, OutOfDescriptors
 from middleware.apis import APIS, DEFAULT_API, relayed
 from middleware.apis.base import Api
 from middleware.apis.messages import MESSAGES
@@ -20,6 +20,7 @@ from proxy.routes import OPEN, READERS
 from proxy.service import SERVICE, Service
 from proxy.telemetry.logs import LOGGED_LATER, RECORD, as_api_error, write_record
 from proxy.telemetry.record import RequestRecord
+from proxy.transport.connections import is_on_reserve
 
 _BEGUN = web.RequestKey("begun", web.StreamResponse)
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
@@ -60,6 +61,17 @@ async def before_headers(request: web.Request, response: web.StreamResponse) -> 
     response.headers.update(cors.headers(request, request.app[SERVICE].settings.cors_origin))
 
 
+def refuse_unread(method: str, path: str, error: Exception) -> web.Response:
+    """Logs and answers a request that failed before it could reach `around`, mostly because it is not valid HTTP."""
+    record, api = RequestRecord(uuid.uuid4().hex, method if method in hdrs.METH_ALL else "", None), _api_at(path)
+    told = as_api_error(error, record)
+    response = json_response(api.error_body(told), api.statuses.get(told.status, told.status))
+    response.headers.update({"X-Request-Id": record.request_id, "Server": "thinkproxy"})
+    record.status = response.status
+    write_record(record, _level(record))
+    return response
+
+
 def _route_of(request: web.Request) -> str | None:
     """Returns the pattern of the route that a request matches, which unlike its path holds no text of the client's."""
     resource = request.match_info.route.resource
@@ -70,7 +82,11 @@ def _api_of(request: web.Request) -> Api:
     """Returns the API whose shape the errors take. The routes of models belong to both OpenAI's and Anthropic's."""
     if request.path.startswith("/v1/models") and "anthropic-version" in request.headers:
         return MESSAGES
-    return next((api for api in APIS.values() if request.path.startswith(api.route)), DEFAULT_API)
+    return _api_at(request.path)
+
+
+def _api_at(path: str) -> Api:
+    return next((api for api in APIS.values() if path.startswith(api.route)), DEFAULT_API)
 
 
 def _new_record(request: web.Request, route: str | None) -> RequestRecord:
@@ -88,6 +104,8 @@ async def _admit(request: web.Request, handler: Handler, service: Service, route
         raise _no_route(request)
     if route in OPEN:
         return await handler(request)
+    if is_on_reserve(request):
+        raise OutOfDescriptors()
     auth.check_caller(request, service.settings)
     async with service.admitted(reader=route in READERS):
         return await handler(request)

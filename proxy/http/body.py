@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import contextlib
 from collections.abc import AsyncIterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 from aiohttp import web
@@ -16,12 +16,14 @@ from middleware.request.coercion import coerced
 from middleware.types import Json
 from proxy.budget import PER_STREAM, Hold
 from proxy.config.settings import Settings
+from proxy.http.loose_json import as_json
 from proxy.service import SERVICE, Service
 
 MAX_DEPTH = 128
 MAX_VALUES = 2_000_000  # a value can be two bytes of JSON, and take thirty times as much once it is parsed
 UPLOADS = 4  # how many bodies of the largest size may be arriving at once
 _LARGE = 1 << 20
+_MAX_LOOSE = 8 << 20  # rewriting a larger body as valid JSON would hold up other streams for too long
 _COPIES = 3  # while a body is decoded it is held as it came, in the parser's buffer, and packed
 _ORJSON_DEPTH = 254  # the deepest nesting that orjson encodes
 
@@ -56,7 +58,7 @@ async def _checked(raw: bytes, containers: int, settings: Settings) -> tuple[byt
     """Parses a body. One that cannot be checked for guarded fields is refused, so none reaches an engine unchecked."""
     await _give_way(raw)
     try:
-        body = orjson.loads(raw)
+        raw, body = _parsed(raw)
     except orjson.JSONDecodeError as error:
         raise ApiError(400, "invalid_json", f"The request body is not valid JSON: {error}.") from None
     await _give_way(raw)
@@ -72,6 +74,17 @@ async def _checked(raw: bytes, containers: int, settings: Settings) -> tuple[byt
             message = f"`{name}` is refused here. The proxy's operator can allow it with `--allow-field`."
             raise ApiError(400, "field_not_allowed", message, param=name)
     return orjson.dumps(body) if guarded else raw, body
+
+
+def _parsed(raw: bytes) -> tuple[bytes, Any]:
+    """Returns a body as valid JSON, and parsed."""
+    try:
+        return raw, orjson.loads(raw)
+    except orjson.JSONDecodeError:
+        if len(raw) > _MAX_LOOSE:
+            raise
+    raw = as_json(raw)
+    return raw, orjson.loads(raw)
 
 
 def _asks_for_nothing(name: str, value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -13,10 +14,13 @@ from aiohttp import web
 
 from proxy import chores, signals
 from proxy.config.settings import Settings, SettingsError
+from proxy.http import admission
 from proxy.http.app import create_app
 from proxy.service import SERVICE, Service
 from proxy.telemetry.logs import log
+from proxy.transport.acceptor import Acceptor
 from proxy.transport.connections import is_sending
+from proxy.transport.protocol import Protocol
 
 T = TypeVar("T")
 
@@ -28,7 +32,9 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     try:
         import uvloop
     except ImportError:
-        return asyncio.run(main)
+        # The default loop on Windows cannot watch a listening socket.
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            return runner.run(main)
     return uvloop.run(main)
 
 
@@ -59,13 +65,16 @@ async def serving(app: web.Application, listener: socket.socket) -> AsyncIterato
 
     A handler is cancelled when its client leaves, which aborts its engine request.
     """
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1, keepalive_timeout=620)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
     with listener:
         await runner.setup()
+        assert runner.server
         try:
-            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-            yield runner
+            new_protocol = functools.partial(Protocol, runner.server, admission.refuse_unread)
+            with contextlib.closing(Acceptor(listener, new_protocol)):
+                yield runner
         finally:
+            listener.close()
             await runner.cleanup()
 
 
@@ -87,7 +96,7 @@ async def serve(settings: Settings, load: Callable[[], Settings], listener: sock
         signals.release(*signals.RELOAD)
         if parent := multiprocessing.parent_process():  # a worker does not outlive its supervisor
             loop.add_reader(parent.sentinel, stop.set)
-        sweeper = chores.start("connections", lambda: service.connections.close_mute(runner, settings.upload_timeout))
+        sweeper = chores.start("connections", lambda: service.connections.sweep(runner, settings.upload_timeout))
         # A full garbage collection stalls every stream, so it skips what start-up made, and runs less often.
         gc.freeze()
         gc.set_threshold(10_000)

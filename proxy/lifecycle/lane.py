@@ -11,7 +11,6 @@ from operator import add
 
 import orjson
 
-from backends import errors
 from backends.stream import splice
 from backends.stream.chunks import ChunkReader
 from middleware.apis.base import GAP, NOTHING_TO_SEND, Encoder, Stencil
@@ -91,6 +90,8 @@ class Lane:
         if not self._log:
             self._room = self.choice.gate.room(self.choice.reader) - _MARGIN
         entries = _COMMA.join(chain.from_iterable(chunks))
+        if not (entries.isascii() or _is_utf8(entries)):
+            return b"", data  # the general path refuses the chunk at fault
         # A token takes at least a byte of the log, so no budget can be passed while the log fits in the room.
         if (size := len(self._log) + len(entries)) > self._room:
             return b"", data
@@ -111,13 +112,9 @@ class Lane:
         """Returns all that has passed as a few steps, which the choice must read before the lane is used again."""
         if not self._log:
             return []
-        try:
-            flat = orjson.loads(b'["' + self._log + b'"]')
-        except orjson.JSONDecodeError:
-            raise errors.Malformed("text that is not UTF-8") from None
-        finally:
-            self._log.clear()
-            self.unread, self.full = 0, False
+        flat = orjson.loads(b'["' + self._log + b'"]')
+        self._log.clear()
+        self.unread, self.full = 0, False
         texts, numbers = list(map(add, flat[0::4], flat[1::4])), flat[2::4]
         # The last chunk with text, and those after it, go one by one, because the general path treats them specially.
         last = next((at for at in reversed(range(len(texts))) if texts[at]), 0)
@@ -166,3 +163,11 @@ def _is_plain(step: Step) -> bool:
     """Whether a step has text on one side, and nothing else for the client."""
     extras = (*step.choice_fields.values(), *step.delta_fields.values(), step.finish, step.logprobs, step.tool_calls)
     return bool(step.text) != bool(step.thinking) and step.tokens > 0 and extras.count(None) == len(extras)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

@@ -166,7 +166,6 @@ async def test_a_byte_order_mark_a_trailing_slash_and_guarded_defaults(log):
             assert (response.status, response.history, log[-1]["route"]) == (200, (), path)
             assert not sent(client.engine, path).keys() & {"priority", "vllm_xargs"}
         assert [(await client.get(path)).status for path in ("/health/", "/v1/models/")] == [200, 200]
-        assert (await client.chat(temperature=float("nan"))).error["code"] == "invalid_json"
 
 
 @pytest.mark.parametrize("fields", [{"separate_reasoning": False}, {"reasoning_format": "raw"}, {"headers": INLINE}])

@@ -44,6 +44,12 @@ async def test_loose_values_and_other_spellings(client):
     assert 0 < reply.reasoning_tokens <= 4 and reply.content == "Yes."
 
 
+async def test_what_only_pythons_json_reads(client):
+    tag = client.engine.script(thought=PLAN, answer="Yes.")
+    loose = {"user": "a\ud83e", "unknown": float("nan"), "logit_bias": {"9": float("-inf")}}
+    assert (await client.both(tag, think=True, **loose)).split == (PLAN, "Yes.")
+
+
 async def test_instructions_anywhere_reach_the_prompt_and_keep_the_thinking(client):
     tag = client.engine.script()
     first = [{"role": "developer", "content": "Walrus"}, {"role": "system", "content": "Pelican"}, user(tag)]

@@ -46,7 +46,7 @@ async def test_one_log_line_a_request_with_no_secrets(dialect):
         client.process.send_signal(signal.SIGTERM)
         assert await client.process.wait() == 0
 
-    first, _, failed = [line for line in client.lines if line["event"] == "request"]
+    first, _, failed, malformed = [line for line in client.lines if line["event"] == "request"]
     expected = {
         "request_id": "r-1",
         "model": "tiny-think",
@@ -62,6 +62,7 @@ async def test_one_log_line_a_request_with_no_secrets(dialect):
     assert first.items() >= expected.items()
     assert 0 < first["first_token_ms"] <= first["first_answer_ms"] <= first["duration_ms"]
     assert (failed["status"], failed["error"]) == (400, "engine_error")
+    assert (malformed["status"], malformed["error"]) == (400, "invalid_http")
     assert not re.search("SECRET|Start at", json.dumps(client.lines))
 
 

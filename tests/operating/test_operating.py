@@ -110,8 +110,8 @@ async def test_a_body_of_too_many_values():
 async def test_a_long_header_is_refused():
     async with scripted() as client:
         assert (await client.chat(headers={"X-Session-Id": "s" * 257})).error["param"] == "X-Session-Id"
-        response = await client.post(client.path, client.body(), {"X-Other": "x" * 9000})
-        assert response.status == 400 and "8190" in await response.text()
+        assert (await client.chat(headers={"Cookie": "x" * 60_000})).content == SUM_ANSWER
+        assert (await client.chat(headers={"Cookie": "x" * 70_000})).error["code"] == "headers_too_large"
 
 
 @pytest.mark.every_api(quick=False)
@@ -130,7 +130,7 @@ async def test_closed_connections_are_not_kept_for_the_upload_timeout():
     async with server.serving(app, listener) as runner:
         async with connected(server.url_of(listener)) as client:
             await client.get("/health")
-            sweeper = asyncio.create_task(app[SERVICE].connections.close_mute(runner, 3600))
+            sweeper = asyncio.create_task(app[SERVICE].connections.sweep(runner, 3600))
             assert app[SERVICE].connections.spoken
         await until(lambda: not app[SERVICE].connections.spoken)
         sweeper.cancel()

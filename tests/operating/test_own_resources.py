@@ -19,7 +19,7 @@ from proxy import chores
 from proxy.telemetry.log_writer import LogWriter
 from proxy.telemetry.tables import Table
 from tests.operating.test_operating import raw, samples, total
-from tests.support.harness import COMMAND, SUM_ANSWER, bearer, connected, proxy_process, until
+from tests.support.harness import COMMAND, SUM_ANSWER, bearer, connected, proxy_process, read_reply, until
 from tests.support.scripted import Engine
 
 WORKERS = pytest.mark.parametrize("workers", ["1", "2"])
@@ -290,3 +290,56 @@ async def test_a_stop_during_start_up_is_clean(workers, number, moment):
         os.killpg(client.process.pid, number)
         assert await asyncio.wait_for(client.process.wait(), 30) == 0
         assert all(json.loads(line)["level"] != "error" for line in (await client.process.stderr.read()).splitlines())
+
+
+@pytest.mark.slow
+async def test_the_soft_limit_on_descriptors_is_raised():
+    lowered = "sh", "-c", 'ulimit -Sn 64; exec "$@"', "sh"
+    async with Engine("vllm") as engine, spawned("--backend", engine.url, before=lowered) as client:
+        await listening(client)
+        soft, hard = resource.prlimit(client.process.pid, resource.RLIMIT_NOFILE)
+        assert soft == hard > 64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("with_redis", "host"), [(False, "127.0.0.1"), (True, "127.0.0.1"), (False, "localhost")])
+async def test_running_out_of_descriptors_costs_only_clear_refusals(with_redis, host, redis):
+    flags = ("--redis", redis.url, "--redis-timeout", "5") if with_redis else ()
+    flags += ("--health-interval", "0.1")
+    async with Engine("vllm") as engine, proxy_process("--backend", f"http://{host}:{engine.port}", *flags) as client:
+        await client.chat()
+        resource.prlimit(client.process.pid, resource.RLIMIT_NOFILE, (128, 128))
+        engine.fail_after = (4, "hang")
+        sessions = [{**bearer("k"), "X-Session-Id": f"s{number}"} for number in range(300)]
+        responses = await asyncio.gather(*(client.post(client.path, client.body(stream=True), s) for s in sessions))
+        for path in ("/health", "/ready", "/metrics"):
+            async with connected(client.url) as fresh:
+                assert (await fresh.get(path)).status == 200
+        engine.fail_after = None
+        replies = [read_reply(each.status, each.headers, await each.text()) for each in responses]
+        assert {reply.error["code"] if reply.error else reply.content for reply in replies} == {
+            "out_of_descriptors",
+            SUM_ANSWER,
+        }
+        await recovers(client)
+    events = [line["event"] for line in client.lines if line["event"] not in ("request", "listening", "model_probed")]
+    assert [event for event in events if not event.startswith("redis_")] == ["out_of_descriptors"]
+
+
+async def recovers(client):
+    async with asyncio.timeout(20):
+        while True:
+            async with connected(client.url) as fresh:
+                if (await fresh.chat()).status == 200 and total(await samples(fresh), "store_up"):
+                    return
+            await asyncio.sleep(0.1)
+
+
+@pytest.mark.slow
+async def test_idle_connections_give_up_their_descriptors():
+    async with Engine("vllm") as engine, proxy_process("--backend", engine.url) as client:
+        resource.prlimit(client.process.pid, resource.RLIMIT_NOFILE, (64, 64))
+        idle = [await raw(client, b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n" * (number % 2)) for number in range(100)]
+        await recovers(client)
+        for _, writer in idle:
+            writer.close()
