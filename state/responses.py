@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+RUNNING_SECONDS = 3600  # a running response and its history are not evicted for this long after their last use
+
 
 @dataclass(frozen=True, slots=True)
 class Segment:
@@ -50,7 +52,8 @@ class Responses(Protocol):
     async def add(self, scope: str, response: NewResponse) -> bool:
         """Stores a response, and returns whether that worked. Repeating it changes nothing.
 
-        It does not work if the parent of its segment is gone, its session was erased, or it is too large.
+        It does not work if the parent of its segment is gone, its session was erased, or there is no room for it
+        beside the running ones.
         """
 
     async def finish(self, scope: str, name: str, record: bytes) -> bool:

@@ -183,7 +183,7 @@ class Settings(Table):
     redis: Annotated[str, AfterValidator(_redis)] | None = Field(
         None, repr=False, description="The URL of the Redis that replicas share. Without it, state is in the process."
     )
-    redis_timeout: Seconds = Field(0.25, description="Seconds after which Redis counts as stalled.")
+    redis_timeout: Seconds = Field(0.25, description="Seconds after which a Redis operation is late.")
     remember: bool = Field(True, description="Store thinking, and put it back when a client drops it.")
     store_responses: bool = Field(True, description="Store a Responses request and its reply, unless it says not to.")
     seal_key: Annotated[tuple[Annotated[Key, Field(min_length=32)], ...], _OneOrMore] = Field(

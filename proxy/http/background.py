@@ -34,7 +34,7 @@ async def start(http: web.Request, caller: Caller, stored: StoredRequest) -> web
     await auth.confirm_key(http, service)  # the request is stored before any engine has seen its key
     record = to_json(request.response)
     if not await keeping.add(service.store, caller, request, record, time.monotonic(), running=True):
-        raise ApiError(413, "body_too_large", "The request is too large to be stored (`scope_mb`).")
+        raise ApiError(413, "body_too_large", "The request does not fit in `scope_mb`, beside this key's running ones.")
     http[LOGGED_LATER] = True
     try:
         await owner.start_in_background(service, caller, stored, http[RECORD])

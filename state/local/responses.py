@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from state.local.shelf import Key, Shelf
-from state.responses import NewResponse, StoredResponse
+from state.responses import RUNNING_SECONDS, NewResponse, StoredResponse
 from state.store import ENTRY_BYTES, OWNED_BYTES
 
 Chain = dict[Key, bytes]  # the items of a segment and of its ancestors, newest first
@@ -30,6 +30,8 @@ class LocalResponses:
         self._needs: dict[Key, Key] = {}  # the segment that each record uses
         self._users: dict[Key, set[Key]] = {}
         shelf.after_drop.update(response=self._forget, segment=self._forget)
+        shelf.is_needed.update(response=self._is_needed, segment=self._has_needed_user)
+        self._writing: tuple[Key, bool] | None = None  # the response that is being put, and whether it must stay
 
     async def longest_known(self, scope: str, names: Sequence[str]) -> int:
         return next((n for n in reversed(range(len(names))) if self._chain((scope, "segment", names[n]))), -1)
@@ -52,9 +54,11 @@ class LocalResponses:
         # The ties are made first, so that evicting another response releases nothing that this one needs.
         self._link(key, segment)
         self._touch(known or {})
+        self._writing = key, False
         self._shelf.put(key, StoredResponse(response.record, response.running, []), size, owner=response.session)
         if not known and key in self._needs:
             self._shelf.put(segment, items, ENTRY_BYTES + len(items))
+        self._writing = None
         if response.session:
             self._renew_session(scope, response.session)
         return await self.get(scope, response.name) is not None
@@ -64,7 +68,9 @@ class LocalResponses:
         if not (stored := self._shelf.get(key)) or not stored.running:
             return False
         self._touch(self._chain(self._needs[key]))
+        self._writing = key, True
         self._shelf.put(key, StoredResponse(record, False, []), ENTRY_BYTES + len(record))
+        self._writing = None
         return await self.get(scope, name) is not None
 
     async def get(self, scope: str, name: str, *, history: bool = False) -> StoredResponse | None:
@@ -85,6 +91,17 @@ class LocalResponses:
         found = self._shelf.get((scope, "response", name)) is not None
         self._forget((scope, "response", name))
         return found
+
+    def _is_needed(self, response: Key) -> bool:
+        """Whether a response is running, and has not gone unused for so long that it must be lost."""
+        if self._writing and self._writing[0] == response:
+            return self._writing[1]
+        stored: StoredResponse | None = self._shelf.get(response)
+        return bool(stored and stored.running) and self._shelf.unused_seconds(response) < RUNNING_SECONDS
+
+    def _has_needed_user(self, segment: Key) -> bool:
+        """Whether a segment has a needed response, or still has a child, which eviction has passed over first."""
+        return any(user[1] == "segment" or self._is_needed(user) for user in self._users.get(segment, ()))
 
     def _prepare(self, segment: Key, parent_name: str | None, size: int) -> bool:
         """Ties a new segment to its parent, if that is stored and their history fits. Returns whether it did."""

@@ -30,8 +30,7 @@ class Shelf:
     """Holds the local store's records of every kind, within two limits.
 
     One limit is on each kind of record in each scope, and the other is on all records together. Past either, the
-    records that were put or renewed longest ago are evicted. A kind that has a test in `in_use` is different: a record
-    that passes it is never evicted, and only `admit` holds the kind to its scope's limit.
+    records that were put or renewed longest ago are evicted, apart from those that `is_needed` keeps.
     """
 
     def __init__(self, limits: Limits, total_bytes: int) -> None:
@@ -43,7 +42,8 @@ class Shelf:
         self._size = 0
         self._owned: dict[tuple[str, str], set[Key]] = {}  # by scope and session
         self.after_drop: dict[str, Callable[[Key], None]] = {}  # by kind; it removes what must go with a record
-        self.in_use: dict[str, Callable[[Any], bool]] = {}  # by kind; it is given a record's value
+        self.is_needed: dict[str, Callable[[Key], bool]] = {}  # by kind; it is asked only about live records
+        self.admitted: set[str] = set()  # the kinds that `put` lets grow, and only `admit` holds to a scope's limit
 
     def get(self, key: Key) -> Any:
         """Returns a record's value, or None if it is missing or has expired. This does not renew it."""
@@ -60,6 +60,10 @@ class Shelf:
         self._entries[key].expires = time.monotonic() + self._limits.ttl
         self._entries.move_to_end(key)
         self._groups[key[:2]].move_to_end(key)
+
+    def unused_seconds(self, key: Key) -> float:
+        """Returns the time since the last use of a record that `get` has just found, if it has the usual life."""
+        return time.monotonic() + self._limits.ttl - self._entries[key].expires
 
     def owned(self, scope: str, session: str) -> list[Key]:
         """Returns the keys of the records that a session owns."""
@@ -85,8 +89,10 @@ class Shelf:
         self._size += entry.charge
         for session in owners:
             self._owned.setdefault((key[0], session), set()).add(key)
-        while self._sizes[group] > self._limits.scope_bytes and key[1] not in self.in_use:
-            self.drop(next(iter(self._groups[group])))
+        while self._sizes[group] > self._limits.scope_bytes and key[1] not in self.admitted:
+            if (oldest := next(filter(self._may_go, self._groups[group]), None)) is None:
+                break
+            self.drop(oldest)
         while oldest := next(filter(self._may_go, self._entries), None):
             if self._size <= self._total_bytes and self._entries[oldest].expires > now:
                 break
@@ -114,8 +120,8 @@ class Shelf:
         return spare
 
     def _may_go(self, key: Key) -> bool:
-        in_use = self.in_use.get(key[1])
-        return in_use is None or (value := self.get(key)) is None or not in_use(value)
+        is_needed = self.is_needed.get(key[1])
+        return is_needed is None or self.get(key) is None or not is_needed(key)
 
     def drop(self, key: Key) -> None:
         """Removes a record, and any that must go with it."""

@@ -37,7 +37,8 @@ class LocalStreams:
         self._ttl = limits.stream_ttl
         self._limit = limits.scope_bytes
         self._add_to_session = add_to_session
-        shelf.in_use["stream"] = _Stream.in_use
+        shelf.is_needed["stream"] = lambda key: shelf.get(key).in_use()
+        shelf.admitted.add("stream")
 
     async def append(self, scope: str, name: str, owner: str, batch: Batch) -> Receipt:
         key = scope, "stream", name

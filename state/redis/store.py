@@ -10,6 +10,7 @@ import orjson
 from state.redis.connection import Connection
 from state.redis.responses import RedisResponses
 from state.redis.streams import RedisStreams
+from state.responses import RUNNING_SECONDS
 from state.store import (
     COUNTS,
     ENTRY_BYTES,
@@ -47,6 +48,7 @@ class RedisStore:
             "owned_bytes": OWNED_BYTES,
             "max_owners": MAX_OWNERS,
             "erased_ttl": ERASED_SECONDS * 1000,
+            "running_ttl": RUNNING_SECONDS * 1000,
             "slice": _SLICE,
             "page_bytes": PAGE_BYTES,
         }

@@ -12,10 +12,11 @@ from state.redis import connection
 from state.redis.connection import Connection
 from state.redis.store import RedisStore
 from state.reporter import Reporter
+from state.responses import NewResponse, Segment
 from state.store import COUNTS, Limits, Miss, Rejected, Report, Unavailable
 from state.streams import Batch, Status, Verdict
 from tests.faults import KEY
-from tests.support.harness import FOREVER, SUM_ANSWER, SUM_THOUGHT, bearer, scripted, until
+from tests.support.harness import FOREVER, SUM, SUM_ANSWER, SUM_THOUGHT, bearer, scripted, until, user
 from tests.support.redis_servers import redis_server
 from tests.support.replicas import RESUMABLE, after
 
@@ -230,3 +231,50 @@ async def test_only_streams_that_nobody_needs_make_room(redis, kind):
         assert await append("z") is Verdict.FULL, "the reader of x has not seen its end"
         assert (await store.streams.read("a", "x", 1)).status is Status.DONE
         assert await append("z") is Verdict.STORED and await store.streams.read("a", "x", 0) is None
+
+
+@pytest.mark.parametrize("kind", ["local", "redis"])
+@pytest.mark.parametrize("large", ["record", "history"])
+async def test_a_running_response_is_not_evicted_until_it_is_taken_for_lost(redis, kind, large, monkeypatch):
+    async def add(name, running, parent=None):
+        record, items = (b"x" * 10_000, b"i") if large == "record" else (b"r", b"x" * 10_000)
+        return await store.responses.add("a", NewResponse(name, record, Segment(name, parent, items), running, None, 0))
+
+    async with store_on(redis, 5, scope_bytes=25_000) as remote:
+        store = remote if kind == "redis" else LocalStore(Limits(scope_bytes=25_000), MIB)
+        assert await store.responses.add("a", NewResponse("root", b"r", Segment("root", None, b"i"), False, None, 0))
+        assert [await add("p", True, "root"), await add("q", False), await add("r", True)] == [True] * 3
+        assert [await add("s", True), await add("t", False)] == [False] * 2
+        assert await store.responses.get("a", "q") is None
+        assert await store.responses.finish("a", "p", b"y" * 20_000)
+        assert len((await store.responses.get("a", "p", history=True)).history) == 2
+        assert (await store.responses.get("a", "r", history=True)).running
+
+        monkeypatch.setattr("state.local.responses.RUNNING_SECONDS", -1)
+        monkeypatch.setitem(remote._common, "running_ttl", -1000)
+        assert [await add("u", False), await add("v", False)] == [True] * 2
+        assert await store.responses.get("a", "r") is None
+
+
+@pytest.mark.slow
+async def test_a_burst_of_background_responses_is_refused_in_part_and_the_rest_all_end(store):
+    async def create(n):
+        body = {"model": "tiny-think", "input": [user(f"{n}" + "x" * 20_000), user(SUM)], "background": True}
+        async with client.post("/v1/responses", body, KEY) as reply:
+            return reply.status, (await reply.json()).get("id")
+
+    async def status(name):
+        return (await (await client.get(f"/v1/responses/{name}", KEY)).json()).get("status")
+
+    async with scripted(settings={**store, "scope_mb": 0.25}) as client:
+        await client.chat()
+        client.engine.fail_after = 12, "hang"
+        replies = await asyncio.gather(*map(create, range(20)))
+        names = [name for code, name in replies if code == 200]
+        assert 1 < len(names) < 20 and {code for code, _ in replies} <= {200, 413, 503}
+        assert [await status(name) for name in names] == ["in_progress"] * len(names)
+        client.engine.fail_after = None
+        for name in names:
+            async with client.get(f"/v1/responses/{name}?stream=true", KEY) as events:
+                assert "response.completed" in await events.text()
+            assert await status(name) == "completed"

@@ -156,17 +156,25 @@ local function sweep(kind)
   end
 end
 
--- Evicts some expired records, and then the least recently used until their kind fits.
+local is_needed = {} -- by kind, a function of a record's name and expiry time, which says that it must not be evicted
+
+-- Evicts some expired records, and then the least recently used that are not needed, until their kind fits.
 local function make_room(kind)
   local sizes, expiry = key('sizes', kind), key('expiry', kind)
+  local passed = 0
   sweep(kind)
   while (tonumber(redis.call('HGET', sizes, 'total')) or 0) > args.limit do
-    local oldest = redis.call('ZRANGE', expiry, 0, 0)[1]
-    if not oldest then -- Redis itself has evicted the index of expiry times
-      redis.call('DEL', sizes)
+    local oldest, expires = unpack(redis.call('ZRANGE', expiry, passed, passed, 'WITHSCORES'))
+    if not oldest then
+      if passed == 0 then -- Redis itself has evicted the index of expiry times
+        redis.call('DEL', sizes)
+      end
       break
+    elseif is_needed[kind] and is_needed[kind](oldest, tonumber(expires)) then
+      passed = passed + 1
+    else
+      forget(kind, oldest)
     end
-    forget(kind, oldest)
   end
 end
 

@@ -59,6 +59,27 @@ function after_removal.segment(name)
   release(unlink('segment', name))
 end
 
+-- A running response is needed, unless it has gone unused for so long that its proxy must be lost. The one that the
+-- operation is about gives way if it is new, and stays if it is being finished.
+function is_needed.response(name, expires)
+  if name == args.name then
+    return ARGV[1] == 'finish_response'
+  end
+  return from_hash('HGET', 'response', name, 'running') == '1' and expires - args.ttl > now - args.running_ttl
+end
+
+-- A segment is needed if one of its responses is. So is one that still has a child, as that was passed over first.
+function is_needed.segment(name)
+  for _, response in ipairs(starting_with(users, name .. ':response', args.slice)) do
+    local expires = redis.call('ZSCORE', key('expiry', 'response'), response)
+    if is_needed.response(response, tonumber(expires) or 0) then
+      return true
+    end
+  end
+  local child = starting_with(users, name .. ':segment', 1)[1]
+  return child and redis.call('ZSCORE', key('expiry', 'segment'), child)
+end
+
 local visited = {} -- the segments that `chain_of` has met, unless they proved whole
 
 -- Returns the names of a segment and its ancestors, newest first, or nil if any is missing or damaged.
