@@ -2,13 +2,13 @@
 
 One failed request proves nothing, since the fault may be the request's. So a backend that comes under suspicion gets a
 *test*, which asks it for one token of a plain question. It is ejected only if another backend passes the same test with
-the same key. A bad request, a caller's rate limit and an overload of the whole pool therefore eject nobody.
+the same key. A bad request, or a fault that strikes the whole pool, therefore ejects nobody.
 """
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ log = structlog.get_logger()
 _FRESH = 0.25  # seconds for which a test's result is reused, so that many failures cause few tests
 _SCREENING = 1  # seconds that a retry waits for some backend to pass
 _MOST_TESTED = 8  # backends at a time
+_MOST_KEYS = 8  # callers' keys that are tried in turn, while the backends refuse them
+_NO_CHAT = (400, 404, 501)  # the statuses with which engines say that a model cannot chat
 _TICKS = 20  # how often in each `hang_timeout` a backend is looked at
 _SILENT_WHILE_DOWN = 3  # seconds of silence that suffice if the backend fails its health check too
 # An engine may send nothing while it reads a long prompt. It is given time for that at this rate, up to a limit.
@@ -38,13 +40,16 @@ class Result(Enum):
     PASSED = auto()
     FAILED = auto()
     SILENT = auto()
-    UNKNOWN = auto()  # the engine refused the key or the question, which says nothing of its health
+    NO_CHAT = auto()  # the engine refused the question, as it does if its model only embeds or completes
+    UNKNOWN = auto()  # the engine refused the key or was not asked, which says nothing of its health
+
+
+_BAD = (Result.FAILED, Result.SILENT)
 
 
 class _Test(NamedTuple):
     task: asyncio.Task[Result]
     began: float
-    headers: Headers
 
 
 class _Waiter(NamedTuple):
@@ -62,15 +67,16 @@ class Outliers:
         self._backends = backends
         self._ejects = eject_seconds > 0
         self._hang_timeout = hang_timeout
-        self._tests: dict[Backend, _Test] = {}
+        self._tests: dict[tuple[Backend, frozenset[tuple[str, str]]], _Test] = {}  # by backend and key
         self._waiters: dict[Backend, dict[asyncio.Timeout, _Waiter]] = {}
         self._jobs: dict[tuple[str, Backend], asyncio.Task[None]] = {}  # at most one of each kind for each backend
 
     def suspect(self, backend: Backend, caller: Headers) -> None:
         """Has a backend examined in the background, because it has failed a request."""
         backend.standing.failed_at = time.monotonic()
-        if (test := self._tests.get(backend)) and test.task.done() and test.task.result() is Result.PASSED:
-            del self._tests[backend]  # it passed before this failure
+        for key, test in list(self._tests.items()):
+            if key[0] is backend and test.task.done() and test.task.result() is Result.PASSED:
+                del self._tests[key]  # it passed before this failure
         if self._ejects and not backend.standing.ejected and self._peers(backend):
             self._start("examine", backend, lambda: self._examine(backend, caller))
 
@@ -93,19 +99,17 @@ class Outliers:
         if backend.standing.is_due_back:
             self._start("recall", backend, lambda: self._recall(backend, caller))
 
-    async def first_working(
-        self, backends: Sequence[Backend], caller: Headers, seconds: float = _SCREENING
-    ) -> Backend | None:
-        """Returns the first of the backends that passes a test in time. A slow one is passed over."""
-        tests = {backend: self._test(backend, caller) for backend in backends[:_MOST_TESTED]}
-        deadline = time.monotonic() + seconds
-        for backend, test in tests.items():
-            await asyncio.wait([test], timeout=max(deadline - time.monotonic(), 0))
-            if test.done() and test.result() is Result.PASSED:
-                return backend
-            if test.done() and test.result() is Result.FAILED:
+    async def screen(self, backends: Sequence[Backend], caller: Headers) -> Backend | None:
+        """Returns the first of the backends that passes a test soon. Those that fail it come under suspicion."""
+        working, results = await self._first_working(backends, caller, _SCREENING)
+        for backend, result in results.items():
+            if result is Result.FAILED:
                 self.suspect(backend, caller)
-        return None
+        return working
+
+    async def is_silent(self, backend: Backend, caller: Headers) -> bool:
+        """Whether a backend leaves a test unanswered."""
+        return await self._result(backend, caller) is Result.SILENT
 
     @contextlib.asynccontextmanager
     async def watching(
@@ -131,11 +135,12 @@ class Outliers:
             task.cancel()
 
     async def _examine(self, backend: Backend, caller: Headers) -> None:
-        if await asyncio.shield(self._test(backend, caller)) is Result.FAILED and backend.healthy:
-            await self._eject_if_another_works(backend, caller, "errors")
+        fails = await self._result(backend, caller) is Result.FAILED and backend.healthy
+        if fails and await self._find_better(backend, [caller], (Result.PASSED,)):
+            self._eject(backend, "errors")
 
     async def _recall(self, backend: Backend, caller: Headers) -> None:
-        if await asyncio.shield(self._test(backend, caller)) in (Result.FAILED, Result.SILENT):
+        if await self._result(backend, caller) in _BAD:
             backend.standing.eject()
         else:
             self._let_back(backend)
@@ -149,12 +154,8 @@ class Outliers:
         while waiters:
             quiet, client.heard = 0 if client.heard else quiet + tick, False
             if quiet >= self._patience(backend, quiet):
-                caller = next(iter(waiters.values())).caller
-                hangs = not backend.healthy or await asyncio.shield(self._test(backend, caller)) in (
-                    Result.FAILED,
-                    Result.SILENT,
-                )
-                if hangs and not client.heard and await self._eject_if_another_works(backend, caller, "hanging"):
+                if await self._hangs_alone(backend):
+                    self._eject(backend, "hanging")
                     for alarm, waiter in waiters.items():
                         if not alarm.expired() and waiter.may_move():
                             alarm.reschedule(0)
@@ -170,16 +171,55 @@ class Outliers:
         largest = max(waiter.size for waiter in self._waiters[backend].values()) if quiet >= usual else 0
         return usual + min(largest // _PROMPT_BYTES_PER_SECOND, _LONGEST_PROMPT_SECONDS)
 
-    async def _eject_if_another_works(self, backend: Backend, caller: Headers, reason: str) -> bool:
-        """Returns whether another backend of the same model passes a test."""
-        peers = self._peers(backend)
-        working = await self.first_working(peers, caller)
-        working = working or await self.first_working(peers, caller, self._hang_timeout / 2)
-        if working is None:
+    async def _hangs_alone(self, backend: Backend) -> bool:
+        """Whether a silent backend hangs while another works."""
+        first = next(iter(self._waiters[backend].values()))
+        if backend.healthy and await self._result(backend, first.caller) not in _BAD:
             return False
-        self._let_back(working)  # it may have been ejected itself, and must not be while it is the only one that works
-        self._eject(backend, reason)
-        return True
+        # A frozen engine holds the requests with wrong keys too, so the first key may prove nothing.
+        waiters = (first, *self._waiters[backend].values())
+        callers = {frozenset(waiter.caller.items()): waiter.caller for waiter in waiters}
+        # No engine passes a test if the model cannot chat. One that answers is still better than one that is down.
+        enough = (Result.PASSED,) if backend.healthy else (Result.PASSED, Result.NO_CHAT)
+        return (
+            not backend.client.heard
+            and await self._find_better(backend, list(callers.values())[-_MOST_KEYS:], enough)
+            and not backend.client.heard
+        )
+
+    async def _find_better(self, backend: Backend, callers: Sequence[Headers], enough: Collection[Result]) -> bool:
+        """Returns whether another backend of the same model works while this one does not, and lets that one back."""
+        for caller in callers:
+            peers = self._peers(backend)
+            working, results = await self._first_working(peers, caller, _SCREENING, enough)
+            if not working and Result.SILENT in results.values():
+                working, results = await self._first_working(peers, caller, self._hang_timeout / 2, enough)
+            if working:
+                # The fault may have struck both and have just ended, so the suspect gets a last, short test.
+                recovered, _ = await self._first_working([backend], caller, self._hang_timeout / _TICKS)
+                if not recovered:
+                    self._let_back(working)  # the only one that works must not be ejected
+                return not recovered
+            if Result.UNKNOWN not in results.values():
+                break
+        return False
+
+    async def _first_working(
+        self,
+        backends: Sequence[Backend],
+        caller: Headers,
+        seconds: float,
+        enough: Collection[Result] = (Result.PASSED,),
+    ) -> tuple[Backend | None, dict[Backend, Result]]:
+        """Returns the first of the backends whose test goes well `enough` in time, and the results up to that one."""
+        tests = {backend: self._test(backend, caller) for backend in backends[:_MOST_TESTED]}
+        deadline, results = time.monotonic() + seconds, {}
+        for backend, test in tests.items():
+            await asyncio.wait([test], timeout=max(deadline - time.monotonic(), 0))
+            results[backend] = test.result() if test.done() else Result.SILENT
+            if results[backend] in enough:
+                return backend, results
+        return None, results
 
     def _peers(self, backend: Backend) -> list[Backend]:
         """Returns the other healthy backends that serve one of a backend's models, with any ejected ones last."""
@@ -197,19 +237,22 @@ class Outliers:
             backend.cancel_probes()  # one that began while the engine hung may never end
             log.info("backend_returned", backend=backend.url)
 
+    async def _result(self, backend: Backend, caller: Headers) -> Result:
+        return await asyncio.shield(self._test(backend, caller))
+
     def _test(self, backend: Backend, caller: Headers) -> asyncio.Task[Result]:
         """Returns a test of the backend with this caller's key: one that is running or fresh, or else a new one."""
         now, headers = time.monotonic(), backend.credential or caller
         self._tests = {
             each: test for each, test in self._tests.items() if not test.task.done() or now - test.began < _FRESH
         }
-        if (test := self._tests.get(backend)) is None or test.headers != headers:
-            test = self._tests[backend] = _Test(asyncio.create_task(self._run_test(backend, headers)), now, headers)
-        return test.task
+        if (key := (backend, frozenset(headers.items()))) not in self._tests:
+            self._tests[key] = _Test(asyncio.create_task(self._run_test(backend, headers)), now)
+        return self._tests[key].task
 
     async def _run_test(self, backend: Backend, headers: Headers) -> Result:
         if not (models := backend.chat_models()):
-            return Result.UNKNOWN
+            return Result.NO_CHAT if backend.models else Result.UNKNOWN
         client, body = backend.client, orjson.dumps({**PLAIN, "model": models[0], "max_tokens": 1})
         try:
             async with asyncio.timeout(self._hang_timeout / 2):
@@ -219,8 +262,9 @@ class Outliers:
         except ApiError as error:
             if isinstance(error, errors.Unreachable):
                 backend.set_health(False)
-            # An engine answers 501 if its model cannot chat.
-            return Result.FAILED if isinstance(error, errors.BackendFailed) and error.status != 501 else Result.UNKNOWN
+            if error.status in _NO_CHAT:
+                return Result.NO_CHAT
+            return Result.FAILED if isinstance(error, errors.BackendFailed) else Result.UNKNOWN
         return Result.PASSED
 
     def _start(self, kind: str, backend: Backend, job: Callable[[], Coroutine[Any, Any, None]]) -> None:

@@ -78,7 +78,7 @@ class Pool:
             return ranked[0]
         long_ago = time.monotonic() - _RETRY_WINDOW
         ranked.sort(key=lambda backend: (backend.standing.ejected, max(backend.standing.failed_at, long_ago)))
-        return await self.outliers.first_working(ranked, caller) or ranked[0]
+        return await self.outliers.screen(ranked, caller) or ranked[0]
 
     def has_other(self, model: str | None, tried: Collection[Backend]) -> bool:
         """Whether a backend that has not been tried may serve the model.

@@ -78,6 +78,7 @@ async def _open(attempts: Attempts, caller: Caller, path: str, raw: bytes) -> tu
     backend = await attempts.choose()
     while True:
         failure: errors.BackendFailed
+        upstream = None
         try:
             # A whole reply takes as long as its generation, so only a backend that fails a test is taken to hang.
             async with attempts.watching(len(raw)):
@@ -86,17 +87,22 @@ async def _open(attempts: Attempts, caller: Caller, path: str, raw: bytes) -> tu
             if not attempts.give_up_on(backend, failure := error):
                 raise
         else:
-            if upstream.status == 200:
+            if upstream.status == 200 and not path.endswith("tokenize"):  # that shows nothing of the model
                 attempts.note_served()
             if upstream.status < 500 and upstream.status != 429:
                 return backend, upstream
             if not attempts.give_up_on(backend, failure := errors.EngineFailed(upstream.status, {})):
                 return backend, upstream
-            upstream.close()
-        try:
-            failed, backend = backend, await attempts.choose()
-        except ApiError:
-            raise failure from None
+        with contextlib.ExitStack() as refused:
+            if upstream is not None:
+                refused.callback(upstream.close)
+            try:
+                failed, backend = backend, await attempts.choose()
+            except ApiError:
+                if upstream is None:
+                    raise failure from None
+                refused.pop_all()
+                return backend, upstream
         attempts.note_moved(failed, failure)
 
 

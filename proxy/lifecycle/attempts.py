@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from backends.backend import Backend
-from backends.errors import BackendFailed, CannotContinue, NoSuchModel, NotDelivered, Unreachable
+from backends.errors import BackendFailed, CannotContinue, EngineFailed, NoSuchModel, NotDelivered, Unreachable
 from middleware.errors import ApiError
 from middleware.request.model import text_of
 from proxy.caller import Caller
@@ -40,6 +40,7 @@ class Attempts:
         self._backend: Backend | None = None
         self._blamed: list[Backend] = []  # those that failed it by an error of their own
         self._screen = False
+        self._answered = False  # an engine has given an error of its own, which the client could have at once
 
     @property
     def has_spare(self) -> bool:
@@ -52,6 +53,9 @@ class Attempts:
         backend = await self._pool.choose(
             self.model, self._affinity, self._credential, self.failed, screen=self._screen
         )
+        is_out = backend.standing.ejected or not backend.healthy
+        if self._answered and is_out and await self._pool.outliers.is_silent(backend, self._credential):
+            raise Unreachable()  # the error in hand is better than a wait for a backend that is known to hang
         if self._backend:
             self._backend.load -= 1
         backend.load += 1
@@ -85,6 +89,7 @@ class Attempts:
         if not self._may_retry:
             return False
         self._pool.take_retry()
+        self._answered = isinstance(error, EngineFailed)
         self._retries, self._screen = self._retries - 1, True
         return True
 

@@ -12,7 +12,18 @@ from aiohttp import web
 
 from backends import standing
 from backends.standing import Standing
-from tests.support.harness import CHAT, CHINESE, SUM_ANSWER, SUM_THOUGHT, TOOLS, WEATHER, proxy_before, scripted, until
+from tests.support.harness import (
+    CHAT,
+    CHINESE,
+    SUM_ANSWER,
+    SUM_THOUGHT,
+    TOOLS,
+    WEATHER,
+    bearer,
+    proxy_before,
+    scripted,
+    until,
+)
 from tests.support.pools import pool
 from tests.support.scripted import Engine
 
@@ -176,7 +187,7 @@ async def test_a_silent_request_keeps_waiting_if(reason, log):
         client.engine.intercept = None if "passes" in reason else frozen
         client.spare.intercept = frozen if "no other" in reason else None
         before = chats(client.engine)
-        await until(lambda: chats(client.engine) > before + 1)  # a second test shows that the first has been judged
+        await until(lambda: chats(client.engine) > before + 2)  # a third test shows that the first has been judged
         client.engine.fail_after = None
         assert (await reply).finish == "tool_calls" and not events(log, "failover")
 
@@ -187,6 +198,76 @@ async def test_a_relayed_request_moves_too(fault):
         client.engine.intercept = failing(fault)
         async with client.post("/v1/completions", {"model": "tiny-think", "prompt": "Hi", "max_tokens": 1}) as response:
             assert response.status == 200
+
+
+async def test_tests_end_when_the_requests_to_a_failing_pool_do():
+    async with probed("vllm", "vllm", "vllm") as (client, engines):
+        for engine in engines:
+            engine.intercept = failing(500)
+        assert (await ask(client)).status == 500
+        await until(lambda: not any("Outliers._examine" in repr(task) for task in asyncio.all_tasks()))
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
+async def test_an_engines_refusal_is_not_traded_for_a_backend_that_is_known_to_hang(path, log):
+    async with probed("vllm", "vllm", hang_timeout=0.4) as (client, (busy, hung)):
+        hung.intercept = frozen
+        while not events(log, "backend_ejected"):
+            await ask(client)
+        busy.intercept = failing(429, headers={"Retry-After": "7"})
+        async with asyncio.timeout(10), client.post(path, client.body(prompt="Hi")) as response:
+            assert (response.status, response.headers["Retry-After"]) == (429, "7")
+            assert (await response.json())["error"]["message"] == "Sick"
+
+
+@pytest.mark.slow
+async def test_a_pause_of_the_whole_pool_ejects_nobody(log):
+    resumed = asyncio.Event()
+
+    async def paused(*_):
+        await resumed.wait()
+
+    async with pool(Engine("vllm"), Engine("vllm"), hang_timeout=2, eject_seconds=10) as client:
+        client.engine.intercept = client.spare.intercept = paused
+        before, reply = chats(client.spare), asyncio.create_task(client.chat())
+        await until(lambda: chats(client.spare) > before)  # the first has failed its test, and the other is tested
+        resumed.set()
+        assert (await reply).content == SUM_ANSWER
+    assert not events(log, "backend_ejected") + events(log, "failover")
+
+
+async def test_a_wrong_key_does_not_hide_a_hang():
+    async with pool(Engine("vllm"), Engine("vllm"), hang_timeout=0.5) as client:
+        client.engine.intercept, client.spare.api_key = frozen, "right"
+        before, wrong = chats(client.engine), asyncio.create_task(client.chat(headers=bearer("wrong")))
+        await until(lambda: chats(client.engine) > before)
+        async with asyncio.timeout(10):
+            assert ((await client.chat(headers=bearer("right"))).status, (await wrong).status) == (200, 401)
+
+
+@pytest.mark.slow
+async def test_requests_for_a_model_that_cannot_chat_leave_a_frozen_engine():
+    async def embedding(request, _):
+        status = {CHAT: 404, "/v1/embeddings": 200}.get(request.path)
+        return status and web.json_response({}, status=status)
+
+    async with pool(Engine("vllm"), Engine("vllm"), hang_timeout=0.5, health_interval=0.2) as client:
+        client.engine.intercept, client.spare.intercept = frozen, embedding
+        async with asyncio.timeout(20), client.post("/v1/embeddings", {"input": "Hi"}) as response:
+            assert response.status == 200
+        assert any(request.path == "/v1/embeddings" for request in client.engine.requests)
+
+
+async def test_a_backend_that_fails_only_to_tokenize_is_not_ejected(log):
+    async def no_tokenize(request, _):
+        return web.json_response({}, status=500) if request.path == "/tokenize" else None
+
+    async with pool(Engine("vllm"), Engine("vllm"), eject_seconds=10) as client:
+        client.engine.intercept = no_tokenize
+        for _ in range(6):
+            async with client.post("/tokenize", {"model": "tiny-think", "prompt": "Hi"}) as response:
+                assert response.status == 200
+    assert (len(events(log, "failover")), events(log, "backend_ejected")) == (6, [])
 
 
 async def test_ready_does_not_wait_for_a_hung_engine():
