@@ -5,7 +5,7 @@ from typing import Self
 
 from backends.stream.chunks import ChunkReader
 from middleware.formats.table import MarkerTable, StateName
-from middleware.packed import PIECE, Packer
+from middleware.packed import Packed, Packer
 from middleware.split.readers import StreamTraits
 from middleware.types import Json
 
@@ -37,12 +37,12 @@ class EngineRequest:
         """Whether the engine could make its prompt from messages, instead of the ids that it was given."""
         return "messages" in self.body
 
+    def forget_ids(self) -> None:
+        """Empties the body's arrays and objects, which hold any ids. It cannot be sent again after this."""
+        self.body = {name: None if isinstance(v, list | dict | Packed) else v for name, v in self.body.items()}
+
     def packed(self, packer: Packer | None) -> Self:
-        """Packs each field that may be large, so that the legs of one request share it. Returns this same request."""
+        """Packs each large field, so that the legs of one request share it. Returns this same request."""
         if packer:
-            self.body = {name: packer.pack(v) if _may_be_large(v) else v for name, v in self.body.items()}
+            self.body = packer.pack_large(self.body)
         return self
-
-
-def _may_be_large(value: object) -> bool:
-    return (isinstance(value, list | dict) and bool(value)) or (isinstance(value, str) and len(value) > PIECE)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import TypeVar
 
-import orjson
-
 from backends.backend import Backend
 from backends.client import CHAT, Headers
 from backends.engine_request import EngineRequest
@@ -102,7 +100,7 @@ class ModelClient:
         client, (path, fields) = self.backend.client, abort
         try:
             headers = self.backend.credential or self.headers
-            response = await client.open(path, orjson.dumps(fields), headers)
+            response = await client.open(path, to_pieces(fields), headers)
             await client.read(response, 1 << 20)
         except ApiError:
             return False

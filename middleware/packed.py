@@ -5,7 +5,7 @@ request also has many versions of its conversation, such as the client's, one wi
 leg. Here each version is a list of pieces, and equal pieces are stored once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ import orjson
 T = TypeVar("T")
 
 PIECE = 32 << 10  # the most bytes of structure, or characters of a string, in one piece
+_LARGE = 4 << 10
 _LONG_TEXT = 256  # a string of this length gets pieces of its own
 _SHORT_TEXT, _ONE_IN = 16, 128  # so do a few shorter ones, after which versions that differ are cut alike again
 _HOLE = b"\0"  # JSON text never holds this byte
@@ -114,6 +115,10 @@ class Packer:
         self.recent.keep(self, packed := Packed(pieces, self), value)
         return packed
 
+    def pack_large(self, fields: dict[str, Any], but: Container[str] = ()) -> dict[str, Any]:
+        """Returns some fields with each large value packed, `but` for those that are named."""
+        return {name: self.pack(v) if name not in but and _is_large(v) else v for name, v in fields.items()}
+
     def _with_holes(self, value: object, taken_out: list[Sequence[bytes]]) -> object:
         """Returns a copy of a value with a hole for each thing that has pieces of its own, which go to `taken_out`."""
         if isinstance(value, str):
@@ -178,6 +183,10 @@ def parsed_size(text: bytes) -> int:
     """Estimates, from above, the bytes that some JSON takes once it is parsed."""
     widest = 1 if text.isascii() and b"\\u" not in text else 5  # a wide string keeps its UTF-8 too
     return len(text) * widest + 100 * (text.count(b",") + text.count(b"{") + text.count(b"["))
+
+
+def _is_large(value: object) -> bool:
+    return len(value if isinstance(value, str) else orjson.dumps(value, lambda _: None)) > _LARGE
 
 
 def _as_fragment(part: Packed) -> orjson.Fragment:

@@ -35,6 +35,8 @@ from middleware.types import Json
 
 # These are the bytes for a prompt's id, a character, a piece of text and a logprob, with the copies made at the end.
 _ID_BYTES, _TEXT_BYTES, _STRING_BYTES, _LOGPROB_BYTES = 7, 4, 64, 160
+_TOKEN_BYTES = 4  # of text, on average
+LONG_PROMPT = 65_536  # tokens
 
 
 class Output:
@@ -67,6 +69,7 @@ class Output:
         self._holds_endings = holds_endings
         self._endings: list[Event] = []
         self._journal: list[Json] = []
+        self._continued: set[int] = set()  # the choices for which an engine has taken the prompt's ids
         self._started = False
 
     @property
@@ -80,8 +83,14 @@ class Output:
 
     @property
     def size(self) -> int:
-        """An estimate of the bytes that the output and the prompt's ids take, here and in the reply's encoder."""
-        return self._written + _ID_BYTES * sum(map(len, self.prompts.values()))
+        """An estimate of the bytes that the output and the prompt's ids take, here and in the reply's encoder.
+
+        Ids that a later leg is expected to need count already, since many requests may come to need them at once.
+        """
+        request, ids = self.plan.request, sum(map(len, self.prompts.values()))
+        if request.packer and self.plan.expects_leg_from_ids and len(self._continued) < request.n:
+            ids = max(ids, self.prompt_tokens or request.packer.size // _TOKEN_BYTES)
+        return self._written + _ID_BYTES * ids
 
     def begin(self, index: int, start: Splitter, traits: StreamTraits) -> Choice:
         """Makes a choice, from the state in which its prompt leaves the model."""
@@ -158,6 +167,17 @@ class Output:
 
     def keep_prompt(self, vocabulary: str, ids: Sequence[int]) -> None:
         self.prompts.setdefault(vocabulary, ids)  # the legs of all the choices share the first
+
+    def can_spare(self, ids: Sequence[int]) -> bool:
+        """Whether a prompt's ids are better asked for again than kept, since they take more room than its text."""
+        request = self.plan.request
+        return len(ids) > LONG_PROMPT and request.can_be_tokenized and not request.view.shows_prompt
+
+    def note_continued(self, choice: int) -> None:
+        """Notes that an engine has taken a choice's leg from ids. After the last choice's, long ones are dropped."""
+        self._continued.add(choice)
+        if all(each.finish or index in self._continued for index, each in self.choices.items()):
+            self.prompts = {vocabulary: ids for vocabulary, ids in self.prompts.items() if not self.can_spare(ids)}
 
     def allow_for_closing(self, sizes: ClosingSizes, output_limit: int | None) -> None:
         """Takes the sizes of what a cut writes. This must come before the first choice begins."""

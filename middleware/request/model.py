@@ -15,7 +15,12 @@ ReasoningField = Literal["reasoning_content", "reasoning", "inline"]
 GRAMMAR_FIELDS = ("response_format", "structured_outputs", "regex", "ebnf")
 GUIDED_KINDS = ("json", "regex", "choice", "grammar")
 _TEXT_PARTS = ("text", "input_text", "output_text", "thinking", "refusal")
-_PROMPT_FIELDS = ("messages", "tools", "documents")
+_PROMPT_FIELDS = ("messages", "tools")
+# The proxy looks inside these, so they stay parsed. A field that it only passes on is packed if it is large.
+_READ_FIELDS = (
+    *GRAMMAR_FIELDS, "model", "tool_choice", "chat_template_kwargs", "reasoning_effort", "logit_bias", "input_ids",
+    "stop", "stop_token_ids", "stream_options", "structural_tag",
+)  # fmt: skip
 _MAX_SEED = 2**63 - 1
 _NO_SEED = -1  # vLLM takes this to ask for a random one
 
@@ -76,9 +81,9 @@ class Request:
         return not self.stream
 
     @property
-    def truncated(self) -> bool:
-        """Whether the engine may shorten the prompt to make it fit."""
-        return self.body.get("truncate_prompt_tokens") is not None
+    def can_be_tokenized(self) -> bool:
+        """Whether the messages give the prompt, which they do not if the engine may shorten it or is given its ids."""
+        return not any(self.body.get(name) for name in ("truncate_prompt_tokens", "input_ids", "kv_transfer_params"))
 
     @property
     def after_tool(self) -> bool:
@@ -164,7 +169,8 @@ class Request:
 
     def packed(self, packer: Packer) -> Self:
         """Returns the request with its prompt packed. That of every request which is made from it is packed too."""
-        return replace(self, body=self._with_prompt_packed(self.body, packer), packer=packer)
+        body = packer.pack_large(self._with_prompt_packed(self.body, packer), but=_READ_FIELDS)
+        return replace(self, body=body, packer=packer)
 
     def size_unpacked(self) -> int:
         """Estimates the bytes that the request holds apart from its packer's."""

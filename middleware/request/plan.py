@@ -59,7 +59,12 @@ class Plan:
     @property
     def may_cut(self) -> bool:
         """Whether the proxy may have to end a choice early, so that each choice needs an engine request of its own."""
-        return self.budget is not None or any((self.reserve, self.defer_grammar, self.start_from_ids, self.stops))
+        return self.expects_leg_from_ids or bool(self.stops)
+
+    @property
+    def expects_leg_from_ids(self) -> bool:
+        """Whether a leg may need the prompt's ids even if no backend fails."""
+        return self.budget is not None or any((self.reserve, self.defer_grammar, self.start_from_ids))
 
     @property
     def binds_answer(self) -> bool:

@@ -56,6 +56,9 @@ class Leg:
         async with watching(len(body) if isinstance(body, bytes) else body.size):
             response = await self._client.generate(self._request.path, body, headers)
             del body  # it would otherwise be kept for as long as the reply lasts
+            if self._request.prompt_length is not None:
+                self._request.forget_ids()
+                self._output.note_continued(self._pipeline.choices[0].index)
             await self._take(response)
 
     async def _take(self, response: aiohttp.ClientResponse) -> None:

@@ -19,7 +19,6 @@ from middleware.steps import Step
 from middleware.types import Json
 from proxy.lifecycle.lane import Lane
 
-_LONG_PROMPT = 65_536  # tokens
 _FRUITLESS_LANES = 16  # an engine whose chunks never repeat a layout is left to the general path
 
 
@@ -219,13 +218,8 @@ class Pipeline:
             return
         if chunk.usage and (final or not output.engine_usage.extra):
             output.note_engine_usage(chunk.usage)
-        if chunk.prompt_ids and self._keeps_prompt(len(chunk.prompt_ids)):
-            output.keep_prompt(self._request.traits.vocabulary, compact(chunk.prompt_ids))
+        ids = chunk.prompt_ids
+        if ids and (plan.may_cut or plan.may_fail_over) and not (self._profile.renders and output.can_spare(ids)):
+            output.keep_prompt(self._request.traits.vocabulary, compact(ids))
         if not output.prompt_tokens and (length := chunk.prompt_length):
             output.note_prompt(length, self._profile.output_limit(length, plan.request.max_tokens))
-
-    def _keeps_prompt(self, length: int) -> bool:
-        """Whether the prompt's ids are worth their room. A failover is rare, and can have a long prompt tokenized."""
-        plan = self._output.plan
-        can_be_asked_for = length > _LONG_PROMPT and self._profile.renders and not plan.request.truncated
-        return plan.may_cut or (plan.may_fail_over and not can_be_asked_for)

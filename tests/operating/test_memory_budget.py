@@ -10,9 +10,22 @@ import orjson
 import pytest
 from aiohttp import web
 
+from middleware.output.output import LONG_PROMPT
 from proxy import budget
 from proxy.budget import MIB
-from tests.support.harness import CHAT, SUM, SUM_ANSWER, TOOLS, assistant, bearer, proxy_before, scripted, until, user
+from tests.support.harness import (
+    CHAT,
+    SUM,
+    SUM_ANSWER,
+    TOOLS,
+    Client,
+    assistant,
+    bearer,
+    proxy_before,
+    scripted,
+    until,
+    user,
+)
 from tests.support.scripted import Engine
 
 ROOT = Path(budget.__file__).parents[1]
@@ -39,6 +52,7 @@ PROMPTS = {
     "instructions": lambda: {"messages": [{"role": "system", "content": LONG}, user(SUM)]},
     "many turns": lambda: {"messages": [*turns(4000), user(SUM)]},
     "tools": lambda: {"tools": long_tools()},
+    "unknown field": lambda: {"attachment": {"text": LONG}},
 }
 CONTROLS = {
     "none": {},
@@ -147,6 +161,20 @@ async def test_a_relayed_prompt_is_held_once():
         reply.cancel()
 
 
+async def test_a_response_repeats_its_long_instructions_which_are_held_once(monkeypatch):
+    monkeypatch.setattr(Client, "api", "responses")
+    async with scripted() as client:
+        queue = Queue(client.engine)
+        with traced() as held:
+            reply = asyncio.create_task(client.send({"model": "tiny-think", "instructions": LONG, "input": SUM}))
+            await until(lambda: queue.waiting)
+            assert held() < 1.3 * SIZE
+        queue.open.set()
+        response = (await reply).events[0]
+        async with client.get(f"/v1/responses/{response['id']}") as stored:
+            assert (await stored.json(), response["instructions"]) == (response, LONG)
+
+
 @pytest.mark.slow
 async def test_the_choices_share_the_prompts_ids(dialect):
     async with scripted(dialect) as client:
@@ -166,6 +194,29 @@ async def test_the_choices_share_the_prompts_ids(dialect):
         prompt = client.engine.generations[-1].prompt_ids
         assert all(ids[: len(prompt)] == prompt for ids in later)
         reply.cancel()
+
+
+@pytest.mark.slow
+async def test_the_ids_of_a_long_prompt_are_held_only_while_a_leg_is_sent(dialect):
+    async with scripted(dialect) as client:
+        short = await client.chat(thinking_budget=6)
+        engine, messages = client.engine, [user("🎉" * 23_000), assistant("Yes."), user(SUM)]
+        engine.generations.clear()
+
+        async def hang_each_leg(request, _):
+            engine.fail_after = (2, "hang") if request.path == CHAT else None
+
+        engine.intercept = hang_each_leg
+        with traced() as held:
+            reply = asyncio.create_task(client.chat(messages=messages, thinking_budget=6, stream=True))
+            for leg in (1, 2):
+                await until(lambda leg=leg: len(engine.generations) == leg and len(engine.generations[-1].tokens) == 2)
+                await asyncio.sleep(0.1)
+                assert held() < 1.6 * 92_000
+                engine.fail_after = None
+        first, second = (each.prompt_ids for each in engine.generations)
+        assert len(first) > LONG_PROMPT and second[: len(first)] == first
+        assert (await reply).choices == short.choices
 
 
 @pytest.mark.every_api(unless=lambda api: api == "messages")

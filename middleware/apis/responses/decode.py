@@ -93,9 +93,8 @@ class ResponsesRequest(Request):
         return True  # the last event repeats the whole response
 
     def packed(self, packer: Packer) -> Self:
-        repeated = {name: packer.pack(self.response[name]) for name in ("instructions", "tools") if self.response[name]}
         items = packer.pack(self.items if self.store else [])  # they are needed only to be stored
-        return replace(Request.packed(self, packer), response=self.response | repeated, items=items)
+        return replace(Request.packed(self, packer), response=packer.pack_large(self.response), items=items)
 
 
 def decode(given: Json, options: Options) -> ResponsesRequest:
