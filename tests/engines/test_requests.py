@@ -46,8 +46,10 @@ async def test_loose_values_and_other_spellings(client):
 
 async def test_what_only_pythons_json_reads(client):
     tag = client.engine.script(thought=PLAN, answer="Yes.")
-    loose = {"user": "a\ud83e", "unknown": float("nan"), "logit_bias": {"9": float("-inf")}}
+    loose = {"user": "a\ud83e", "unknown": float("nan")}
     assert (await client.both(tag, think=True, **loose)).split == (PLAN, "Yes.")
+    reply = await client.chat(tag, logit_bias={"9": float("-inf")})
+    assert reply.content == "Yes." or "got -inf" in reply.error["message"]  # SGLang reads the number, and refuses it
 
 
 async def test_instructions_anywhere_reach_the_prompt_and_keep_the_thinking(client):
