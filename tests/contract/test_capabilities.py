@@ -78,6 +78,20 @@ async def test_a_missing_capability_is_logged_once_however_often_the_model_is_pr
     assert (events.count("model_probed"), events.count("model_limited")) == (2, 1)
 
 
+@pytest.mark.parametrize("status", [200, 302, 401, 403])
+async def test_a_gateway_that_answers_every_other_route_with_a_page_does_not_stop_chat(dialect, status, log):
+    async def page(request, _):
+        if request.path.startswith("/v1/"):
+            return None
+        return web.Response(status=status, text="<html></html>", content_type="text/html", headers={"Location": "/in"})
+
+    async with scripted(dialect, intercept=page) as client:
+        assert (await client.both()).split == PLAIN
+        assert (await client.get("/ready")).status == 200
+        assert sum(line["event"] == "model_probed" for line in log) == 1
+        assert "wants a key" not in str(await checked(client.engine))
+
+
 async def test_a_gateway_that_closes_the_connection_is_not_taken_for_a_restart(log):
     async def hang_up(request, _):
         if "tokenize" in request.path:

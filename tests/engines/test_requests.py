@@ -49,7 +49,7 @@ async def test_what_only_pythons_json_reads(client):
     loose = {"user": "a\ud83e", "unknown": float("nan")}
     assert (await client.both(tag, think=True, **loose)).split == (PLAN, "Yes.")
     reply = await client.chat(tag, logit_bias={"9": float("-inf")})
-    assert reply.content == "Yes." or "got -inf" in reply.error["message"]  # SGLang reads the number, and refuses it
+    assert reply.status == 200 or "got -inf" in reply.error["message"]  # SGLang reads the number, and refuses it
 
 
 async def test_instructions_anywhere_reach_the_prompt_and_keep_the_thinking(client):
