@@ -155,7 +155,12 @@ def fact_of(value: Any, question: Callable[[Any], T]) -> T:
 
 def encoded(value: object) -> orjson.Fragment:
     """Returns a value that is only to be written out, as its text. A logprob then takes a sixth of the room."""
-    return orjson.Fragment(bytes(memoryview(orjson.dumps(value))))  # the copy has no spare room
+    return orjson.Fragment(to_tight_json(value))
+
+
+def to_tight_json(value: object) -> bytes:
+    """Returns JSON text that is fit to be kept. orjson's own has spare room behind it, of several KiB at the least."""
+    return bytes(memoryview(orjson.dumps(value)))
 
 
 def to_json(value: object, option: int | None = None) -> bytes:
@@ -179,10 +184,16 @@ def to_pieces(value: object) -> bytes | Packed:
     return Packed([first, *(piece for part, after in pairs for piece in (*part.pieces, after))])
 
 
-def parsed_size(text: bytes) -> int:
-    """Estimates, from above, the bytes that some JSON takes once it is parsed."""
+def count_containers(text: bytes) -> int:
+    """Returns a number that the arrays and objects in some JSON do not exceed."""
+    return text.count(b"[") + text.count(b"{")
+
+
+def parsed_size(text: bytes, values: int | None = None) -> int:
+    """Estimates the bytes that some JSON takes once it is parsed. `values` counts its commas and containers."""
+    values = count_containers(text) + text.count(b",") if values is None else values
     widest = 1 if text.isascii() and b"\\u" not in text else 5  # a wide string keeps its UTF-8 too
-    return len(text) * widest + 100 * (text.count(b",") + text.count(b"{") + text.count(b"["))
+    return len(text) * widest + 100 * values
 
 
 def _is_large(value: object) -> bool:

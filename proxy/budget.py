@@ -21,6 +21,7 @@ _SHARE = 0.7  # the rest is for the allocator's waste, the kernel's socket buffe
 _LEAST = 16 * MIB
 _UNUSED_ADDRESSES = 256 * MIB  # libraries and threads reserve about this much address space
 _MEASURING = 0.01  # the most of its time that a worker spends on measuring replies
+_LEAST_PAUSE = 0.01  # seconds
 
 
 class Budget:
@@ -42,7 +43,7 @@ class Budget:
         began = time.perf_counter()
         for hold in self.growing:
             hold.measure()
-        self._next_measuring = began + (time.perf_counter() - began) / _MEASURING
+        self._next_measuring = began + max((time.perf_counter() - began) / _MEASURING, _LEAST_PAUSE)
         return self.held
 
     def check(self, size: int, already: int = 0) -> None:

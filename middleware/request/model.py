@@ -6,7 +6,7 @@ from typing import Literal, Self
 import orjson
 
 from middleware.calls.history import count_calls
-from middleware.packed import Packed, Packer, fact_of, parsed_size, unpacked
+from middleware.packed import Packer, fact_of, parsed_size, unpacked
 from middleware.request.controls import Controls
 from middleware.types import Json
 
@@ -56,6 +56,7 @@ class Request:
     n: int
     controls: Controls
     packer: Packer | None = field(default=None, kw_only=True)
+    size: int = field(default=0, kw_only=True)  # an estimate of the bytes that it holds apart from its packer's
 
     @property
     def model(self) -> str | None:
@@ -170,15 +171,14 @@ class Request:
     def packed(self, packer: Packer) -> Self:
         """Returns the request with its prompt packed. That of every request which is made from it is packed too."""
         body = packer.pack_large(self._with_prompt_packed(self.body, packer), but=_READ_FIELDS)
-        return replace(self, body=body, packer=packer)
-
-    def size_unpacked(self) -> int:
-        """Estimates the bytes that the request holds apart from its packer's."""
-        return parsed_size(orjson.dumps({k: v for k, v in self.body.items() if not isinstance(v, Packed)}))
+        for question in (count_calls, _ends_with_result):  # or the first token would wait for the messages to be parsed
+            fact_of(body["messages"], question)
+        size = parsed_size(orjson.dumps(body, default=lambda _: None))
+        return replace(self, body=body, packer=packer, size=size)
 
     def with_body(self, body: Json) -> "Request":
         body = self._with_prompt_packed(body, self.packer) if self.packer else body
-        return Request(body, self.view, self.stream, self.n, self.controls, packer=self.packer)
+        return Request(body, self.view, self.stream, self.n, self.controls, packer=self.packer, size=self.size)
 
     def with_fields(self, **fields: object) -> "Request":
         return self.with_body({**self.body, **fields})

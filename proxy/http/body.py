@@ -11,7 +11,7 @@ from aiohttp import web
 
 from backends.dialects.guarded import is_guarded
 from middleware.errors import ApiError
-from middleware.packed import parsed_size
+from middleware.packed import count_containers, parsed_size
 from middleware.request.coercion import coerced
 from middleware.types import Json
 from proxy.budget import PER_STREAM, Hold
@@ -24,6 +24,7 @@ MAX_VALUES = 2_000_000  # a value can be two bytes of JSON, and take thirty time
 UPLOADS = 4  # how many bodies of the largest size may be arriving at once
 _LARGE = 1 << 20
 _MAX_LOOSE = 8 << 20  # rewriting a larger body as valid JSON would hold up other streams for too long
+_FEW_BYTES = 16 << 10  # so little is counted only once it has all arrived
 _COPIES = 3  # while a body is decoded it is held as it came, in the parser's buffer, and packed
 _ORJSON_DEPTH = 254  # the deepest nesting that orjson encodes
 
@@ -33,6 +34,7 @@ class Received(NamedTuple):
 
     raw: bytes
     body: Json
+    size: int  # an estimate of the bytes that `body` takes
     hold: Hold  # this counts the request against the memory budget
 
 
@@ -46,12 +48,13 @@ async def json_body(http: web.Request) -> AsyncIterator[Received]:
     with Hold(service.budget) as hold:
         raw = (await _receive(http, service, hold)).removeprefix(codecs.BOM_UTF8)
         async with service.budget.parsing if len(raw) > _LARGE else contextlib.nullcontext():
-            containers = raw.count(b"[") + raw.count(b"{")
-            if len(raw) > MAX_VALUES and containers + raw.count(b",") > MAX_VALUES:
+            containers = count_containers(raw)
+            if (values := containers + raw.count(b",")) > MAX_VALUES:
                 message = f"The request body has more than {MAX_VALUES:,} commas and brackets."
                 raise ApiError(413, "body_too_complex", message)
-            hold.resize(PER_STREAM + _COPIES * len(raw) + parsed_size(raw))
-            yield Received(*await _checked(raw, containers, service.settings), hold)
+            size = parsed_size(raw, values)
+            hold.resize(PER_STREAM + _COPIES * len(raw) + size)
+            yield Received(*await _checked(raw, containers, service.settings), size, hold)
 
 
 async def _checked(raw: bytes, containers: int, settings: Settings) -> tuple[bytes, Json]:
@@ -105,8 +108,9 @@ async def _receive(http: web.Request, service: Service, hold: Hold) -> bytes:
     limit = settings.max_body_mb << 20
     if (http.content_length or 0) > limit:
         raise _too_large(settings)
-    # A body that cannot fit is refused before it arrives. But only bytes that have arrived take room from others.
-    service.budget.check(PER_STREAM + _COPIES * (http.content_length or 0))
+    if (announced := http.content_length or 0) > _LARGE:
+        # A body that cannot fit is refused before it arrives. But only bytes that have arrived take room from others.
+        service.budget.check(PER_STREAM + _COPIES * announced)
     try:
         async with asyncio.timeout(settings.upload_timeout):
             while part := await http.content.readany():
@@ -119,7 +123,8 @@ async def _receive(http: web.Request, service: Service, hold: Hold) -> bytes:
                 if service.arriving > UPLOADS * limit and size > limit >> 8:
                     message = f"Bodies of more than {UPLOADS} times `max_body_mb` are arriving at once. Try again."
                     raise ApiError(503, "too_many_uploads", message)
-                hold.resize(PER_STREAM + size)
+                if size > _FEW_BYTES:
+                    hold.resize(PER_STREAM + size)
     except TimeoutError:
         message = f"The request body took more than {settings.upload_timeout:g} s to arrive (`upload_timeout`)."
         raise ApiError(408, "upload_timeout", message) from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from dataclasses import replace
 from typing import cast, get_args
 
 from aiohttp import web
@@ -119,13 +120,14 @@ async def _decode(http: web.Request, caller: Caller, received: Received) -> Stor
         raw_thinking=settings.responses_thinking == "content",
         history=history,
     )
-    request = api.decode(body, options)
+    request = replace(api.decode(body, options), size=received.size)
     record.model, record.stream = request.model, bool(coerced(body.get("stream"), bool))
     decoded = StoredRequest(api, body, options, request, caller.session, record.request_id, history)
     if len(received.raw) > PACKED_FROM or history or body is not received.body:  # stored items may be of any size
         storable = decoded.background or "X-Resumable" in http.headers
         decoded = decoded.packed(service.budget.new_packer(), storable=storable)
-    received.hold.resize(_whole_size(decoded.request))
+    if decoded.request.packer or request.n > 1:  # it may need more than its body showed
+        received.hold.resize(_whole_size(decoded.request))
     return decoded
 
 

@@ -47,8 +47,8 @@ def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]
     """Returns the handler for one route. The engine gets `path`, never the path as the client wrote it."""
 
     async def read(http: web.Request, caller: Caller) -> Relayed:
-        async with json_body(http) as (raw, body, _):
-            return Relayed.of(caller, raw, body)
+        async with json_body(http) as received:
+            return Relayed.of(caller, received.raw, received.body)
 
     async def handle(http: web.Request) -> web.StreamResponse:
         caller = auth.caller_of(http, http.app[SERVICE].settings)

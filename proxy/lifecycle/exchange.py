@@ -30,7 +30,7 @@ from proxy.telemetry.record import RequestRecord
 
 def size_of(request: Request) -> int:
     """Estimates the bytes that a request holds while it is served, apart from its packed prompt and its output."""
-    return request.size_unpacked() + PER_STREAM * request.n
+    return request.size + PER_STREAM * request.n
 
 
 class Exchange:

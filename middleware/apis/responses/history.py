@@ -7,6 +7,7 @@ import orjson
 
 from middleware.apis.common.fields import type_of
 from middleware.apis.responses import ids
+from middleware.packed import to_tight_json
 from middleware.types import Json
 
 
@@ -19,7 +20,7 @@ class History:
 
     def __init__(self, items: Sequence[Json], session: str | None) -> None:
         """Sessions share no names, so that erasing one takes nothing from another."""
-        self._items = [orjson.dumps(item) for item in items]
+        self._items = list(map(to_tight_json, items))
         self.names: list[str] = []
         digest = hashlib.sha256(orjson.dumps(session))
         for item in self._items or [b""]:  # a request with only instructions has no items, but needs a name too
