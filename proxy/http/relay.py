@@ -70,7 +70,9 @@ async def _relay(http: web.Request, caller: Caller, path: str, relayed: Relayed)
     with contextlib.closing(Attempts(service, caller, affinity, record, record.model)) as attempts:
         backend, upstream = await _open(attempts, caller, path, relayed.raw)
         with contextlib.closing(upstream):
-            return await _pass_on(http, upstream, backend.client)
+            # The reply cannot move any more, but an engine that hangs after its headers must still be ejected.
+            async with attempts.watching(len(relayed.raw), may_move=lambda: False):
+                return await _pass_on(http, upstream, backend.client)
 
 
 async def _open(attempts: Attempts, caller: Caller, path: str, raw: bytes) -> tuple[Backend, aiohttp.ClientResponse]:

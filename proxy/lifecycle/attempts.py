@@ -65,11 +65,14 @@ class Attempts:
     def watching(
         self, size: int = 0, may_move: Callable[[], bool] = lambda: True
     ) -> contextlib.AbstractAsyncContextManager[None]:
-        """Returns a block that ends with `Hung` if the backend hangs, provided that the request can go on elsewhere."""
+        """Returns a block that ends with `Hung` if the backend hangs, provided that the request can go on elsewhere.
+
+        A request that came here with another engine's error ends even if it cannot, as it would have with no retry.
+        """
         if self._backend is None or self._pool.backends == [self._backend]:
             return contextlib.nullcontext()
         return self._pool.outliers.watching(
-            self._backend, self._credential, size, lambda: self._may_retry and may_move()
+            self._backend, self._credential, size, lambda: (self._may_retry or self._answered) and may_move()
         )
 
     def give_up_on(self, backend: Backend, error: BackendFailed, *, delivered: bool = True) -> bool:

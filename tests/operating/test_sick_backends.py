@@ -238,6 +238,8 @@ async def test_a_pause_of_the_whole_pool_ejects_nobody(log):
 
 async def test_a_wrong_key_does_not_hide_a_hang():
     async with pool(Engine("vllm"), Engine("vllm"), hang_timeout=0.5) as client:
+        while not client.spare.generations:
+            await ask(client)
         client.engine.intercept, client.spare.api_key = frozen, "right"
         before, wrong = chats(client.engine), asyncio.create_task(client.chat(headers=bearer("wrong")))
         await until(lambda: chats(client.engine) > before)
@@ -268,6 +270,25 @@ async def test_a_backend_that_fails_only_to_tokenize_is_not_ejected(log):
             async with client.post("/tokenize", {"model": "tiny-think", "prompt": "Hi"}) as response:
                 assert response.status == 200
     assert (len(events(log, "failover")), events(log, "backend_ejected")) == (6, [])
+
+
+async def test_a_retry_that_meets_a_hang_ends():
+    async with pool(Engine("vllm"), Engine("vllm"), hang_timeout=0.4) as client:
+        while not client.spare.generations:
+            await ask(client)
+        client.engine.intercept, client.spare.intercept = failing(429, only="Chinese"), frozen
+        async with asyncio.timeout(10):
+            assert (await client.chat(CHINESE)).error["code"] == "engine_hung"
+
+
+async def test_an_engine_that_hangs_after_the_headers_of_a_relayed_stream_is_ejected(log):
+    async with pool(Engine("vllm"), Engine("vllm"), hang_timeout=0.4, eject_seconds=10) as client:
+        client.engine.fail_after = 0, "hang"
+        body = {"model": "tiny-think", "prompt": "Hi", "max_tokens": 2, "stream": True}
+        async with client.post("/v1/completions", body) as response:
+            await until(lambda: events(log, "backend_ejected") == [client.engine.url])
+            client.engine.fail_after = None
+            assert (await response.text()).endswith("data: [DONE]\n\n")
 
 
 async def test_ready_does_not_wait_for_a_hung_engine():
