@@ -34,6 +34,7 @@ WEIGHTS = {
 }
 PATIENCE = 45  # seconds after which a request counts as stuck
 _DELIVERIES = ["resumable", "stream", "whole"]
+_GONE = ("stream_not_found", "stream_not_resumable", "connection_lost")
 _LONG_TOKEN = "x" * 16384
 
 
@@ -219,7 +220,7 @@ class Round:
             return "it is the bad neighbour"
         if outcome.ask.delivery != "resumable" and lost_connection and outcome.error == "connection_lost":
             return "it is not resumable"
-        if outcome.ask.delivery == "resumable" and lost_connection and "redis" in parts:
+        if lost_connection and "redis" in parts and outcome.error in _GONE:
             return "it lost Redis and its connection"
         if (
             outcome.error == "cannot_continue"
