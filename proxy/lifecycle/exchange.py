@@ -124,8 +124,9 @@ class Exchange:
 
     async def _generate_on(self, model: ModelClient) -> Output:
         """Runs the request on one backend, and again with no `max_tokens` if that does not fit the context."""
-        request = await fitting.with_keep_variable(fitting.with_thinking_gathered(self._request, model), model)
-        restored = await self._memory.restore(request, model)
+        async with self._routing.attempts.watching():
+            request = await fitting.with_keep_variable(fitting.with_thinking_gathered(self._request, model), model)
+            restored = await self._memory.restore(request, model)
         try:
             return await self._run_restored_or_plain(restored, request, model)
         except EngineError as error:
@@ -148,7 +149,8 @@ class Exchange:
         return await self._run(plain, model)
 
     async def _run(self, request: Request, model: ModelClient) -> Output:
-        profile, plan = model.profile, await self._make_plan(request, model)
+        async with self._routing.attempts.watching():
+            profile, plan = model.profile, await self._make_plan(request, model)
         # The engine streams even a reply that the client wants whole, so its streaming tool parser runs.
         checks_calls = request.has_tools and not (request.stream or plan.may_cut or profile.garbles_calls)
         checks_calls &= profile.capabilities.parses_tools is not False

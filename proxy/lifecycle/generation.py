@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from backends import errors
@@ -56,7 +57,8 @@ class Generation:
         try:
             if plan.budget is not None or plan.reserve:
                 limit = model.profile.output_limit(0, plan.request.max_tokens)
-                output.allow_for_closing(await measure_closing(model, plan), limit)
+                async with self._watching(model, ()):
+                    output.allow_for_closing(await measure_closing(model, plan), limit)
             if progress:
                 await self._replay(model, progress)
             if plan.request.n > 1 and (plan.may_cut or output.has_tokens):
@@ -104,7 +106,8 @@ class Generation:
         request = self._plan.request.for_choice(indexes[0]) if len(indexes) == 1 else self._plan.request
         while True:
             try:
-                leg = await (self._recover if recovering else self._open)(model, request, indexes)
+                async with self._watching(model, indexes):
+                    leg = await (self._recover if recovering else self._open)(model, request, indexes)
                 await self._run_legs(model, request, indexes, leg)
                 break
             except ApiError as error:
@@ -122,7 +125,11 @@ class Generation:
                     await self._run_apart(model, recovering=True)
                     return
         for choice in self._choices(indexes):
-            await Handover(choice, model, self.output).settle_count()
+            try:
+                async with self._watching(model, ()):
+                    await Handover(choice, model, self.output).settle_count()
+            except errors.Hung:
+                choice.mark_estimated()
 
     async def _open(self, model: ModelClient, request: Request, indexes: Sequence[int]) -> EngineRequest:
         """Returns the first leg. If its stream will not begin with the prompt's ids, the choices begin here."""
@@ -165,15 +172,19 @@ class Generation:
                 await self._run_leg(model, indexes, leg)
             except IdsIgnored:
                 model.profile.note_ids_ignored()
-            choice = self.output.choices[indexes[0]]
-            handover = Handover(choice, model, self.output)
-            if choice.gate.cause and not choice.stop_hit:
-                await handover.close_thinking()
-                if not (choice.finish or cuts.may_go_on(choice, self._plan)):
-                    await handover.finish(FinishReason.LENGTH)
-            await handover.end_at_stop()
-            leg = None if choice.finish else await self._next_leg(model, request, choice)
+            async with self._watching(model, indexes):
+                leg = await self._following_leg(model, request, self.output.choices[indexes[0]])
         await self._send(self._choices(indexes))
+
+    async def _following_leg(self, model: ModelClient, request: Request, choice: Choice) -> EngineRequest | None:
+        """Deals with whatever ended a choice's leg, and returns the next leg if the choice needs one."""
+        handover = Handover(choice, model, self.output)
+        if choice.gate.cause and not choice.stop_hit:
+            await handover.close_thinking()
+            if not (choice.finish or cuts.may_go_on(choice, self._plan)):
+                await handover.finish(FinishReason.LENGTH)
+        await handover.end_at_stop()
+        return None if choice.finish else await self._next_leg(model, request, choice)
 
     async def _run_leg(self, model: ModelClient, indexes: Sequence[int], request: EngineRequest) -> None:
         headers = dict(model.headers)
@@ -182,7 +193,7 @@ class Generation:
         self._legs += 1
         pipeline = Pipeline(request, model.profile, self.output, indexes, self._reply.encoder)
         before = sum(choice.tokens for choice in pipeline.choices)
-        watching = partial(self._routing.attempts.watching, may_move=lambda: self._could_move(model, pipeline.choices))
+        watching = partial(self._watching, model, indexes)
         self._running.add(pipeline)
         try:
             await Leg(request, model, pipeline, self._reply.outlet, self.output, self._record).run(headers, watching)
@@ -204,6 +215,10 @@ class Generation:
             self.output.note_prompt(max(pipeline.usage.prompt_tokens - before, 0), None)
         if pipeline.usage and (reported := pipeline.usage.completion_tokens):
             self.output.note_uncounted(before + reported - sum(choice.tokens for choice in choices))
+
+    def _watching(self, model: ModelClient, indexes: Sequence[int], size: int = 0) -> AbstractAsyncContextManager[None]:
+        """Returns a block that ends with `Hung` if the backend hangs, in a leg or on a question between legs."""
+        return self._routing.attempts.watching(size, lambda: self._could_move(model, self._choices(indexes)))
 
     def _could_move(self, model: ModelClient, choices: list[Choice]) -> bool:
         """Whether another backend like this one could continue the choices. If not, they had better keep waiting."""

@@ -177,6 +177,29 @@ async def test_a_request_that_waits_for_the_probe_of_a_hung_engine_moves():
             assert (await ask(client)).status == 200
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+@pytest.mark.parametrize("fields", [{"tools": TOOLS}, {"thinking_budget": 4}, {"stop": [" is 5"]}], ids=str)
+async def test_a_request_moves_whichever_of_its_questions_the_engine_hangs_on(dialect, fields):
+    """Besides its legs, a request has the engine tokenize, decode and show what it can do."""
+    for answered in itertools.count():
+        asked = []
+
+        async def hang_in_turn(request, _, asked=asked, answered=answered):
+            asked.append(request.path)
+            return await frozen() if len(asked) > answered else None
+
+        async with pool(Engine(dialect), Engine(dialect), hang_timeout=0.2) as client:
+            client.engine.intercept = hang_in_turn
+            async with asyncio.timeout(10):
+                reply = await client.chat(stream=True, **fields)
+            assert reply.error is None and reply.content.startswith("The answer"), asked
+            assert reply.thinking and SUM_THOUGHT.startswith(reply.thinking), asked
+        if len(asked) <= answered:
+            break
+    assert answered > 0
+
+
 @pytest.mark.parametrize("reason", ["the engine passes a test", "no other works", "it cannot be continued"])
 async def test_a_silent_request_keeps_waiting_if(reason, log):
     async with pool(Engine("vllm", tool_parser=True), Engine("vllm", tool_parser=True), hang_timeout=0.2) as client:
