@@ -41,7 +41,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
     parser.add_argument("--count", type=int, default=2000, help="how many faults to inject")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--deployments", type=int, default=8, help="how many run side by side")
+    parser.add_argument("--deployments", type=int, default=12, help="how many run side by side")
     parser.add_argument("--only", action="append", choices=WEIGHTS, metavar="FAULT", help="such as 'engine hung'")
     arguments = parser.parse_args()
     faults = draw(arguments.count, arguments.seed, dict.fromkeys(arguments.only or (), 1) or WEIGHTS)

@@ -35,6 +35,10 @@ class Visit:
             transport.abort()
         return bool(transport)
 
+    def so_far(self):
+        """Returns what has come, read as a reply that ends here."""
+        return self._result("unfinished")
+
     async def replay(self, replica):
         """Returns the SSE events that a replica has stored for the stream, or else what went wrong."""
         url = f"{replica.url}/v1/streams/{self.stream_id}"

@@ -38,6 +38,9 @@ class FaultyEngine(Engine):
     def serving(self):
         return {_name(generation.prompt) for generation in self.generations if not generation.done} - {None}
 
+    def served(self):
+        return {_name(generation.prompt) for generation in self.generations}
+
     def _reply(self, prompt, body):
         if not (ask := self._asks.get(_name(prompt))):
             return tiny_reply(prompt, body)

@@ -81,6 +81,8 @@ class Round:
         for _ in range(3 if {"engine 500", "engine 429"} & set(self.faults) else 1):
             late = self._send(Ask.draw(chance, next(self._names), chance.choice(_DELIVERIES)))
             self.outcomes[late].faults += [f for f in self.faults if part_of(f) in ("redis", "log", "neighbour")]
+        if "engine hung" in self.faults:
+            await self._end_hang()
         await asyncio.wait([visit.task for visit in self.outcomes], timeout=PATIENCE)
         await self._judge()
         await asyncio.gather(*self._repairs)
@@ -108,9 +110,10 @@ class Round:
 
     async def _strike_engine(self, how):
         engine = max(self.deployment.engines, key=lambda engine: len(engine.serving()))
-        serving = engine.serving()
+        serving, running = engine.serving(), self._open()
         match how:
             case "killed":
+                serving = engine.served()  # the end of a reply may still be on its way, and is then lost too
                 await engine.stop()
             case "error":
                 engine.failing = serving
@@ -118,7 +121,7 @@ class Round:
                 engine.awake.clear()
             case status:
                 engine.status, serving = int(status), ()
-        return [visit for visit in self._open() if visit.ask.name in serving]
+        return [visit for visit in running if visit.ask.name in serving]
 
     async def _strike_proxy(self, how):
         self._lost_replica = replica = next(iter(self.outcomes)).home
@@ -162,6 +165,22 @@ class Round:
             self.outcomes[visit].is_neighbour = True
         await asyncio.wait([visit.task for visit in visits], timeout=PATIENCE)
         return [visit for visit in met if not visit.task.done()]
+
+    async def _end_hang(self):
+        """Wakes the engine once only those requests wait for it that no other could continue. They must end whole."""
+        deadline = time.monotonic() + PATIENCE
+        while waiting := [visit.task for visit in self._open() if not self._is_in_call(visit.ask, visit.so_far())]:
+            if time.monotonic() > deadline:
+                self.wrongs.append(f"{len(waiting)} requests stayed with a hung engine")
+                break
+            await asyncio.wait(waiting, timeout=1)
+        for engine in self.deployment.engines:
+            engine.awake.set()
+
+    def _is_in_call(self, ask, result):
+        """Whether a reply has reached a call that the engine parses and the proxy streams, so that it cannot move."""
+        streams_calls = self.deployment.engine_parses_calls and not self.deployment.holds_calls
+        return streams_calls and any(map(ask.has_reached_calls, result.choices.values()))
 
     def _pause(self, process, seconds):
         process.send_signal(signal.SIGSTOP)
@@ -215,20 +234,14 @@ class Round:
 
     def _excuse(self, outcome, parts, result):
         """Returns the documented limit that allows this request to end in an error, if there is one."""
-        deployment, lost_connection = self.deployment, parts & {"client", "proxy"}
+        lost_connection = parts & {"client", "proxy"}
         if outcome.is_neighbour:
             return "it is the bad neighbour"
         if outcome.ask.delivery != "resumable" and lost_connection and outcome.error == "connection_lost":
             return "it is not resumable"
         if lost_connection and "redis" in parts and outcome.error in _GONE:
             return "it lost Redis and its connection"
-        if (
-            outcome.error == "cannot_continue"
-            and parts & {"engine", "proxy"}
-            and deployment.engine_parses_calls
-            and not deployment.holds_calls
-            and any(map(outcome.ask.has_reached_calls, result.choices.values()))
-        ):
+        if outcome.error == "cannot_continue" and parts & {"engine", "proxy"} and self._is_in_call(outcome.ask, result):
             return "the engine's parser had begun a call"
         return None
 
