@@ -94,7 +94,7 @@ async def gauge(client, name="held"):
 
 
 def hanging(engine):
-    return sum(len(each.tokens) == 8 and not each.done for each in engine.generations)
+    return sum(len(each.tokens) == 2 and not each.done for each in engine.generations)
 
 
 async def check_held_once(engines, client, prompt, controls):
@@ -105,9 +105,10 @@ async def check_held_once(engines, client, prompt, controls):
         await until(lambda: len(queue.waiting) == legs)
         queued = held()
         for engine in engines:
-            engine.fail_after = (8, "hang")
+            engine.fail_after = (2, "hang")  # this is before any cut
         queue.open.set()
         await until(lambda: sum(map(hanging, engines)) == legs)
+        await asyncio.sleep(0.05)  # the proxy reads those tokens
         streaming = held()
     assert SIZE < queued < 1.3 * SIZE + legs * 20_000
     assert streaming < 1.3 * SIZE + legs * 20_000
