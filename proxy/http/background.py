@@ -11,10 +11,12 @@ from middleware.errors import ApiError, invalid
 from middleware.packed import to_json
 from middleware.types import Json
 from proxy.archive import keeping
+from proxy.budget import Hold
 from proxy.caller import Caller
 from proxy.http import auth
 from proxy.http.replies import json_response
 from proxy.http.streams import send_stream
+from proxy.lifecycle.exchange import whole_size
 from proxy.resumable import owner
 from proxy.resumable.stored import StoredRequest, stream_name
 from proxy.service import SERVICE, Service
@@ -31,9 +33,12 @@ async def start(http: web.Request, caller: Caller, stored: StoredRequest) -> web
     assert isinstance(request, ResponsesRequest)
     if not service.settings.store_responses:
         raise invalid("background", "needs a proxy that stores responses (`store_responses`)")
-    await auth.confirm_key(http, service)  # the request is stored before any engine has seen its key
-    record = to_json(request.response)
-    if not await keeping.add(service.store, caller, request, record, time.monotonic(), running=True):
+    with Hold(service.budget, whole_size(request)):  # its exchange counts it only once that has begun
+        await auth.confirm_key(http, service)  # the request is stored before any engine has seen its key
+        added = await keeping.add(
+            service.store, caller, request, to_json(request.response), time.monotonic(), running=True
+        )
+    if not added:
         raise ApiError(413, "body_too_large", "The request does not fit in `scope_mb`, beside this key's running ones.")
     http[LOGGED_LATER] = True
     try:

@@ -23,7 +23,7 @@ from proxy.http.body import Received, json_body
 from proxy.http.relay import Relayed, relay
 from proxy.http.replies import API, json_response, send_whole
 from proxy.lifecycle.counting import count_prompt
-from proxy.lifecycle.exchange import Exchange, size_of
+from proxy.lifecycle.exchange import Exchange, whole_size
 from proxy.lifecycle.reply import Body, Outlet
 from proxy.resumable import owner
 from proxy.resumable.stored import StoredRequest
@@ -53,7 +53,7 @@ async def count_tokens(http: web.Request) -> web.StreamResponse:
     """Replies with the size of the prompt that `generate` would make of the same request."""
     service = http.app[SERVICE]
     caller, request, relayed = await _read_to_count(http)
-    with Hold(service.budget, _whole_size(request) + len(relayed.raw)):
+    with Hold(service.budget, whole_size(request) + len(relayed.raw)):
         await auth.confirm_key(http, service)  # an engine's /tokenize asks for no key
         tokens = await count_prompt(service, caller, request, http[RECORD])
     if tokens is None:
@@ -98,10 +98,6 @@ def _in_conversation(http: web.Request, caller: Caller, body: Json) -> Caller:
     return caller
 
 
-def _whole_size(request: Request) -> int:
-    return size_of(request) + (request.packer.size if request.packer else 0)
-
-
 async def _decode(http: web.Request, caller: Caller, received: Received) -> StoredRequest:
     """Decodes a body, once all that it needs from the store has been fetched. A large one is packed."""
     service, api, record = http.app[SERVICE], http[API], http[RECORD]
@@ -127,7 +123,7 @@ async def _decode(http: web.Request, caller: Caller, received: Received) -> Stor
         storable = decoded.background or "X-Resumable" in http.headers
         decoded = decoded.packed(service.budget.new_packer(), storable=storable)
     if decoded.request.packer or request.n > 1:  # it may need more than its body showed
-        received.hold.resize(_whole_size(decoded.request))
+        received.hold.resize(whole_size(decoded.request))
     return decoded
 
 

@@ -33,6 +33,11 @@ def size_of(request: Request) -> int:
     return request.size + PER_STREAM * request.n
 
 
+def whole_size(request: Request) -> int:
+    """Estimates the bytes that a request holds before it has any output, with its packed prompt."""
+    return size_of(request) + (request.packer.size if request.packer else 0)
+
+
 class Exchange:
     """Chooses a backend, restores remembered thinking, makes a plan, and starts generations until one has tokens."""
 

@@ -309,6 +309,27 @@ async def test_a_resumable_stream_counts_after_its_client_has_left():
         client.engine.fail_after = None
 
 
+async def test_a_background_response_counts_while_it_waits_to_be_stored():
+    asked, may_answer = asyncio.Event(), asyncio.Event()
+
+    async def delay_the_key_check(request, _):
+        if request.path == "/v1/models":
+            asked.set()
+            await may_answer.wait()
+
+    async with scripted() as client:
+        await client.chat()
+        client.engine.intercept = delay_the_key_check
+        body = {"model": "tiny-think", "input": LONG[:100_000], "background": True}
+        reply = asyncio.ensure_future(client.post("/v1/responses", body))
+        await until(asked.is_set)
+        try:
+            assert await gauge(client) > 100_000
+        finally:
+            reply.cancel()
+            may_answer.set()
+
+
 @pytest.mark.parametrize(
     ("groups", "files"),
     [
