@@ -25,6 +25,18 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "Requests are refused at a limit." }
+      - alert: ThinkproxyMemoryFull
+        # Large requests are refused from 87.5% on. The gauges add up the workers, so refusals show a single full one.
+        expr: >-
+          sum by (instance) (thinkproxy_memory_held_bytes) / sum by (instance) (thinkproxy_memory_budget_bytes) > 0.8
+          or sum by (instance) (rate(thinkproxy_requests_total{error="memory_full"}[5m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} is near its memory budget, or refuses requests for it." }
+      - alert: ThinkproxyLogLinesDropped
+        expr: sum by (instance) (increase(thinkproxy_log_lines_dropped_total[10m])) > 0
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} drops log lines." }
       - alert: ThinkproxyRedisDown
         expr: min by (instance) (thinkproxy_store_up) == 0
         for: 2m
