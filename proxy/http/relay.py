@@ -91,6 +91,7 @@ async def _open(attempts: Attempts, caller: Caller, path: str, raw: bytes) -> tu
         else:
             if upstream.status == 200 and not path.endswith("tokenize"):  # that shows nothing of the model
                 attempts.note_served()
+                backend.client.heard |= upstream.content_type != "text/event-stream"  # a stream has only begun
             if upstream.status < 500 and upstream.status != 429:
                 return backend, upstream
             if not attempts.give_up_on(backend, failure := errors.EngineFailed(upstream.status, {})):

@@ -32,7 +32,8 @@ CASES = {
     "markers": lambda n: ((OPEN + WORD + CLOSE) * n, BUDGET),
     "beginnings of a stop string": lambda n: (OPEN + CLOSE + WORD * n, {"stop": [" a a a b"]}),
     "a call's arguments": lambda n: (OPEN + WORD + CLOSE + call("x") * n, BUDGET),
-    "messages": lambda n: (OPEN, {"messages": [user("Hi"), assistant("<think>a</think>b")] * n + [user("Hi")]}),
+    # The questions are long enough that both sizes are packed, which adds calls for each message.
+    "messages": lambda n: (OPEN, {"messages": [user("Hi " * 120), assistant("<think>a</think>b")] * n + [user("Hi")]}),
 }
 
 
