@@ -45,7 +45,8 @@ def as_api_error(error: Exception, record: RequestRecord) -> ApiError:
     if isinstance(error, ApiError):
         told = error
     elif isinstance(error, Unavailable):
-        told = ApiError(503, "store_unavailable", "Redis is down, or there are several workers and no `--redis`.")
+        message = "Redis is down, full or too slow, or there are several workers and no `--redis`."
+        told = ApiError(503, "store_unavailable", message)
     else:
         log_bug(error, request_id=record.request_id)
         told = ApiError(500, "internal_error", f"The proxy failed. Its log has request {record.request_id}.")

@@ -104,6 +104,8 @@ async def test_a_full_server_is_read_and_deleted_from(full_at_start, log):
                 client = await stack.enter_async_context(proxy_before(first.engine, **shared(redis)))
             new = await client.chat(stream=True, headers={**RESUMABLE, "X-Session-Id": "meanwhile"})
             assert new.split == (SUM_THOUGHT, SUM_ANSWER) and new.headers["X-Not-Resumable"] == "store_unavailable"
+            async with client.post("/v1/responses", {"input": "Hi", "background": True}, KEY) as refused:
+                assert refused.status == 503 and "full" in (await refused.json())["error"]["message"]
             assert await restores(client)
             await read_and_delete(client, paths)
             async with client.get(f"/v1/streams/{running.headers['X-Stream-Id']}", after(1)) as rest:
