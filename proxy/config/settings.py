@@ -5,13 +5,14 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 from redis.exceptions import RedisError
 
 from backends.client import base_url
 from backends.dialects.guarded import is_guarded
 from middleware.formats.schema import Marker
 from middleware.request.model import ReasoningField
+from proxy.config.table import Key, Mebibytes, OneOrMore, Seconds, Table, Tokens
 from proxy.routes import RELAYED, SERVED_OR_RELAYED
 from state.redis.clients import SCHEMES, client_for
 
@@ -56,13 +57,6 @@ def _origin(origin: str) -> str:
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
-def _key(key: str) -> str:
-    """Checks that a key can be sent in a header."""
-    if not re.fullmatch(r"[!-~]+", key):
-        raise ValueError("must be printable ASCII, not empty and without spaces")
-    return key
-
-
 def _route(name: str) -> str:
     """Returns the name of a relayed route, which an operator may give by its name or its path."""
     for known, routes in RELAYED.items():
@@ -94,17 +88,6 @@ def _header(name: str) -> str:
 
 
 Url = Annotated[str, AfterValidator(_url)]
-Key = Annotated[str, AfterValidator(_key)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Mebibytes = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Tokens = Annotated[int, Field(ge=0)]
-_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-
-
-class Table(BaseModel):
-    """Makes a table of settings read-only, and makes an unknown key in it an error."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class BackendAddress(Table):
@@ -139,31 +122,31 @@ class ModelRule(Table):
 class Settings(Table):
     """Holds all the settings. A field that has a description is also a flag and a variable."""
 
-    backend: Annotated[tuple[Url, ...], _OneOrMore] = Field((), description="An engine's URL.")
+    backend: Annotated[tuple[Url, ...], OneOrMore] = Field((), description="An engine's URL.")
     backend_key: Key | None = Field(None, repr=False, description="The key of each backend that has none of its own.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8080, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
     workers: int = Field(1, ge=1, le=256, description="Processes to run. Several need Redis for the stateful features.")
     shutdown_grace: float = Field(25, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
-    cors_origin: Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], _OneOrMore] = Field(
+    cors_origin: Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], OneOrMore] = Field(
         (), description="An origin whose pages may call the proxy, or *."
     )
 
-    api_key: Annotated[tuple[Key, ...], _OneOrMore] = Field(
+    api_key: Annotated[tuple[Key, ...], OneOrMore] = Field(
         (), repr=False, description="A key that callers must present. With none, the engine checks them."
     )
     api_key_file: str | None = Field(None, description="A file of such keys, one a line.")
-    disable_route: Annotated[tuple[Annotated[str, AfterValidator(_route)], ...], _OneOrMore] = Field(
+    disable_route: Annotated[tuple[Annotated[str, AfterValidator(_route)], ...], OneOrMore] = Field(
         (), description="A route to turn off, other than Chat."
     )
-    relay_api: Annotated[tuple[Annotated[str, AfterValidator(_api)], ...], _OneOrMore] = Field(
+    relay_api: Annotated[tuple[Annotated[str, AfterValidator(_api)], ...], OneOrMore] = Field(
         (), description="An API, responses or messages, to relay to the engine instead of serving it."
     )
     relay_fallback: bool = Field(True, description="Relay a request that needs what only the engine's own API has.")
-    allow_field: Annotated[tuple[Annotated[str, AfterValidator(_guarded)], ...], _OneOrMore] = Field(
+    allow_field: Annotated[tuple[Annotated[str, AfterValidator(_guarded)], ...], OneOrMore] = Field(
         (), description="A guarded body field to let through."
     )
-    forward_header: Annotated[tuple[Annotated[str, AfterValidator(_header)], ...], _OneOrMore] = Field(
+    forward_header: Annotated[tuple[Annotated[str, AfterValidator(_header)], ...], OneOrMore] = Field(
         (), description="A further request header to pass to the engine."
     )
 
@@ -186,7 +169,7 @@ class Settings(Table):
     redis_timeout: Seconds = Field(0.25, description="Seconds after which a Redis operation is late.")
     remember: bool = Field(True, description="Store thinking, and put it back when a client drops it.")
     store_responses: bool = Field(True, description="Store a Responses request and its reply, unless it says not to.")
-    seal_key: Annotated[tuple[Annotated[Key, Field(min_length=32)], ...], _OneOrMore] = Field(
+    seal_key: Annotated[tuple[Annotated[Key, Field(min_length=32)], ...], OneOrMore] = Field(
         (), repr=False, description="A secret that encrypts the thinking which clients send back. The first one seals."
     )
     state_ttl: Seconds = Field(86_400, description="Seconds that stored state is kept after its last use.")
