@@ -35,6 +35,7 @@ class Cause(StrEnum):
     SCHEMA = "schema"
     NO_ANSWER = "no_answer"
     FAILOVER = "failover"
+    LOOP = "loop"
 
 
 @dataclass(frozen=True, slots=True)
