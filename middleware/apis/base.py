@@ -8,6 +8,7 @@ from middleware.apis.seal import NO_SEAL, Seal
 from middleware.errors import ApiError
 from middleware.events import Event
 from middleware.request.model import ReasoningField, Request
+from middleware.request.preset import Preset
 from middleware.types import Json
 
 GAP = "\ue000"  # stands for the text in the sample from which a stencil is made
@@ -26,6 +27,7 @@ class Options:
     may_store: bool = False  # the reply can be stored, if the request wants that
     raw_thinking: bool = False  # a Responses client that asks for no summary gets the thinking as `content`
     history: Sequence[Json] = ()  # the items of the stored response from which the request goes on
+    preset: Preset | None = None  # the request names an alias
 
 
 class Stencil:

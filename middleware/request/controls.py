@@ -37,6 +37,7 @@ class Controls:
 
 
 _NO_CONTROLS = Controls()
+Wishes = dict[str, dict[str, Any]]  # for each control, the fields that set it, with their settings
 
 # A parser takes a field's value and name. It returns the control that the field sets, and the setting.
 # The setting is None if the value expresses no preference.
@@ -143,7 +144,7 @@ _PARSERS: dict[str, _FieldParser] = {
     **_gemini("extra_body.google"),
 }
 _PATHS = [(name, *name.split(".")) for name in _PARSERS]
-_TOP_LEVEL = frozenset(path[1] for path in _PATHS)
+CONTROL_FIELDS = frozenset(path[1] for path in _PATHS)
 # A bad value in one of these, or a contradiction between two, gets a 400. The other fields are some provider's own,
 # which an engine would ignore. So they yield to these, and a value that we do not know is ignored.
 _CHECKED = frozenset({
@@ -159,9 +160,14 @@ def read_controls(body: Json) -> Controls:
 
     Raises a 400 if a field in `_CHECKED` has a bad value, or if two such fields contradict each other.
     """
-    if _TOP_LEVEL.isdisjoint(body):
+    if CONTROL_FIELDS.isdisjoint(body):
         return _NO_CONTROLS
-    settings: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    return controls_from(wishes_of(body))
+
+
+def wishes_of(body: Json) -> Wishes:
+    """Returns what a request's fields say about each control. A field that expresses no preference is left out."""
+    wishes: Wishes = {}
     for name, *path in _PATHS:
         if (value := _value_at(body, path)) not in _BLANK and not _is_for_engine(body, name):
             try:
@@ -170,8 +176,13 @@ def read_controls(body: Json) -> Controls:
                 if name in _CHECKED:
                     raise
                 continue
-            settings[control][name] = setting
+            if setting is not None:
+                wishes.setdefault(control, {})[name] = setting
+    return wishes
 
+
+def controls_from(wishes: Wishes) -> Controls:
+    settings = defaultdict[str, dict[str, Any]](dict, wishes)
     effort_field, effort = _deciding_field(settings["effort"])
     budget_field, budget = _deciding_field(settings["budget"])
     on_field, on = _deciding_field(settings["on"])

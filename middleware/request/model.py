@@ -37,6 +37,7 @@ class View:
     running_usage: bool = False
     keep_stop: bool = False  # a stop string stays in the text
     shows_prompt: bool = False  # the reply reveals the prompt, as text, ids or logprobs
+    alias: str | None = None  # the reply names its model as the client did
 
 
 @dataclass(frozen=True, slots=True)

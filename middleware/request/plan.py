@@ -31,6 +31,7 @@ class Policy:
     answer_reserve: int = 0
     schema_after_thinking: bool = True
     hold_tool_calls: bool = False
+    sampling: Mapping[bool, Mapping[str, object]] = field(default_factory=dict)  # defaults, by whether the model thinks
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,10 +92,21 @@ class Plan:
 async def make_plan(request: Request, model: Abilities, policy: Policy, *, may_fail_over: bool = False) -> Plan:
     """Returns the plan for a request, or raises a 400 that names a control which cannot be honoured."""
     plan = await _with_call_or_answer(request, model, policy) or await _plan_for(request, model, policy)
+    if policy.sampling:
+        plan = _with_sampling_defaults(plan, model, policy)
     if not (may_fail_over or policy.hold_tool_calls or model.has_final_ids):
         return plan
     hold_calls, has_final_ids = policy.hold_tool_calls, model.has_final_ids
     return replace(plan, may_fail_over=may_fail_over, hold_calls=hold_calls, has_final_ids=has_final_ids)
+
+
+def _with_sampling_defaults(plan: Plan, model: Abilities, policy: Policy) -> Plan:
+    request = plan.request
+    may_think = model.format is not None or model.may_think_unseen
+    is_off = plan.budget == 0 or not _thinking_is_on(request, model)
+    defaults = policy.sampling.get(may_think and not is_off, {})
+    missing = {name: value for name, value in defaults.items() if request.body.get(name) is None}
+    return replace(plan, request=request.with_fields(**missing))
 
 
 async def _plan_for(request: Request, model: Abilities, policy: Policy) -> Plan:

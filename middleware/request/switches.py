@@ -117,3 +117,4 @@ KNOWN = (
 )
 # No template reacts to this switch, so only a reply can show that a model obeys it.
 IN_SYSTEM_PROMPT = Switch(None, "detailed thinking on", "detailed thinking off", in_system=True)
+SWITCH_VARIABLES = frozenset({EFFORT, *(name for switch in KNOWN for name in (switch.name, *switch.aliases) if name)})

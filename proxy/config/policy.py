@@ -7,6 +7,7 @@ from proxy.config.settings import Settings
 def policy_for(settings: Settings, model: str) -> Policy:
     rule = settings.rule_for(model)
     schema_after_thinking = rule.schema_after_thinking
+    sampling = {True: rule.thinking_sampling, False: rule.non_thinking_sampling}
     return Policy(
         budget=rule.budget,
         max_budget=rule.max_budget,
@@ -17,4 +18,5 @@ def policy_for(settings: Settings, model: str) -> Policy:
         if schema_after_thinking is None
         else schema_after_thinking,
         hold_tool_calls=settings.hold_tool_calls,
+        sampling={on: values.model_dump(exclude_none=True) for on, values in sampling.items() if values},
     )

@@ -12,6 +12,7 @@ from backends.client import base_url
 from backends.dialects.guarded import is_guarded
 from middleware.formats.schema import Marker
 from middleware.request.model import ReasoningField
+from proxy.config.aliases import Alias, Sampling, alias_among, with_distinct_names
 from proxy.config.table import Key, Mebibytes, OneOrMore, Seconds, Table, Tokens
 from proxy.routes import RELAYED, SERVED_OR_RELAYED
 from state.redis.clients import SCHEMES, client_for
@@ -107,10 +108,14 @@ class ModelRule(Table):
     tool_syntax: str | None = None
     budget: Tokens | None = None
     max_budget: Tokens | None = None
-    effort_budgets: dict[Literal["minimal", "low", "medium", "high", "xhigh", "max"], Tokens] = {}
+    effort_budgets: dict[Literal["minimal", "low", "medium", "high", "xhigh", "max"], Tokens] = Field(
+        default_factory=dict
+    )
     wrap_up: str | None = None
     answer_reserve: Tokens | None = None
     schema_after_thinking: bool | None = None
+    thinking_sampling: Sampling | None = None
+    non_thinking_sampling: Sampling | None = None
 
     @model_validator(mode="after")
     def _one_way_to_name_a_format(self) -> Self:
@@ -211,8 +216,9 @@ class Settings(Table):
     # These can be set only in the file.
     backends: tuple[BackendAddress, ...] = ()
     models: tuple[ModelRule, ...] = ()
-    formats: dict[str, dict[str, Any]] = {}
-    tool_syntaxes: dict[str, dict[str, Any]] = {}
+    aliases: Annotated[tuple[Alias, ...], AfterValidator(with_distinct_names)] = ()
+    formats: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    tool_syntaxes: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
     @property
     def stateless(self) -> bool:
@@ -226,6 +232,10 @@ class Settings(Table):
             return []
         names = ["completions", *(name for name in SERVED_OR_RELAYED if self.relay_fallback or name in self.relay_api)]
         return [RELAYED[name][0][1] for name in names if name not in self.disable_route]
+
+    def alias_for(self, name: object) -> Alias | None:
+        """Returns the alias that a request's `model` names, if it names one."""
+        return alias_among(self.aliases, name)
 
     def rule_for(self, model: str) -> ModelRule:
         """Returns the first rule that matches a model's name, or a rule that sets nothing."""

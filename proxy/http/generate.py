@@ -75,7 +75,7 @@ async def _read(http: web.Request) -> tuple[Caller, StoredRequest | Relayed]:
         caller = _in_conversation(http, caller, received.body)
         if field := http[API].engine_only(received.body):
             _check_relay(http, received.body, field)
-            return caller, Relayed.of(caller, received.raw, received.body)
+            return caller, Relayed.of(http, caller, received)
         return caller, await _decode(http, caller, received)
 
 
@@ -83,7 +83,7 @@ async def _read_to_count(http: web.Request) -> tuple[Caller, Request, Relayed]:
     caller = _caller_of(http)
     async with json_body(http) as received:
         caller = _in_conversation(http, caller, received.body)
-        return caller, (await _decode(http, caller, received)).request, Relayed.of(caller, received.raw, received.body)
+        return caller, (await _decode(http, caller, received)).request, Relayed.of(http, caller, received)
 
 
 def _caller_of(http: web.Request) -> Caller:
@@ -115,9 +115,11 @@ async def _decode(http: web.Request, caller: Caller, received: Received) -> Stor
         may_store=settings.store_responses and store.available,
         raw_thinking=settings.responses_thinking == "content",
         history=history,
+        preset=alias.preset if (alias := settings.alias_for(body.get("model"))) else None,
     )
     request = replace(api.decode(body, options), size=received.size)
     record.model, record.stream = request.model, bool(coerced(body.get("stream"), bool))
+    record.alias = alias and alias.name
     decoded = StoredRequest(api, body, options, request, caller.session, record.request_id, history)
     if len(received.raw) > PACKED_FROM or history or body is not received.body:  # stored items may be of any size
         storable = decoded.background or "X-Resumable" in http.headers

@@ -24,13 +24,15 @@ async def list_models(http: web.Request) -> web.Response:
 
 async def get_model(http: web.Request) -> web.Response:
     name, models = http.match_info["id"], await _models(http)
+    if (alias := http.app[SERVICE].settings.alias_for(name)) and alias.model in models:
+        return json_response(_renamed(models[alias.model], name))
     if (model := models.get(name) or models.get(name.removesuffix("/"))) is None:
         raise NoSuchModel(name)
     return json_response(model)
 
 
 async def _models(http: web.Request) -> dict[str, Json]:
-    """Returns the models of all the backends that answer, each once, by their ids."""
+    """Returns the models of all the backends that answer, each once, and then their aliases, by their ids."""
     service = http.app[SERVICE]
     caller, backends = auth.caller_of(http, service.settings), service.pool.backends
     if len(backends) == 1:
@@ -44,7 +46,12 @@ async def _models(http: web.Request) -> dict[str, Json]:
     models: dict[str, Json] = {}
     for model in (model for listed in lists for model in listed):
         models.setdefault(str(model.get("id")), _with_anthropic_fields(model))
-    return models
+    listed = (alias for alias in service.settings.aliases if alias.model in models and not alias.is_glob)
+    return models | {alias.name: _renamed(models[alias.model], alias.name) for alias in listed}
+
+
+def _renamed(model: Json, name: str) -> Json:
+    return {**model, "id": name, "display_name": name}
 
 
 async def _replies(questions: list[Coroutine[None, None, list[Json]]]) -> list[list[Json] | BaseException]:

@@ -13,19 +13,19 @@ from backends import errors
 from backends.backend import Backend
 from backends.client import EngineClient
 from middleware.apis.relayed import error_event
-from middleware.errors import ApiError
-from middleware.packed import Packed
-from middleware.types import Json
+from middleware.errors import ApiError, invalid
+from middleware.packed import Packed, to_tight_json
 from proxy.budget import PER_STREAM, Hold
 from proxy.caller import Caller
 from proxy.http import auth
-from proxy.http.body import json_body
+from proxy.http.body import Received, json_body
 from proxy.http.replies import IS_RELAYED, send_whole
 from proxy.lifecycle.attempts import Attempts, affinity_of
 from proxy.service import SERVICE
 from proxy.telemetry.logs import RECORD
 
 _RETURNED = ("Content-Type", "Cache-Control", "Retry-After")
+_GENERATING = ("/v1/completions", "/v1/responses", "/v1/messages")
 _MAX_WHOLE = 1 << 30
 
 
@@ -38,8 +38,16 @@ class Relayed:
     affinity: bytes
 
     @classmethod
-    def of(cls, caller: Caller, raw: bytes, body: Json) -> Self:
+    def of(cls, http: web.Request, caller: Caller, received: Received) -> Self:
+        """Returns the request as the engine is to get it, which is with the model's own name in place of an alias."""
+        raw, body = received.raw, received.body
         model = body["model"] if isinstance(body.get("model"), str) else None
+        if alias := http.app[SERVICE].settings.alias_for(model):
+            if alias.overrides and http.path.rstrip("/") in _GENERATING:
+                raise invalid(
+                    "model", "is an alias with overrides, which cannot apply to a request that is only relayed"
+                )
+            raw, model, http[RECORD].alias = to_tight_json({**body, "model": alias.model}), alias.model, alias.name
         return cls(raw, model, affinity_of(caller, body.get("messages")))
 
 
@@ -48,7 +56,7 @@ def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]
 
     async def read(http: web.Request, caller: Caller) -> Relayed:
         async with json_body(http) as received:
-            return Relayed.of(caller, received.raw, received.body)
+            return Relayed.of(http, caller, received)
 
     async def handle(http: web.Request) -> web.StreamResponse:
         caller = auth.caller_of(http, http.app[SERVICE].settings)

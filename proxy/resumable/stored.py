@@ -18,6 +18,7 @@ from middleware.errors import ApiError
 from middleware.output.journal import Progress
 from middleware.packed import Packed, Packer, to_json
 from middleware.request.model import Request
+from middleware.request.preset import Preset
 from middleware.types import Json
 from state.store import FORMAT
 from state.streams import Inheritance
@@ -64,13 +65,19 @@ class StoredRequest:
 
     def to_bytes(self) -> bytes:
         view, options = self.request.view, self.options
+        preset = options.preset
+        alias = (
+            {"alias": {"model": preset.model, "defaults": preset.defaults, "overrides": preset.overrides}}
+            if preset
+            else {}
+        )
         return to_json(
             {
                 "v": FORMAT,
                 "api": self.api.name,
                 "body": self.body,
-                "options": {"field": view.field, "exact_text": view.exact_text, "always_usage": view.usage},
-                # The first release fails on any further key in `options`.
+                "options": {"field": view.field, "exact_text": view.exact_text, "always_usage": view.usage, **alias},
+                # The first release fails on any further key in `options`, which is right only for an alias.
                 "more_options": {
                     "reply_id": options.reply_id,
                     "may_store": options.may_store,
@@ -98,6 +105,9 @@ class StoredRequest:
             may_store=more.get("may_store", False),
             raw_thinking=more.get("raw_thinking", False),
             history=more.get("history", ()),
+            preset=Preset(alias["model"], alias["defaults"], alias["overrides"])
+            if (alias := given.get("alias"))
+            else None,
         )
         try:
             request = api.decode(stored["body"], options).with_reasoning_field(given["field"])

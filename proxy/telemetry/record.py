@@ -21,6 +21,7 @@ class RequestRecord:
     session_id: str | None = None
     traceparent: str | None = None
     model: str | None = None
+    alias: str | None = None
     backend: str | None = None
     stream: bool | None = None
     format: str | None = None
@@ -83,6 +84,7 @@ class RequestRecord:
             "session_id": self.session_id,
             "traceparent": self.traceparent,
             "model": self.model,
+            "alias": self.alias,
             "backend": self.backend,
             "stream": self.stream,
             "format": self.format,

@@ -19,7 +19,10 @@ _SHOW_PROMPT = frozenset({
 
 def decode(given: Json, options: Options) -> Request:
     """Checks a request, and gives the fields that the proxy reads their proper types. `given` is not changed."""
-    controls = read_controls(given)
+    if preset := options.preset:
+        alias, controls, given = given["model"], preset.controls_for(given), preset.fields_for(given)
+    else:
+        alias, controls = None, read_controls(given)
     body = _without_guided_fields(with_proper_types(without_controls(given)))
     body["messages"] = _checked_messages(body.get("messages"))
     n, stream, stream_options = body.get("n", 1), body.get("stream", False), body.get("stream_options", {})
@@ -35,6 +38,7 @@ def decode(given: Json, options: Options) -> Request:
         keep_stop=bool(body.get("include_stop_str_in_output") or body.get("no_stop_trim")),
         # Zero counts as set, since `prompt_logprobs: 0` does reveal the prompt.
         shows_prompt=any(body[name] is not False for name in _SHOW_PROMPT.intersection(body)),
+        alias=alias,
     )
     request = Request(body, view, stream, n, controls)
     if view.field == "inline" and (request.constrained or request.has_structural_tag):

@@ -37,7 +37,7 @@ def encoder_for(request: Request, request_id: str) -> Encoder:
         "id": f"chatcmpl-{request_id}",
         "object": "chat.completion.chunk",
         "created": int(time.time()),
-        "model": request.model or "",
+        "model": request.view.alias or request.model or "",
     }
     return ChatEncoder(request.view, identity, fold=None if request.stream else Fold())
 
@@ -144,7 +144,8 @@ class ChatEncoder:
             return
         for name, value in fields.items():
             if name in _IDENTITY:
-                if not self._begun and name != "object" and value is not None:
+                is_ours = name == "object" or (name == "model" and self._view.alias)
+                if not (self._begun or is_ours) and value is not None:
                     self._identity[name] = value
             elif isinstance(value, dict) and isinstance(self._fields.get(name), dict):
                 self._fields[name].update(value)

@@ -23,7 +23,7 @@ class BlockEncoder(ABC):
     """Implements `Encoder`. A subclass says which of its API's events stand for each thing that can happen."""
 
     def __init__(self, request: Request, *, hide_thinking: bool) -> None:
-        self._model = request.model
+        self._model = request.view.alias or request.model
         self._stream = request.stream
         self._hide_thinking = hide_thinking
         self._blocks = Blocks(keep_blank=request.view.exact_text)

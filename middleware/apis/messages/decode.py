@@ -16,6 +16,7 @@ from middleware.apis.seal import Seal
 from middleware.errors import invalid
 from middleware.request.controls import Controls, read_controls
 from middleware.request.model import Request
+from middleware.request.preset import THINKING
 from middleware.request.returned import OPENER
 from middleware.types import Json
 
@@ -85,10 +86,15 @@ def decode(given: Json, options: Options) -> MessagesRequest:
     if (schema := _schema_of(body)) is not None:
         chat["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
-    request = request_from(chat, options)
     # Claude Code leaves `thinking` out to turn it off. A prefill begins an answer, unless it opens the thinking.
-    prefills_answer = request.continued and OPENER not in request.messages[-1]["content"]
-    controls = _controls(request.controls, body, off_by_default=reader.from_claude_code or prefills_answer)
+    prefills_answer = bool(chat.get("continue_final_message")) and OPENER not in chat["messages"][-1]["content"]
+    off_by_default = reader.from_claude_code or prefills_answer
+    if options.preset:
+        answered = frozenset({"effort"} if body.output_config.get("effort") else ())
+        answered |= THINKING if off_by_default and read_controls(chat).on is None else frozenset()
+        options = replace(options, preset=options.preset.with_answered(answered))
+    request = request_from(chat, options)
+    controls = _controls(request.controls, body, off_by_default=off_by_default)
     own = options.reply_id, options.seal, request.controls.hide
     return MessagesRequest(request.body, request.view, request.stream, request.n, controls, *own)
 

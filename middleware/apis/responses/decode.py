@@ -115,10 +115,10 @@ def decode(given: Json, options: Options) -> ResponsesRequest:
     sealed = hidden or not store or "reasoning.encrypted_content" in body.include
     response = {
         "id": ids.response_id(options.reply_id),
-        "model": request.model or "",
+        "model": request.view.alias or request.model or "",
         "store": store,
         "reasoning": {"effort": request.controls.effort, "summary": reasoning.get("summary")},
-        **_repeated_fields(given, body, format),
+        **_repeated_fields(given | {name: request.body.get(name) for name in _SAMPLING_DEFAULTS}, body, format),
     }
     return ResponsesRequest(
         request.body,
