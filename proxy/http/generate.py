@@ -119,7 +119,7 @@ async def _decode(http: web.Request, caller: Caller, received: Received) -> Stor
     )
     request = replace(api.decode(body, options), size=received.size)
     record.model, record.stream = request.model, bool(coerced(body.get("stream"), bool))
-    record.alias = alias and alias.name
+    record.alias = alias.name if alias else None
     decoded = StoredRequest(api, body, options, request, caller.session, record.request_id, history)
     if len(received.raw) > PACKED_FROM or history or body is not received.body:  # stored items may be of any size
         storable = decoded.background or "X-Resumable" in http.headers
