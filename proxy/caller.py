@@ -16,6 +16,10 @@ class Caller:
     session: str | None  # the id that the client chose
     credential: dict[str, str]  # the headers that carry the caller's key
     forwarded: dict[str, str]  # the other headers that an engine sees
+    name: str | None = None  # this and the limits come from the caller's entry in `callers`, if it has one
+    tenant: str | None = None
+    max_budget: int | None = None
+    models: tuple[str, ...] | None = None  # globs; None allows every model
 
     @property
     def session_name(self) -> str | None:

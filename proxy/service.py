@@ -119,7 +119,9 @@ class Service:
 
     def reload(self, settings: Settings) -> None:
         """Takes the backends and the keys from new settings. Anything else needs a restart."""
-        self.settings = self.settings.model_copy(update={"backends": settings.backends, "api_key": settings.api_key})
+        self.settings = self.settings.model_copy(
+            update={"backends": settings.backends, "api_key": settings.api_key, "callers": settings.callers}
+        )
         self.pool.update({backend.url: backend.key for backend in settings.backends})
 
 

@@ -32,7 +32,14 @@ async def examine(settings: Settings) -> Json:
 
 async def _backend(settings: Settings, address: BackendAddress) -> Json:
     """Returns the report on one backend, from a temporary proxy on loopback that has only that backend."""
-    plain = {"backends": (address,), "api_key": (), "redis": None, "workers": 1, "reasoning_field": "reasoning_content"}
+    plain = {
+        "backends": (address,),
+        "api_key": (),
+        "callers": (),
+        "redis": None,
+        "workers": 1,
+        "reasoning_field": "reasoning_content",
+    }
     app = create_app(settings.model_copy(update=plain))
     async with server.listening(app, "127.0.0.1", 0) as url:
         backend = app[SERVICE].pool.backends[0]

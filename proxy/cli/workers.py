@@ -154,8 +154,10 @@ class _Supervisor:
         """Tells the workers to reload, and keeps the new backends and keys for any worker that starts later."""
         with contextlib.suppress(Exception):  # each worker will meet the same error, and log it
             new = self._load()
-            keys = new.api_key or self._settings.api_key
-            self._settings = self._settings.model_copy(update={"backends": new.backends, "api_key": keys})
+            keys = new if new.has_keys else self._settings
+            self._settings = self._settings.model_copy(
+                update={"backends": new.backends, "api_key": keys.api_key, "callers": keys.callers}
+            )
         self._tell(signal.SIGHUP)
 
     def _tell(self, number: int) -> None:

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 from redis.exceptions import RedisError
 
 from backends.client import base_url
@@ -13,6 +13,7 @@ from backends.dialects.guarded import is_guarded
 from middleware.formats.schema import Marker
 from middleware.request.model import ReasoningField
 from proxy.config.aliases import Alias, Sampling, alias_among, with_distinct_names
+from proxy.config.callers import NamedCaller, check_distinct
 from proxy.config.table import Key, Mebibytes, OneOrMore, Seconds, Table, Tokens
 from proxy.routes import RELAYED, SERVED_OR_RELAYED
 from state.redis.clients import SCHEMES, client_for
@@ -215,10 +216,22 @@ class Settings(Table):
 
     # These can be set only in the file.
     backends: tuple[BackendAddress, ...] = ()
+    callers: tuple[NamedCaller, ...] = ()
     models: tuple[ModelRule, ...] = ()
     aliases: Annotated[tuple[Alias, ...], AfterValidator(with_distinct_names)] = ()
     formats: dict[str, dict[str, Any]] = Field(default_factory=dict)
     tool_syntaxes: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    @field_validator("callers")
+    @classmethod
+    def _distinct_callers(cls, callers: tuple[NamedCaller, ...], info: ValidationInfo) -> tuple[NamedCaller, ...]:
+        check_distinct(callers, info.data.get("api_key", ()))
+        return callers
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether the proxy checks callers' keys itself."""
+        return bool(self.api_key or self.callers)
 
     @property
     def stateless(self) -> bool:

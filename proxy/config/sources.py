@@ -10,6 +10,7 @@ from typing import Any, get_origin
 
 from pydantic import ValidationError
 
+from proxy.config.callers import NamedCaller
 from proxy.config.settings import BackendAddress, Settings, SettingsError
 
 PREFIX = "THINKPROXY_"
@@ -41,7 +42,11 @@ def load(flags: Mapping[str, Any], environ: Mapping[str, str], path: str | None 
     settings = _validate(values, origins)
     if settings.api_key_file:
         origins["api_key"] = f"{settings.api_key_file}: key"
-        values["api_key"] = [*settings.api_key, *_read_keys(settings.api_key_file)]
+        values["api_key"] = [*settings.api_key, *_read_keys(settings.api_key_file, "--api-key-file")]
+        settings = _validate(values, origins)
+    if settings.callers:
+        where = origins["callers"]
+        values["callers"] = [_with_keys(each, f"{where}[{n}]", environ) for n, each in enumerate(settings.callers, 1)]
         settings = _validate(values, origins)
     return settings.model_copy(
         update={"backends": _backends(settings), "remember": settings.remember and not settings.stateless}
@@ -113,12 +118,23 @@ def _read_file(path: str) -> dict[str, Any]:
         raise SettingsError(f"{path}: not valid TOML: {error}") from None
 
 
-def _read_keys(path: str) -> list[str]:
+def _with_keys(caller: NamedCaller, origin: str, environ: Mapping[str, str]) -> dict[str, Any]:
+    """Returns a caller's table, with the keys of its files and variables added to `key`."""
+    keys = [*caller.key, *(key for path in caller.key_file for key in _read_keys(path, f"{origin}.key_file"))]
+    for variable in caller.key_env:
+        if not (found := re.findall(r"[^\s,]+", environ.get(variable, ""))):
+            # The variable's name is left out, since it may be a key in the wrong place.
+            raise SettingsError(f"{origin}.key_env: names a variable that is not set, or is empty")
+        keys += found
+    return {**caller.model_dump(exclude_unset=True), "key": keys}
+
+
+def _read_keys(path: str, setting: str) -> list[str]:
     """Returns the keys in a file, without its blank lines and comments."""
-    lines = (line.strip() for line in _read_text(path, "--api-key-file").splitlines())
+    lines = (line.strip() for line in _read_text(path, setting).splitlines())
     keys = [line for line in lines if line and not line.startswith("#")]
     if not keys:  # an emptied file would otherwise open the proxy to everyone
-        raise SettingsError(f"--api-key-file: {path} holds no key")
+        raise SettingsError(f"{setting}: {path} holds no key")
     return keys
 
 

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import hmac
 from collections.abc import Sequence
+from dataclasses import replace
 
 import orjson
 from aiohttp import web
@@ -13,21 +14,38 @@ from backends.backend import Backend
 from middleware.apis.messages import MESSAGES
 from middleware.errors import ApiError, invalid
 from proxy.caller import Caller
+from proxy.config.callers import NamedCaller, holder_of
 from proxy.config.settings import Settings
 from proxy.http.replies import API
 from proxy.service import Service
 from proxy.telemetry.logs import RECORD
 
+_NAMED = web.RequestKey("named_caller", NamedCaller)
+_CHECKED = web.RequestKey("key_checked", bool)
 _CREDENTIALS = ("Authorization", "X-Api-Key")
 _FORWARDED = ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
 _MAX_NAME = 256
 _SECOND_CHECK_SECONDS = 1  # how long the engines get to refuse a key that the proxy has accepted
 
 
-def check_caller(request: web.Request, settings: Settings) -> None:
-    """Raises a 401 error if the proxy has keys of its own and the request has none of them."""
-    given = _key_of(request).encode(errors="surrogateescape")
-    if settings.api_key and not sum(hmac.compare_digest(given, key.encode()) for key in settings.api_key):
+def check_caller(request: web.Request, settings: Settings) -> NamedCaller | None:
+    """Returns the request's entry in `callers`, if any. Raises a 401 error if the proxy has keys and it has none.
+
+    The result is kept with the request, so that a reload cannot change who it is from.
+    """
+    key, record = _key_of(request), request[RECORD]
+    named = holder_of(settings.callers, key) if settings.callers else None
+    if settings.has_keys and not named:
+        _require(key, settings.api_key)
+    request[_CHECKED] = settings.has_keys
+    if named:
+        request[_NAMED], record.caller = named, named.name
+    record.tenant = _name(request, settings.tenant_header) if settings.tenant_header else None
+    return named
+
+
+def _require(given: str, keys: Sequence[str]) -> None:
+    if not sum(hmac.compare_digest(given.encode(errors="surrogateescape"), key.encode()) for key in keys):
         raise ApiError(401, "invalid_api_key", "The API key is missing or wrong.", kind="authentication_error")
 
 
@@ -41,8 +59,15 @@ def caller_of(request: web.Request, settings: Settings) -> Caller:
     if key and "Authorization" not in credential and (request[API] is MESSAGES or "anthropic-version" in forwarded):
         credential["Authorization"] = f"Bearer {key}"
     tenant = _name(request, settings.tenant_header) if settings.tenant_header else None
-    scope = hashlib.sha256(orjson.dumps(["thinkproxy scope", key, tenant])).hexdigest()[:32]
-    return Caller(scope, not key, bool(settings.api_key), _name(request, "X-Session-Id"), credential, forwarded)
+    named = request.get(_NAMED)
+    owner = ["thinkproxy caller", named.name] if named else ["thinkproxy scope", key]  # a name outlasts its keys
+    scope = hashlib.sha256(orjson.dumps([*owner, tenant])).hexdigest()[:32]
+    caller = Caller(
+        scope, not key, request[_CHECKED], _name(request, "X-Session-Id"), credential, forwarded, tenant=tenant
+    )
+    if named is None:
+        return caller
+    return replace(caller, name=named.name, max_budget=named.max_budget, models=named.models)
 
 
 def in_conversation(caller: Caller, ids: Sequence[object]) -> Caller:

@@ -125,7 +125,7 @@ def _reload(service: Service, load: Callable[[], Settings]) -> None:
     """Reads the settings again and applies their backends and keys. If they are wrong, it keeps the old ones."""
     try:
         new = load()
-        if service.settings.api_key and not new.api_key:
+        if service.settings.has_keys and not new.has_keys:
             raise SettingsError("api_key: removing every key would open the proxy, which needs a restart")
     except SettingsError as error:
         log.error("reload_failed", problem=str(error))

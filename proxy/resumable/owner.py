@@ -92,6 +92,7 @@ async def _carry_on(
 ) -> None:
     record = RequestRecord(stored.request_id, "POST", stored.api.route, 200, model=stored.request.model, stream=True)
     record.session_id, record.served_model, record.taken_over = stored.session, progress.model, True
+    record.caller, record.tenant = caller.name, caller.tenant
     try:
         await _own(service, caller.in_session(stored.session), stored, record, recorder, progress)
     finally:

@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Counter, Gauge, Histogram, ge
 from proxy.telemetry.record import RequestRecord
 from proxy.telemetry.registry import REGISTRY
 
+_KINDS = ("prompt", "cached", "completion", "reasoning")
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 
@@ -23,6 +24,8 @@ def _histogram(name: str, text: str) -> Histogram:
 
 REQUESTS = _counter("requests", "Requests that have ended.", "route", "model", "status", "error")
 TOKENS = _counter("tokens", "Cached is part of prompt, and reasoning of completion.", "model", "kind")
+CALLER_REQUESTS = _counter("caller_requests", "Named callers' requests that have ended.", "caller", "model", "status")
+CALLER_TOKENS = _counter("caller_tokens", "Named callers' tokens.", "caller", "model", "kind")
 CHOICES = _counter("choices", "Choices that finished.", "model")
 UNANSWERED = _counter("unanswered", "Choices that finished with no answer.", "model")
 BUDGET_CUTS = _counter("budget_cuts", "Times that a budget or a reserve cut the thinking.", "model")
@@ -36,6 +39,13 @@ FIRST_TOKEN = _histogram("first_token", "From a request's arrival to its first t
 FIRST_ANSWER = _histogram("first_answer", "From a request's arrival to its first token of answer.")
 DURATION = _histogram("duration", "From a request's arrival to its end.")
 OPEN = Gauge("thinkproxy_open_requests", "Requests in flight.", registry=REGISTRY, multiprocess_mode="livesum")
+CALLER_OPEN = Gauge(
+    "thinkproxy_caller_open_requests",
+    "Named callers' requests in flight.",
+    ["caller"],
+    registry=REGISTRY,
+    multiprocess_mode="livesum",
+)
 TASKS = Gauge("thinkproxy_tasks", "asyncio tasks.", registry=REGISTRY, multiprocess_mode="livesum")
 MEMORY_HELD = Gauge(
     "thinkproxy_memory_held_bytes", "What open requests hold.", registry=REGISTRY, multiprocess_mode="livesum"
@@ -56,7 +66,7 @@ class _ModelSeries:
     """Holds the series that every request of one model adds to, since looking one up costs more than adding to it."""
 
     def __init__(self, model: str) -> None:
-        self.tokens = [TOKENS.labels(model, kind) for kind in ("prompt", "cached", "completion", "reasoning")]
+        self.tokens = [TOKENS.labels(model, kind) for kind in _KINDS]
         self.counts = [counter.labels(model) for counter in (CHOICES, UNANSWERED, BUDGET_CUTS, FAILOVERS, TAKEOVERS)]
         self.times = [histogram.labels(model) for histogram in (FIRST_TOKEN, FIRST_ANSWER, DURATION)]
 
@@ -68,6 +78,8 @@ def observe(record: RequestRecord) -> None:
     """Adds a request that has ended to the counters and histograms."""
     model = record.served_model or ""
     REQUESTS.labels(record.route or "", model, record.status, record.error or "").inc()
+    if record.caller:
+        CALLER_REQUESTS.labels(record.caller, model, record.status).inc()
     if record.not_resumable:
         NOT_RESUMABLE.labels(record.not_resumable).inc()
     if not model:
@@ -78,6 +90,9 @@ def observe(record: RequestRecord) -> None:
     for counter, count in zip(series.tokens + series.counts, tokens + counts, strict=True):
         if count and count > 0:
             counter.inc(count)
+    if record.caller:
+        for kind, count in zip(_KINDS, tokens, strict=True):
+            CALLER_TOKENS.labels(record.caller, model, kind).inc(max(count or 0, 0))
     for outcome, count in (record.restore or {}).items():
         RESTORES.labels(model, outcome).inc(count)
     times = record.first_token_ms, record.first_answer_ms, record.duration_ms

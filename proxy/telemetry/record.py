@@ -18,6 +18,8 @@ class RequestRecord:
     route: str | None
     status: int = 0
     error: str | None = None
+    caller: str | None = None
+    tenant: str | None = None
     session_id: str | None = None
     traceparent: str | None = None
     model: str | None = None
@@ -81,6 +83,8 @@ class RequestRecord:
             "route": self.route,
             "status": self.status,
             "error": self.error,
+            "caller": self.caller,
+            "tenant": self.tenant,
             "session_id": self.session_id,
             "traceparent": self.traceparent,
             "model": self.model,
