@@ -42,6 +42,13 @@ class Unreachable(NotDelivered):
         super().__init__(502, "engine_unreachable", "The engine cannot be reached.")
 
 
+class NoAddress(ApiError):
+    """The pool has only DNS names, and none of them has given an address yet."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "not_ready", "No backend's DNS name has an address yet.")
+
+
 class ProbeFailed(NotDelivered):
     """The engine answered a probe with an error, so the model has no profile."""
 

@@ -12,6 +12,7 @@ import structlog
 from backends import errors
 from backends.backend import Backend
 from backends.client import Headers
+from backends.discovery import Discovery
 from backends.outliers import Outliers
 from middleware.errors import ApiError
 
@@ -33,20 +34,37 @@ class Pool:
     ) -> None:
         self.backends: list[Backend] = []
         self.outliers = Outliers(lambda: self.backends, eject_seconds, hang_timeout)
+        self.discovery = Discovery(self._rebuild)
+        self._keys: Mapping[str, str | None] = {}
         self._new_backend = new_backend
         self._retry_budget = retry_budget
         self._ended: deque[float] = deque()
         self._retried: deque[float] = deque()
 
     def update(self, keys: Mapping[str, str | None]) -> None:
-        """Sets the backends, from a mapping of each URL to its key.
+        """Sets the backends, from a mapping of each URL to its key. A `dns+` URL stands for all its addresses.
 
         A backend that is left out gets no new request, and keeps those that it has.
         """
+        self._keys = keys
+        self.discovery.follow(keys)
+        self._rebuild()
+
+    def require_backend(self) -> None:
+        """Raises if the pool is empty, as it is until one of its names has had an address."""
+        if not self.backends:
+            raise errors.NoAddress()
+
+    def _rebuild(self) -> None:
+        """Makes the list of backends from the configured URLs and the addresses that are known."""
+        keys = self.discovery.expand(self._keys)
         known = {backend.url: backend for backend in self.backends}
-        self.backends = [known.get(url) or self._new_backend(url) for url in keys]
+        # Those that a new name replaces serve until it has been looked up, so that a reload leaves no gap.
+        urls = {**keys, **known} if self.discovery.pending else keys
+        self.backends = [known.get(url) or self._new_backend(url) for url in urls]
         for backend in self.backends:
-            backend.use_key(keys[backend.url])
+            if backend.url in keys:
+                backend.use_key(keys[backend.url])
 
     async def choose(
         self,
@@ -62,6 +80,7 @@ class Pool:
         With `screen`, it prefers a backend that has failed no request lately, and that passes a test. That is for a
         request which has spent a retry, since the fault that it met may have struck other backends in the same moment.
         """
+        self.require_backend()
         backends = self.backends
         if len(backends) > 1:
             backends = await self._serving(model, caller)
@@ -132,6 +151,7 @@ class Pool:
                 log.error("internal_error", error_type=type(error).__name__)
 
     def close(self) -> None:
+        self.discovery.close()
         self.outliers.close()
         for backend in self.backends:
             backend.close()

@@ -158,7 +158,9 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
         budget = Budget(int(settings.memory_mb * MIB) if settings.memory_mb else default_limit(settings.workers))
         service = Service(settings, pool, store, Reporter(store), Seals(store, settings.seal_key), budget)
         service.reload(settings)
+        await pool.discovery.refresh()
         background = [chores.start("health_checks", lambda: service.pool.watch(settings.health_interval))]
+        background.append(chores.start("lookups", lambda: pool.discovery.watch(settings.health_interval)))
         if settings.workers > 1:
             background.append(chores.start("gauges", lambda: _keep_measuring(service)))
         try:

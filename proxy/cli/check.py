@@ -2,6 +2,7 @@
 
 import aiohttp
 
+from backends import discovery
 from backends.backend import Backend
 from backends.probe import findings
 from backends.profile import Profile
@@ -25,9 +26,22 @@ _STATES = {
 
 async def examine(settings: Settings) -> Json:
     """Returns the report on every backend, as `--json` prints it."""
-    backends = [await _backend(settings, address) for address in settings.backends]
+    backends = [report for address in settings.backends for report in await _backends_at(settings, address)]
     parts = [*backends, *(model for backend in backends for model in backend["models"])]
     return {"ok": not any(part["problems"] for part in parts), "backends": backends}
+
+
+async def _backends_at(settings: Settings, address: BackendAddress) -> list[Json]:
+    """Returns the report on each engine that a configured URL stands for, or on a name that has no address."""
+    try:
+        urls = await discovery.look_up(address.url) if discovery.is_name(address.url) else [address.url]
+    except discovery.LookupFailed as error:
+        problem = findings.finding(
+            f"The name has no address: {error}.", "Correct it, or wait until an engine is ready."
+        )
+        return [{"url": address.url, "problems": [problem], "models": []}]
+    others = {each.url for each in settings.backends if each is not address}  # these get a report under their own key
+    return [await _backend(settings, address.model_copy(update={"url": url})) for url in urls if url not in others]
 
 
 async def _backend(settings: Settings, address: BackendAddress) -> Json:

@@ -33,8 +33,11 @@ class SettingsError(Exception):
 def _url(url: str) -> str:
     """Checks an engine's URL, and returns its base."""
     parts = urlsplit(url.strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", parts.netloc):
-        raise ValueError("must be a URL such as http://127.0.0.1:8000")
+    if parts.scheme == "dns+https":
+        raise ValueError("cannot be dns+https, since an engine's certificate would be checked against its address")
+    schemes = ("http", "https", "dns+http")
+    if parts.scheme not in schemes or not parts.hostname or parts.port == 0 or re.search(r"\s", parts.netloc):
+        raise ValueError("must be a URL such as http://127.0.0.1:8000, or dns+http://engines:8000")
     if parts.username or parts.password or parts.query or parts.fragment:
         raise ValueError("must have no password, query or fragment; a key goes in `backend_key`")
     return base_url(url.strip())
@@ -128,7 +131,9 @@ class ModelRule(Table):
 class Settings(Table):
     """Holds all the settings. A field that has a description is also a flag and a variable."""
 
-    backend: Annotated[tuple[Url, ...], OneOrMore] = Field((), description="An engine's URL.")
+    backend: Annotated[tuple[Url, ...], OneOrMore] = Field(
+        (), description="An engine's URL. dns+http://NAME:PORT is every address of NAME."
+    )
     backend_key: Key | None = Field(None, repr=False, description="The key of each backend that has none of its own.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8080, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")

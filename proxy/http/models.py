@@ -35,6 +35,7 @@ async def _models(http: web.Request) -> dict[str, Json]:
     """Returns the models of all the backends that answer, each once, and then their aliases, by their ids."""
     service = http.app[SERVICE]
     caller, backends = auth.caller_of(http, service.settings), service.pool.backends
+    service.pool.require_backend()
     if len(backends) == 1:
         http[RECORD].backend = backends[0].url
     backends = [backend for backend in backends if backend.healthy] or backends

@@ -11,6 +11,7 @@ from proxy.telemetry.record import RequestRecord
 from proxy.telemetry.registry import REGISTRY
 
 _KINDS = ("prompt", "cached", "completion", "reasoning")
+_REMOVED_SHOWN = 16  # backends; pods come and go for as long as the proxy runs
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 
@@ -102,17 +103,21 @@ def observe(record: RequestRecord) -> None:
 
 
 class Gauges:
-    """Sets the gauges, and remembers every backend that it has seen so that a removed one shows as -1."""
+    """Sets the gauges, and shows the backends that were removed last as -1. Earlier ones lose their series."""
 
     def __init__(self) -> None:
-        self._backends: set[str] = set()
+        self._backends: list[str] = []  # those that have series, in the order in which they were last in the pool
 
     def set(self, open_requests: int, store_up: bool, backends: dict[str, bool], ejected: Collection[str]) -> None:
         OPEN.set(open_requests)
         TASKS.set(len(asyncio.all_tasks()))
         STORE_UP.set(store_up)
-        self._backends |= backends.keys()
-        for url in self._backends:  # a series cannot be taken out of a worker's table
+        removed = [url for url in self._backends if url not in backends]
+        for url in removed[:-_REMOVED_SHOWN]:
+            REGISTRY.drop(BACKEND_UP, url)
+            REGISTRY.drop(BACKEND_EJECTED, url)
+        self._backends = [*removed[-_REMOVED_SHOWN:], *backends]
+        for url in self._backends:
             BACKEND_UP.labels(url).set(backends.get(url, -1))
             BACKEND_EJECTED.labels(url).set(url in ejected)
 

@@ -4,12 +4,13 @@ The library's own way keeps them in a folder. A full disk then kills the workers
 folder behind. So its class for a series' value is replaced by one that also writes to a table in shared memory.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import orjson
-from prometheus_client import CollectorRegistry, Metric, disable_created_metrics, values
+from prometheus_client import CollectorRegistry, Gauge, Metric, disable_created_metrics, values
 
 from proxy.telemetry.tables import Table, Tables
 
@@ -40,6 +41,12 @@ class Registry(CollectorRegistry):
         if self._tables:
             self._tables[table].clear(lambda key: orjson.loads(key)[0] == "gauge")
 
+    def drop(self, gauge: Gauge, label: str) -> None:
+        """Takes away this process's value of one series of a gauge. A scrape shows it while another process has one."""
+        gauge.labels(label).set(math.nan)
+        gauge.remove(label)
+        self.found = {key: found for key, found in self.found.items() if orjson.loads(key)[3] != [label]}
+
     def collect(self) -> Iterable[Metric]:
         found = defaultdict(list)
         for table in self._tables:
@@ -49,6 +56,10 @@ class Registry(CollectorRegistry):
             _, metric, _, labels = orjson.loads(key)
             if labels and metric in self._metrics:
                 self._metrics[metric].labels(*labels)
+        for key in self.found.keys() - found.keys():  # every worker has dropped these
+            kind, metric, _, labels = orjson.loads(key)
+            if labels and kind == "gauge" and metric in self._metrics:
+                self._metrics[metric].remove(*labels)
         self.found = found
         return super().collect()
 

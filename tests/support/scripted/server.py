@@ -61,6 +61,7 @@ class Engine:
     context: int = None  # 131,072 tokens unless given
     keepalive: float = None  # seconds of silence before an SSE comment
     idle_timeout: float = 5  # seconds before an idle connection is closed; read at start
+    host: str = "127.0.0.1"
     port: int = 0
     intercept: object = None  # async (request, body) -> a response, or None to go on as usual
     fail_after: tuple = None  # (tokens, "error" | "cut" | "hang"); clearing it ends a hang
@@ -72,7 +73,7 @@ class Engine:
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
 
     async def start(self):
         """Serve; after `stop`, on the same port again."""
@@ -82,7 +83,7 @@ class Engine:
             app, handler_cancellation=True, access_log=None, keepalive_timeout=self.idle_timeout
         )
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=1024).start()
+        await web.TCPSite(self._runner, self.host, self.port, backlog=1024).start()
         self.port = self._runner.addresses[0][1]
         return self
 
