@@ -169,6 +169,14 @@ class Backend:
         for running in self._running_probes.values():
             running.task.cancel()
 
+    def forget_profiles(self, is_stale: Callable[[str], bool]) -> None:
+        """Forgets the profiles of some models, so that their next requests wait for a new probe."""
+        for name in filter(is_stale, {*self._profiles, *self._outdated, *self._running_probes}):
+            for known in (self._profiles, self._outdated, self._retry_seconds):
+                known.pop(name, None)
+            if running := self._running_probes.get(name):
+                running.task.cancel()
+
     def chat_models(self) -> list[str]:
         """Returns the listed models, without those that were seen to refuse chat, such as embedding models."""
         return [name for name in self.models if not (name in self._profiles and self._profiles[name].refuses_chat)]

@@ -44,6 +44,7 @@ class Service:
     reporter: Reporter
     seals: Seals
     budget: Budget
+    catalogue: Catalogue
     draining: bool = False  # the proxy has been told to stop
     leaving: asyncio.Event = field(default_factory=asyncio.Event)  # this is set when its time is up
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
@@ -117,11 +118,11 @@ class Service:
         self._detached.add(task)
         task.add_done_callback(self._detached.discard)
 
-    def reload(self, settings: Settings) -> None:
-        """Takes the backends and the keys from new settings. Anything else needs a restart."""
-        self.settings = self.settings.model_copy(
-            update={"backends": settings.backends, "api_key": settings.api_key, "callers": settings.callers}
-        )
+    def reload(self, settings: Settings, catalogue: Catalogue) -> None:
+        """Goes on with new settings. A model whose format or tool syntax they may change is probed again."""
+        old, self.settings, self.catalogue = self.catalogue, settings, catalogue
+        for backend in self.pool.backends:
+            backend.forget_profiles(lambda model: catalogue.differs_for(model, old))
         self.pool.update({backend.url: backend.key for backend in settings.backends})
 
 
@@ -138,6 +139,7 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
     catalogue, warnings = Catalogue(settings), findings.Warnings()
 
     async def probe_model(client: EngineClient, model: ModelCard, headers: Headers) -> Profile:
+        catalogue = service.catalogue
         pin, syntaxes = catalogue.pin_for(model.name), catalogue.syntaxes_for(model.name)
         profile = await probe(client, model, headers, catalogue.formats, pin, syntaxes)
         warnings.log(client.url, profile)
@@ -156,8 +158,8 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
         store = await _open_store(settings)
         pool = Pool(new_backend, settings.retry_budget, settings.eject_seconds, settings.hang_timeout)
         budget = Budget(int(settings.memory_mb * MIB) if settings.memory_mb else default_limit(settings.workers))
-        service = Service(settings, pool, store, Reporter(store), Seals(store, settings.seal_key), budget)
-        service.reload(settings)
+        service = Service(settings, pool, store, Reporter(store), Seals(store, settings.seal_key), budget, catalogue)
+        service.reload(settings, catalogue)
         await pool.discovery.refresh()
         background = [chores.start("health_checks", lambda: service.pool.watch(settings.health_interval))]
         background.append(chores.start("lookups", lambda: pool.discovery.watch(settings.health_interval)))

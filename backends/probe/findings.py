@@ -112,8 +112,9 @@ def limits(profile: Profile) -> Iterator[Json]:
             what = "The vocabulary has thinking tags, but nothing shows that the model uses them, so nothing is split."
             yield finding(what, f'If it does think: {PIN}, with format = "{profile.suspect}".')
         return
-    if profile.alternatives:
-        what = f"Probes cannot tell {format.name} from {', '.join(profile.alternatives)}. Their common rules are used."
+    # Nearly every model with plain <think> tags has these alternatives, and needs no pin.
+    if profile.alternatives and format.name != "think":
+        what = f"The markers of {format.name} are also those of {', '.join(profile.alternatives)}."
         yield finding(what, f"{PIN} if the model thinks again within its answer, or quotes tool tags as it thinks.")
     if format.name == "inferred":
         yield finding(f"The tags {format.start[0]} and {format.end[0]} were inferred.", f"{PIN} if they are wrong.")

@@ -9,13 +9,23 @@ from backends.profile import Profile
 from middleware.errors import ApiError
 from middleware.formats.table import StateName
 from middleware.types import Json
+from proxy.cli import text
+from proxy.cli.config import applied_to
 from proxy.cli.sampling import BUDGET, Sampler
+from proxy.config import review, shown
 from proxy.config.settings import BackendAddress, Settings
 from proxy.http import server
 from proxy.http.app import create_app
 from proxy.service import SERVICE
+from state.redis.connection import Connection
 
 _SHOWN = 300  # the most characters of a sample's text that are printed
+_REDIS_FIX = "Check that it runs at this address, takes writes, and lets this user run scripts."
+_REDIS_FIXES = {
+    "AuthenticationError": "Check the user and the password in `redis`.",
+    "OutOfMemoryError": "It is full. Raise its `maxmemory`, or lower `state_ttl`.",
+    "TimeoutError": "Check its address and its load, or raise `redis_timeout`.",
+}
 _STATES = {
     StateName.OPENED: "thinking",
     StateName.THINKING: "thinking",
@@ -25,10 +35,38 @@ _STATES = {
 
 
 async def examine(settings: Settings) -> Json:
-    """Returns the report on every backend, as `--json` prints it."""
+    """Returns the report on every backend, on Redis and on the config, as `--json` prints it."""
     backends = [report for address in settings.backends for report in await _backends_at(settings, address)]
-    parts = [*backends, *(model for backend in backends for model in backend["models"])]
-    return {"ok": not any(part["problems"] for part in parts), "backends": backends}
+    models = [model for backend in backends for model in backend["models"]]
+    for model in models:
+        model["policy"] = applied_to(settings, model["model"])
+    redis, config = await _redis(settings), _config(settings, backends)
+    parts = [*backends, *models, config, *([redis] if redis else [])]
+    return {"ok": not any(part["problems"] for part in parts), "backends": backends, "redis": redis, "config": config}
+
+
+def _config(settings: Settings, backends: list[Json]) -> Json:
+    """Returns the report on the config's entries. Only if every backend lists its models can one match nothing."""
+    problems, warnings = list(review.problems(settings)), list(review.warnings(settings))
+    if all(backend["models"] for backend in backends):
+        served = list(dict.fromkeys(model["model"] for backend in backends for model in backend["models"]))
+        problems += review.unmatched(settings, served)
+        warnings += review.outranked(settings, served)
+    return {"problems": problems, "warnings": warnings}
+
+
+async def _redis(settings: Settings) -> Json | None:
+    """Returns the report on Redis, to which it connects as `serve` does, or None if there is no Redis."""
+    if not settings.redis:
+        return None
+    connection = Connection(settings.redis, settings.redis_timeout, lambda: None)
+    await connection.start()
+    problems = []
+    if not connection.available:
+        what = f"Redis cannot be used ({connection.last_outage}), so nothing would be stored or shared."
+        problems.append(findings.finding(what, _REDIS_FIXES.get(connection.last_outage, _REDIS_FIX)))
+    await connection.close()
+    return {"url": shown.redis_url(settings.redis), "problems": problems}
 
 
 async def _backends_at(settings: Settings, address: BackendAddress) -> list[Json]:
@@ -50,6 +88,7 @@ async def _backend(settings: Settings, address: BackendAddress) -> Json:
         "backends": (address,),
         "api_key": (),
         "callers": (),
+        "aliases": (),
         "redis": None,
         "workers": 1,
         "reasoning_field": "reasoning_content",
@@ -119,12 +158,23 @@ def describe(report: Json) -> str:
     """Returns a report as text for a terminal."""
     lines = []
     for backend in report["backends"]:
-        lines += [backend["url"], *_findings("PROBLEM", backend["problems"])]
+        lines += [backend["url"], *text.findings("PROBLEM", backend["problems"])]
         for model in backend["models"]:
-            lines += ["", f"  {model['model']}", *(f"    {name:16}{value}" for name, value in _rows(model))]
-            lines += _findings("limit", model["limits"]) + _findings("PROBLEM", model["problems"])
+            lines += ["", f"  {model['model']}", *text.rows([*_rows(model), ("policy", _policy(model["policy"]))])]
+            lines += text.findings("limit", model["limits"]) + text.findings("PROBLEM", model["problems"])
         lines.append("")
-    return "\n".join([*lines, "No problems." if report["ok"] else "There are problems."])
+    if redis := report["redis"]:
+        lines += [redis["url"], *(text.findings("PROBLEM", redis["problems"]) or ["    Redis takes writes."]), ""]
+    config = report["config"]
+    if found := text.findings("warning", config["warnings"]) + text.findings("PROBLEM", config["problems"]):
+        lines += ["The config", *found, ""]
+    return "\n".join([*lines, text.verdict(report)])
+
+
+def _policy(policy: Json) -> str:
+    """Returns what applies to a model, on one line."""
+    values = ", ".join(f"{name} {text.value(value)}" for name, value in policy.items() if name != "entry")
+    return f"{values}; from {policy['entry'] or 'the general settings'}"
 
 
 def _rows(model: Json) -> list[tuple[str, str]]:
@@ -153,13 +203,10 @@ def _rows(model: Json) -> list[tuple[str, str]]:
         ]
     if sample := model.get("budget_sample"):
         answer = sample["content"][:_SHOWN]
-        rows.append(("budget", f"{sample['reasoning_tokens']} of {BUDGET} tokens were used; the answer is {answer!r}"))
+        rows.append(
+            ("budget trial", f"{sample['reasoning_tokens']} of {BUDGET} tokens were used; the answer is {answer!r}")
+        )
     if sample := model.get("tool_sample"):
         calls = ", ".join(f"{call['name']}({call['arguments'][:_SHOWN]})" for call in sample["tool_calls"])
         rows.append(("tool call", calls or "none"))
     return rows
-
-
-def _findings(label: str, found: list[Json]) -> list[str]:
-    """Returns two lines for each finding: what was found, and how to fix it."""
-    return [line for each in found for line in (f"    {label:16}{each['what']}", f"    {'':16}{each['fix']}")]

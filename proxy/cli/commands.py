@@ -4,21 +4,20 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any
 
 import click
 
+from proxy.cli import config as config_report
 from proxy.cli import workers
 from proxy.cli.check import describe, examine
 from proxy.cli.demo.show import show
+from proxy.cli.flags import SettingsCommand, options
 from proxy.config import sources
 from proxy.config.catalogue import Catalogue
 from proxy.config.settings import Settings, SettingsError
 from proxy.http import server
 from proxy.telemetry import logs
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _BadSetting(click.ClickException):
@@ -37,30 +36,6 @@ class _Commands(click.Group):
             raise _BadSetting(str(error)) from None
 
 
-def _options(*names: str) -> Callable[[F], F]:
-    """Returns a decorator that gives a command `--config` and a flag for each of the named settings.
-
-    The flags have no defaults of their own, since a flag's value overrides the variables and the file.
-    """
-
-    def decorate(command: F) -> F:
-        for name in reversed(names):
-            field, flag = sources.OPTIONS[name], sources.flag(name)
-            text = f"{field.description}{' Repeatable.' if sources.repeats(name) else ''}"
-            if field.default not in (None, ()):
-                text += f"  [default: {str(field.default).lower()}]"
-            if field.annotation is bool:
-                option = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)
-            else:
-                choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-                metavar = "|".join(choices) or name.rpartition("_")[2].upper()
-                option = click.option(flag, multiple=sources.repeats(name), metavar=metavar, help=text)
-            command = option(command)
-        return click.option("--config", "path", metavar="FILE", help="A TOML file of settings.")(command)
-
-    return decorate
-
-
 def _settings(flags: dict[str, Any], path: str | None) -> Settings:
     """Loads the settings for a command that needs at least one backend."""
     settings = sources.load(flags, os.environ, path)
@@ -75,31 +50,66 @@ def main() -> None:
     """Separate, count and control a model's thinking, in front of vLLM and SGLang."""
 
 
-@main.command()
-@_options(*sources.OPTIONS)
+@main.command(cls=SettingsCommand)
+@options(*sources.OPTIONS)
 def serve(path: str | None, **flags: Any) -> None:
-    """Run the proxy. Each flag is also a THINKPROXY_* variable and a key in the file."""
+    """Run the proxy.
+
+    Each flag is also a THINKPROXY_* variable and a key in the file. Thinking budgets have no flag: they are set in the
+    file under [[models]], as below. It also holds [[aliases]] and [[callers]]. `thinkproxy config` shows what applies.
+
+    \b
+        [[models]]
+        match = "*"
+        budget = 4096
+    """
     settings = _settings(flags, path)
     Catalogue(settings)  # a wrong format then stops start-up here, and not in each worker
     workers.run(settings, functools.partial(_settings, flags, path))
 
 
 @main.command()
-@_options("backend", "backend_key")
+@options("backend", "backend_key", "redis")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def check(path: str | None, as_json: bool, **flags: Any) -> None:
-    """Show what the proxy finds on each model, and try a budget and a tool call. Exits with 1 on a problem."""
+    """Try the engines, Redis and the config, and report problems.
+
+    It shows what the proxy finds on each model and which settings apply to it, and tries a budget and a tool call.
+    It exits with 1 on a problem.
+    """
     logs.configure("error", "auto")
-    report = server.run(examine(_settings(flags, path)))
+    settings = _settings(flags, path)
+    Catalogue(settings)
+    report = server.run(examine(settings))
     click.echo(json.dumps(report, indent=2, ensure_ascii=False) if as_json else describe(report))
     sys.exit(0 if report["ok"] else 1)
 
 
+@main.command(cls=SettingsCommand)
+@options(*sources.OPTIONS, hidden=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+def config(path: str | None, as_json: bool, names: tuple[str, ...], **flags: Any) -> None:
+    """Validate the settings and show what applies, without an engine.
+
+    It shows each NAME of a model, alias or caller, or else every entry of the file. Secrets are hidden. It takes all
+    the flags and variables of `serve`. It exits with 2 if a setting is wrong, and with 1 if an entry can never apply.
+    """
+    settings = sources.load(flags, os.environ, path)
+    Catalogue(settings)
+    report = config_report.report_on(settings, names)
+    click.echo(json.dumps(report, indent=2, ensure_ascii=False) if as_json else config_report.describe(report))
+    sys.exit(0 if report["ok"] else 1)
+
+
 @main.command()
-@_options()
+@options()
 @click.option("--json", "as_json", is_flag=True, help="Print each format in the schema of the config file.")
 def formats(path: str | None, as_json: bool) -> None:
-    """List the reasoning formats: built in, from installed packages, and from the file."""
+    """List the reasoning formats.
+
+    They are the built-in ones, those of installed packages, and those of the file.
+    """
     known = Catalogue(sources.load({}, os.environ, path)).formats
     if as_json:
         tables = {each.name: each.model_dump(mode="json", exclude_defaults=True, exclude={"name"}) for each in known}
@@ -115,5 +125,5 @@ def formats(path: str | None, as_json: bool) -> None:
 @main.command()
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The proxy's port.  [default: a free one]")
 def demo(port: int) -> None:
-    """See the proxy at work before a mock engine. Needs no GPU, model or Redis."""
+    """See the proxy at work in front of a mock engine. It needs no GPU, model or Redis."""
     server.run(show(port))

@@ -14,6 +14,7 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 from proxy import signals
+from proxy.config import reloading, review
 from proxy.config.settings import Settings
 from proxy.http import server
 from proxy.telemetry import logs
@@ -34,9 +35,7 @@ def run(settings: Settings, load: Callable[[], Settings]) -> None:
     listener = server.bind(settings.host, settings.port)
     server.limit_stalls(listener, settings.send_timeout)
     logs.configure(settings.log_level, settings.log_format)
-    if routes := settings.routes_without_cap:
-        fix = "turn them off with --disable-route, or serve them with --no-relay-fallback and no --relay-api"
-        log.warning("cap_escapable", routes=routes, reason=f"`max_budget` does not hold for relayed requests; {fix}")
+    review.log_findings(settings)
     if settings.workers == 1:
         _work(settings, load, listener)
         return
@@ -44,7 +43,8 @@ def run(settings: Settings, load: Callable[[], Settings]) -> None:
         off = "remembered thinking, sessions, stored responses and resumable streams"
         log.warning("state_disabled", reason=f"several workers need --redis for {off}")
         # The workers have no store through which to agree on a secret.
-        settings = settings.model_copy(update={"seal_key": settings.seal_key or (secrets.token_hex(32),)})
+        generated = (reloading.GeneratedKey(secrets.token_hex(32)),)
+        settings = settings.model_copy(update={"seal_key": settings.seal_key or generated})
     with listener:
         _Supervisor(settings, load, listener).run()
 
@@ -151,13 +151,9 @@ class _Supervisor:
         self._tell(signal.SIGTERM)
 
     def _reload(self, *_: object) -> None:
-        """Tells the workers to reload, and keeps the new backends and keys for any worker that starts later."""
+        """Tells the workers to reload, and keeps the new settings for any worker that starts later."""
         with contextlib.suppress(Exception):  # each worker will meet the same error, and log it
-            new = self._load()
-            keys = new if new.has_keys else self._settings
-            self._settings = self._settings.model_copy(
-                update={"backends": new.backends, "api_key": keys.api_key, "callers": keys.callers}
-            )
+            self._settings = reloading.reload(self._settings, self._load).settings
         self._tell(signal.SIGHUP)
 
     def _tell(self, number: int) -> None:

@@ -57,6 +57,11 @@ class Catalogue:
         """Returns the format that the settings pin to a model, or None if its format is to be detected."""
         return self._pins.get(id(self._settings.rule_for(model)))
 
+    def differs_for(self, model: str, other: "Catalogue") -> bool:
+        """Whether a probe of the model could find something else with the other catalogue."""
+        own, others = ((each.formats, each.pin_for(model), each.syntaxes_for(model)) for each in (self, other))
+        return own != others
+
     def _pin(self, rule: ModelRule, where: str) -> Pin | None:
         """Returns the pin that a rule makes, by markers or by a format's name. `where` names the rule in errors."""
         if rule.start:
@@ -71,11 +76,15 @@ class Catalogue:
 
 
 def _check_name(name: str | None, known: Mapping[str, object], problem: str, advice: str) -> None:
-    """Raises for an unknown name. The message suggests a known name that is close, or else gives the `advice`."""
+    """Raises for an unknown name. The message has the known names that are close, and the `advice`.
+
+    All the names that begin with the unknown one are given, since a family's generations can differ in format.
+    """
     if name is not None and name != NONE and name not in known:
-        close = difflib.get_close_matches(name, known, 1)
-        hint = f"did you mean {close[0]}?" if close else advice
-        raise SettingsError(f"{problem} {name!r}; {hint}")
+        longer = sorted(each for each in known if name and each.startswith(name.lower()))
+        close = longer or difflib.get_close_matches(name.lower(), known, 3)
+        hint = f"did you mean {' or '.join(close)}? If not, " if close else ""
+        raise SettingsError(f"{problem} {name!r}; {hint}{advice}")
 
 
 @functools.cache

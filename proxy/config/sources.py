@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_origin
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
+from proxy.config import hints
 from proxy.config.callers import NamedCaller
 from proxy.config.settings import BackendAddress, Settings, SettingsError
+from proxy.config.table import Key
 
 PREFIX = "THINKPROXY_"
 # These settings each have a flag and a variable. The others are tables in the file.
@@ -41,7 +43,6 @@ def load(flags: Mapping[str, Any], environ: Mapping[str, str], path: str | None 
 
     settings = _validate(values, origins)
     if settings.api_key_file:
-        origins["api_key"] = f"{settings.api_key_file}: key"
         values["api_key"] = [*settings.api_key, *_read_keys(settings.api_key_file, "--api-key-file")]
         settings = _validate(values, origins)
     if settings.callers:
@@ -72,18 +73,14 @@ def explain(error: ValidationError, origins: Mapping[str, str]) -> str:
         if not origin.startswith(("--", PREFIX)):
             origin += "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in inner)
         message = problem["msg"].removeprefix("Value error, ")
+        in_settings = error.title == Settings.__name__
         if problem["type"] == "extra_forbidden":
-            message = "no such setting" + (
-                _suggestion(str(name), 0.6) if error.title == "Settings" and not inner else ""
-            )
+            hint = in_settings and hints.for_unknown(problem["loc"])
+            message = f"no such setting; {hint}" if hint else "no such setting"
+        elif in_settings:
+            message = hints.for_wrong_shape(problem["loc"], problem["type"]) or message
         lines.append(f"{origin}: {message}")
     return "\n".join(lines)
-
-
-def _suggestion(name: str, cutoff: float) -> str:
-    """Returns a hint that names the setting closest to `name`, or an empty string if none is close enough."""
-    close = difflib.get_close_matches(name, [n for n in Settings.model_fields if n != name], 1, cutoff)
-    return f"; did you mean {close[0]}?" if close else ""
 
 
 def _backends(settings: Settings) -> tuple[BackendAddress, ...]:
@@ -106,8 +103,12 @@ def _read_variables(environ: Mapping[str, str]) -> dict[str, Any]:
             continue
         if name in OPTIONS:
             values[name] = re.split(r"[\s,]+", value.strip(",")) if repeats(name) else value
-        elif suggestion := _suggestion(name, 0.8):
-            raise SettingsError(f"{variable}: no such setting{suggestion}")
+        elif name in ("budget", "max_budget", "thinking_budget", "effort_budgets", "format", "tool_syntax"):
+            raise SettingsError(f"{variable}: no such setting; {hints.for_unknown([name])}")
+        elif close := difflib.get_close_matches(name, OPTIONS, 1, 0.8):
+            raise SettingsError(f"{variable}: no such setting; did you mean {close[0]}?")
+        elif name in Settings.model_fields:
+            raise SettingsError(f"{variable}: `{name}` can be set only in the config file")
     return values
 
 
@@ -131,11 +132,18 @@ def _with_keys(caller: NamedCaller, origin: str, environ: Mapping[str, str]) -> 
 
 def _read_keys(path: str, setting: str) -> list[str]:
     """Returns the keys in a file, without its blank lines and comments."""
-    lines = (line.strip() for line in _read_text(path, setting).splitlines())
-    keys = [line for line in lines if line and not line.startswith("#")]
+    lines = (line.strip() for line in _read_text(path, setting).split("\n"))
+    keys = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#")}
+    checker = TypeAdapter(Key)
+    for number, key in keys.items():
+        try:
+            checker.validate_python(key)
+        except ValidationError as error:
+            advice = "; a comment needs a line of its own" if "#" in key else ""
+            raise SettingsError(explain(error, {"": f"{path}: line {number}"}) + advice) from None
     if not keys:  # an emptied file would otherwise open the proxy to everyone
         raise SettingsError(f"{setting}: {path} holds no key")
-    return keys
+    return list(keys.values())
 
 
 def _read_text(path: str, setting: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from proxy import chores, signals
+from proxy.config import reloading, review
 from proxy.config.settings import Settings, SettingsError
 from proxy.http import admission
 from proxy.http.app import create_app
@@ -122,16 +123,17 @@ def stop_signal() -> asyncio.Event:
 
 
 def _reload(service: Service, load: Callable[[], Settings]) -> None:
-    """Reads the settings again and applies their backends and keys. If they are wrong, it keeps the old ones."""
+    """Reads the settings again, applies those that it can, and names the rest. If any is wrong, it applies none."""
     try:
-        new = load()
-        if service.settings.has_keys and not new.has_keys:
-            raise SettingsError("api_key: removing every key would open the proxy, which needs a restart")
+        new = reloading.reload(service.settings, load)
     except SettingsError as error:
         log.error("reload_failed", problem=str(error))
         return
-    service.reload(new)
-    log.info("reloaded", backends=[backend.url for backend in new.backends])
+    service.reload(new.settings, new.catalogue)
+    review.log_findings(new.settings)
+    if new.needs_restart:
+        log.warning("restart_needed", settings=new.needs_restart)
+    log.info("reloaded", backends=[backend.url for backend in new.settings.backends], changed=new.changed)
 
 
 async def _close_if_draining(request: web.Request, response: web.StreamResponse) -> None:

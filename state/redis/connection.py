@@ -41,6 +41,7 @@ class Connection:
         self._client: Client = None
         self._full_at: str | None = None  # a key on the server that is full
         self._mender: asyncio.Task[None] | None = None  # this runs for as long as an outage lasts
+        self.last_outage = ""  # the type of the error that began it
         self._closed = False
         self._places = asyncio.Semaphore(CONNECTIONS - 4)  # the other connections are left for probes
         self._large_turn = asyncio.Lock()
@@ -160,6 +161,7 @@ class Connection:
 
         The error's message is left out, since it may quote the command and so the thinking.
         """
+        self.last_outage = error_type
         if self._mender is None:
             log.error("redis_unavailable", error_type=error_type)
         elif broken is None:

@@ -191,7 +191,7 @@ async def test_check(dialect):
         text, status = await command(*flags)
         assert status == 1 and "--backend-key" in text
         text, status = await command(*flags, "--backend-key", "k")
-        assert status == 0 and SUM_THOUGHT in text and "cannot tell think from" in text
+        assert status == 0 and SUM_THOUGHT in text and "think_strict" not in text
         text, _ = await command(*flags, "--backend-key", "k", "--json")
     (model,) = json.loads(text)["backends"][0]["models"]
     assert (model["engine"], model["version"]) == (dialect, {"vllm": "0.35.0", "sglang": "1.0.1"}[dialect])
