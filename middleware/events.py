@@ -20,6 +20,7 @@ class FinishReason(StrEnum):
     LENGTH = "length"
     TOOL_CALLS = "tool_calls"
     ABORT = "abort"
+    REPETITION = "repetition"  # vLLM's `repetition_detection` has found a cycle
 
     @classmethod
     def _missing_(cls, value: object) -> Self:

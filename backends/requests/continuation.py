@@ -56,7 +56,7 @@ async def next_request(
     elif plan.may_call and not request.has_media:
         request = without_tools(request)
     request = for_rest_of_turn(request, model.profile, choice)
-    if past_thinking and (Cause.BUDGET in choice.causes or choice.cuts > 1):
+    if past_thinking and (Cause.BUDGET in choice.causes or Cause.LOOP in choice.causes or choice.cuts > 1):
         request = _without_reopening(model, request, seen=choice.cuts > 1)
     if request.has_media:
         leg = _by_message(model, request, choice)

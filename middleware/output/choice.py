@@ -53,7 +53,8 @@ class Choice:
         self.view = view
         self.journal = journal
         self._stop_rules = stops = stops or StopRules()
-        self.gate = Gate(rules or GateRules())
+        self.thought = bytearray()  # all the thinking, with its padding
+        self.gate = Gate(rules or GateRules(), self.thought)
         self.reader = reader_for(start, traits, stops=stops.engines)
         self._call_rules = calls
         self.calls: CallParser | None = None  # there is one while the leg's table has a tool syntax
@@ -63,7 +64,6 @@ class Choice:
 
         self.ids = array("I")  # there are fewer than `tokens` while a stream gives none
         self.tokens = 0
-        self.thought = bytearray()  # all the thinking, with its padding
         self.finish: FinishReason | None = None
         self.answered = False
         self.called = False  # the engine has reported a tool call
@@ -268,7 +268,7 @@ class Choice:
         return not (step.tokens or self.tokens or step.finish) and bool(step.text) and self.traits.has_ids
 
     def _empty_gate(self, rules: GateRules) -> None:
-        self.gate = Gate(rules, answered=self.answered, spent=self.thinking_tokens)
+        self.gate = Gate(rules, self.thought, answered=self.answered, spent=self.thinking_tokens)
 
     def _switch_stream(self, traits: StreamTraits, table: MarkerTable, state: StateName | None) -> None:
         splitter, spans = self.reader.detach(self.start.on(table), self.ids)

@@ -2,7 +2,7 @@
 
 Near a limit, the gate holds steps back while a copy of the choice's reader, the scout, reads ahead. If the thinking
 ends in time, the held steps go on and nothing is lost. If it does not, the gate closes, and a cut then chooses which
-of the held tokens the choice gets.
+of the held tokens the choice gets. Thinking that loops is given a limit just ahead of it, and ends in the same way.
 
 If the model may call a tool in place of a constrained answer, the gate also holds the text that follows the thinking.
 A call shows that this text was a preamble, and lets it go. If it turns out to be an answer, the gate closes, so that
@@ -18,12 +18,15 @@ from enum import StrEnum
 from itertools import islice
 
 from middleware.calls.parser import CallParser
+from middleware.events import FinishReason
+from middleware.output.loops import LoopWatch
 from middleware.split.readers import Reader
 from middleware.steps import Channel, Span, Step
 
 _MARGIN = 4  # tokens, so that a cut can back up to the start of a character
 _LARGE_BUDGET = 200  # from this size on, a cut backs up to the end of a line or sentence
 _MAX_BACKING_UP = 512  # tokens, which bounds how many the gate holds for it
+_AFTER_LOOP = 64  # tokens that thinking may still have once it loops, so that its cut can fall at the end of a sentence
 MAX_PREAMBLE = 1000  # characters; text that grows longer with no call is taken for an answer
 _SENTENCE_END = re.compile(r"\n|[.!?]\s|[\u3002\uff01\uff1f]")
 
@@ -48,6 +51,8 @@ class GateRules:
     until_answer: bool = False  # a grammar is waiting for the answer
     awaits_call: bool = False  # the leg runs without the answer's grammar, so only a call may follow the thinking
     must_answer: bool = False  # the choice may not end inside its thinking
+    stop_loops: bool = False  # thinking that repeats itself is closed
+    looped: bool = False  # a loop has set the limit
     stops: Collection[str] = ()  # the strings at which the proxy ends an answer
     stop_tokens: Collection[int] = ()  # these are the caller's, and end the choice whatever state it is in
     # These two hold a call or an answer until its end, so that it can start again if the engine is lost.
@@ -76,8 +81,11 @@ class GateRules:
 class Gate:
     """Serves one choice for one leg. It takes steps, and puts those that the choice may read in `ready`."""
 
-    def __init__(self, rules: GateRules, *, answered: bool = False, spent: int = 0) -> None:
-        """`answered` and `spent`, which counts thinking tokens, describe what earlier legs gave the choice."""
+    def __init__(self, rules: GateRules, thought: bytearray, *, answered: bool = False, spent: int = 0) -> None:
+        """`thought` is the choice's thinking, which the gate only reads.
+
+        `answered` and `spent`, which counts thinking tokens, describe what earlier legs gave the choice.
+        """
         self.rules = rules
         self.ready: deque[Step] = deque()
         self.held: list[Step] = []
@@ -91,6 +99,7 @@ class Gate:
         self._preamble = ""  # the text that it has held in that time
         self._held_tokens = 0
         self._spent_before = spent
+        self._loops = LoopWatch(thought) if rules.stop_loops else None
 
     @property
     def at_rest(self) -> bool:
@@ -99,12 +108,16 @@ class Gate:
 
     def room(self, reader: Reader) -> int:
         """Returns how many more tokens the choice can read before a cut could want to discard one of them."""
+        if self._loops and reader.thinking and self._loops.suspects_loop:
+            return 0
         if self.rules.limit is None or not reader.thinking:
             return sys.maxsize
         return self.rules.earliest_cut - reader.splitter.thinking_tokens
 
     def set_limit(self, limit: int) -> None:
-        self.rules = replace(self.rules, limit=limit)
+        """Sets the limit, unless a loop has set a lower one."""
+        if not (self.rules.looped and (self.rules.limit or 0) < limit):
+            self.rules = replace(self.rules, limit=limit, looped=False)
 
     def close_at_answer(self, wanted: bool) -> None:
         """Says whether a grammar is waiting, so that the gate must close when the answer begins."""
@@ -121,10 +134,13 @@ class Gate:
     def admit(self, step: Step, reader: Reader, *, answered: bool, calls: CallParser | None = None) -> None:
         """Takes a step. The other arguments are those of the choice, which must have read all that was `ready`.
 
-        If this raises `NeedsText`, nothing has changed.
+        If this raises `NeedsText`, it can be called again with the same step.
         """
         if self.cause:
             return
+        # The client has the steps that the fast lane carried, so a cut may not fall among them.
+        if self._loops and not step.chunks and reader.thinking and self._loops.sees_loop:
+            self._limit_loop(reader)
         if self.rules.wait_for_ids and (self.waiting_for_ids or _may_hold_spelled_tag(step, reader)):
             self.waiting_for_ids = True
             self._hold(step)
@@ -161,6 +177,17 @@ class Gate:
                 step.ids = list(islice(unused, step.tokens))
         self.ready += self.held
         self.held, self._held_tokens, self.waiting_for_ids = [], 0, False
+
+    def _limit_loop(self, reader: Reader) -> None:
+        """Lowers the limit to a little more than the thinking has now, unless it is that low already."""
+        rules, spent = self.rules, reader.splitter.thinking_tokens + reader.unplaced + self._held_tokens
+        limit = spent + _AFTER_LOOP + max(rules.wrap_up, rules.newlines)
+        if not rules.looped and (rules.limit is None or limit < rules.limit):
+            self.rules = replace(rules, limit=limit, looped=True)
+
+    def _engine_stopped_loop(self, step: Step) -> bool:
+        """Whether the engine has ended the choice for repeating itself, and the rules want an answer even so."""
+        return step.finish is FinishReason.REPETITION and (self.rules.stop_loops or self.rules.must_answer)
 
     def _with_calls(self, spans: list[Span], step: Step) -> list[Span]:
         return self._scout_calls.read(spans, step.finish) if self._scout_calls else spans
@@ -213,6 +240,8 @@ class Gate:
         rules = self.rules
         if rules.until_answer or self._undecided or rules.hold_answer or (rules.must_answer and step.finish):
             return True
+        if step.finish and self._engine_stopped_loop(step):
+            return True
         table = reader.splitter.table
         if rules.hold_calls and (table.syntax or (table.format and table.format.routed)):
             return True
@@ -238,7 +267,9 @@ class Gate:
     def _cause_to_close(self, scout: Reader, step: Step) -> Cause | None:
         rules = self.rules
         if rules.limit is not None and scout.splitter.thinking_tokens > max(rules.limit, self._spent_before):
-            return Cause.BUDGET
+            return Cause.LOOP if rules.looped else Cause.BUDGET
+        if scout.thinking and self._engine_stopped_loop(step):
+            return Cause.LOOP
         ended = step.end_of_turn and step.stop_token not in rules.stop_tokens
         if rules.until_answer and (self._answered or ended):
             return Cause.SCHEMA

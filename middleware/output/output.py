@@ -214,6 +214,7 @@ class Output:
             until_answer=plan.ends_with_thinking,
             awaits_call=plan.may_call,
             must_answer=bool(plan.reserve),
+            stop_loops=plan.stop_loops,
             stops=plan.stops,
             stop_tokens=request.stop_tokens,
             hold_calls=plan.hold_calls or (can_start_again and not continues_calls),

@@ -34,6 +34,7 @@ class Controls:
     on_field: str | None = None  # the request's field that decided `on`, so that an error can name it
     budget_field: str | None = None  # the field that decided `budget`
     keep: bool | None = None  # whether the template is to render the thinking of turns before the last question
+    stop_loops: bool | None = None  # whether thinking that repeats itself is closed
 
 
 _NO_CONTROLS = Controls()
@@ -130,6 +131,7 @@ _PARSERS: dict[str, _FieldParser] = {
     "thinking": _shorthand,
     "reasoning": _shorthand,
     "answer_reserve": _reserve,
+    "stop_loops": _flag("stop_loops"),
     "include_reasoning": _flag("shown"),  # vLLM, Groq
     "reasoning.exclude": _flag("shown", inverted=True),  # OpenRouter
     "reasoning_format": _choice("shown", hidden=False),  # Groq, Cerebras
@@ -150,7 +152,7 @@ CONTROL_FIELDS = frozenset(path[1] for path in _PATHS)
 _CHECKED = frozenset({
     "enable_thinking", "reasoning.enabled", "thinking.type", "reasoning_effort", "reasoning.effort", "thinking.effort",
     "thinking_budget", "thinking_token_budget", "reasoning.max_tokens", "thinking.budget_tokens", "thinking",
-    "reasoning", "answer_reserve", "include_reasoning", "reasoning.exclude",
+    "reasoning", "answer_reserve", "include_reasoning", "reasoning.exclude", "stop_loops",
 })  # fmt: skip
 _SHARED_WITH_ENGINE = ("custom_params", "nvext")  # objects in which an engine would act on a control itself
 
@@ -208,6 +210,7 @@ def controls_from(wishes: Wishes) -> Controls:
         on_field=on_field,
         budget_field=budget_field,
         keep=_deciding_field(settings["keep"])[1],
+        stop_loops=_deciding_field(settings["stop_loops"])[1],
     )
 
 

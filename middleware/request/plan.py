@@ -31,6 +31,7 @@ class Policy:
     answer_reserve: int = 0
     schema_after_thinking: bool = True
     hold_tool_calls: bool = False
+    stop_loops: bool = False
     sampling: Mapping[bool, Mapping[str, object]] = field(default_factory=dict)  # defaults, by whether the model thinks
 
 
@@ -42,6 +43,7 @@ class Plan:
     budget: int | None = None  # the most thinking tokens that a choice may have
     reserve: int = 0  # the tokens that are kept for the answer
     wrap_up: str = ""  # the phrase that ends thinking which a budget has cut
+    stop_loops: bool = False  # thinking that repeats itself is closed
     stops: tuple[str, ...] = ()  # the stop strings that the proxy matches
     defer_grammar: bool = False  # the first leg runs without the grammar
     may_call: bool = False  # legs run without the answer's grammar until the model has answered instead of calling
@@ -65,7 +67,7 @@ class Plan:
     @property
     def expects_leg_from_ids(self) -> bool:
         """Whether a leg may need the prompt's ids even if no backend fails."""
-        return self.budget is not None or any((self.reserve, self.defer_grammar, self.start_from_ids))
+        return self.budget is not None or any((self.reserve, self.stop_loops, self.defer_grammar, self.start_from_ids))
 
     @property
     def binds_answer(self) -> bool:
@@ -157,7 +159,7 @@ async def _with_format(request: Request, model: Abilities, format: Format, polic
         plan = await _with_free_thinking(plan, model, format, policy, tool_grammar)
     else:
         may_think_later = start.undecided or format.reopen
-        plan = replace(plan, reserve=0, budget=plan.budget if may_think_later else None)
+        plan = replace(plan, reserve=0) if may_think_later else _without_limits(plan)
         if request.continued and plan.binds_answer and model.would_drop_grammar(request):
             plan = replace(plan, start_from_ids=True, past_thinking=True)
             asked_by = asked_by or "continue_final_message"
@@ -174,6 +176,7 @@ def _without_format(request: Request, model: Abilities) -> Plan:
         raise _refusal("include_reasoning", "the engine refused the probe, so the thinking cannot be found")
     if model.may_think_unseen:
         asked = [controls.budget is not None and controls.budget_field, controls.reserve and "answer_reserve"]
+        asked.append(controls.stop_loops and "stop_loops")
         if name := next(filter(None, [*asked, not by_effort and controls.on_field]), None):
             raise _refusal(name, "the proxy does not split this model's output")
     elif controls.on and controls.on_field and not by_effort and controls.on_field != controls.budget_field:
@@ -182,7 +185,7 @@ def _without_format(request: Request, model: Abilities) -> Plan:
 
 
 def _limits(request: Request, model: Abilities, policy: Policy) -> tuple[Plan, str | None]:
-    """Returns a plan with the switch, the budget and the reserve, and the caller's field that demands a limit."""
+    """Returns a plan with the switch and the limits on thinking, and the caller's field that demands a limit."""
     if request.controls.effort and request.controls.on is None and _thinking_is_on(request, model):
         request = replace(request, controls=replace(request.controls, on=True))  # this effort is no switch
     controls, switch = request.controls, model.switch
@@ -196,7 +199,15 @@ def _limits(request: Request, model: Abilities, policy: Policy) -> tuple[Plan, s
         reserve = min(policy.answer_reserve, limit // 2) if limit else policy.answer_reserve
     elif reserve:
         asked_by = asked_by or "answer_reserve"
-    return Plan(request.with_body(body), budget, reserve, policy.wrap_up), asked_by
+    if (stop_loops := controls.stop_loops) is None:
+        stop_loops = policy.stop_loops
+    elif stop_loops:
+        asked_by = asked_by or "stop_loops"
+    return Plan(request.with_body(body), budget, reserve, policy.wrap_up, stop_loops), asked_by
+
+
+def _without_limits(plan: Plan) -> Plan:
+    return replace(plan, budget=None, reserve=0, stop_loops=False)
 
 
 def _budget(request: Request, model: Abilities, policy: Policy) -> tuple[int | None, str | None]:
@@ -223,7 +234,7 @@ async def _with_free_thinking(
         from_ids = defer and tool_grammar is ToolGrammar.NONE_DROPS_TOOLS
         plan = replace(plan, tools_bind=tools_bind, defer_grammar=defer, start_from_ids=from_ids)
         if not (defer or model.parses_thinking):
-            plan = replace(plan, budget=None, reserve=0)  # there will be no thinking
+            plan = _without_limits(plan)  # there will be no thinking
     if model.loses_thinking(request):
         plan = replace(plan, start_from_ids=True)
         if request.has_tools and not format.routed:  # the call needs the chat route, for its tool parser
@@ -255,6 +266,7 @@ def _with_one_leg(plan: Plan, cap: int | None, uncuttable: str | None) -> Plan:
     """Returns a plan that skips the operator's defaults, and keeps only the cap on thinking."""
     request = plan.request
     wanted = {"budget": plan.budget not in (None, cap), "reserve": plan.reserve, "schema": plan.defer_grammar}
+    wanted["stop_loops"] = plan.stop_loops
     skipped = tuple(name for name, value in wanted.items() if value)
     plain = Plan(request, tools_bind=plan.tools_bind, describes_turn=plan.describes_turn, skipped=skipped)
     if cap is None or (request.max_tokens or cap + 1) <= cap:

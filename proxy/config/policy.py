@@ -17,6 +17,7 @@ def policy_for(settings: Settings, model: str) -> Policy:
         schema_after_thinking=settings.schema_after_thinking
         if schema_after_thinking is None
         else schema_after_thinking,
+        stop_loops=settings.stop_loops if rule.stop_loops is None else rule.stop_loops,
         hold_tool_calls=settings.hold_tool_calls,
         sampling={on: values.model_dump(exclude_none=True) for on, values in sampling.items() if values},
     )

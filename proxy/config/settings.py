@@ -117,6 +117,7 @@ class ModelRule(Table):
     )
     wrap_up: str | None = None
     answer_reserve: Tokens | None = None
+    stop_loops: bool | None = None
     schema_after_thinking: bool | None = None
     thinking_sampling: Sampling | None = None
     non_thinking_sampling: Sampling | None = None
@@ -171,6 +172,7 @@ class Settings(Table):
 
     wrap_up: str = Field("", description="A phrase that ends thinking which a budget has cut.")
     answer_reserve: Tokens = Field(0, description="Tokens of `max_tokens` to keep for the answer.")
+    stop_loops: bool = Field(False, description="Close thinking that repeats itself, so that the model answers.")
     schema_after_thinking: bool = Field(True, description="Let the model think freely before a grammar binds.")
     parse_tool_calls: bool = Field(True, description="Parse tool calls for an engine that has no tool parser.")
 

@@ -55,7 +55,7 @@ class Generation:
         output, plan = self.output, self._plan
         self._record.served_model = model.profile.model
         try:
-            if plan.budget is not None or plan.reserve:
+            if plan.budget is not None or plan.reserve or plan.stop_loops:
                 limit = model.profile.output_limit(0, plan.request.max_tokens)
                 async with self._watching(model, ()):
                     output.allow_for_closing(await measure_closing(model, plan), limit)

@@ -97,7 +97,7 @@ class Handover:
         if choice.reader.thinking:
             # While a grammar waits, the engine is told to stop at the closer, which is then left out of `ids`.
             at_closer = cause is Cause.SCHEMA and not over and last.stop_token in self._table.by_id
-            await self._write_closing(over=over, stopped_at_closer=at_closer)
+            await self._write_closing(over=over or cause is Cause.LOOP, stopped_at_closer=at_closer)
         elif self._lacks_closer():
             await self._insert(Insertion(closing.empty_thinking(choice.reader.splitter)))
         await self.finish_if_out_of_room()

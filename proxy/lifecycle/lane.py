@@ -17,6 +17,7 @@ from middleware.apis.base import GAP, NOTHING_TO_SEND, Encoder, Stencil
 from middleware.calls.parser import Copying, Passage
 from middleware.events import EngineFields, PartDelta, PartKind, StepEnd
 from middleware.formats.table import is_symbol
+from middleware.output import loops
 from middleware.output.choice import Choice
 from middleware.steps import Channel, Step
 from middleware.types import Json
@@ -80,6 +81,8 @@ class Lane:
         self._newlines = b""  # these wait for more text, since a marker would make them padding
         self._log = bytearray()
         self._room = 0
+        # The gate looks for loops only in what the choice has read.
+        self._log_bytes = loops.INTERVAL if choice.gate.rules.stop_loops and choice.reader.thinking else _LOG_BYTES
 
     def carry(self, data: bytes) -> tuple[bytes, bytes]:
         """Returns the client's bytes for the ordinary chunks at the start of `data`, and the rest of `data`."""
@@ -96,7 +99,7 @@ class Lane:
         if (size := len(self._log) + len(entries)) > self._room:
             return b"", data
         self._log += entries + _COMMA
-        self.full = size > _LOG_BYTES or 2 * size > self._room
+        self.full = size > self._log_bytes or 2 * size > self._room
         texts, held = [], self._newlines
         for text, newlines, _, _ in chunks:
             if text:

@@ -170,7 +170,9 @@ async def test_the_operators_reserve_takes_at_most_half_of_the_limit(fields, res
 
 
 @pytest.mark.parametrize("obstacle", ["no_cut", "no_later_leg"])
-@pytest.mark.parametrize("fields", [{"thinking_budget": 9}, {"answer_reserve": 5}, {"enable_thinking": False}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"thinking_budget": 9}, {"answer_reserve": 5}, {"stop_loops": True}, {"enable_thinking": False}], ids=str
+)
 async def test_a_callers_limit_that_cannot_be_honoured_is_refused_by_name(fields, obstacle):
     assert [await refusal(fields, Model(switch=None, **{obstacle: "it is too old"}))] == list(fields)
 
@@ -182,8 +184,8 @@ async def test_a_refusal_gives_its_reason():
 
 
 async def test_an_operators_default_that_cannot_be_honoured_is_skipped():
-    plan = await plan_for(JSON, Model(no_cut="it is too old"), budget=50, answer_reserve=5)
-    assert plan == Plan(request_for(**JSON), skipped=("budget", "reserve", "schema"))
+    plan = await plan_for(JSON, Model(no_cut="it is too old"), budget=50, answer_reserve=5, stop_loops=True)
+    assert plan == Plan(request_for(**JSON), skipped=("budget", "reserve", "schema", "stop_loops"))
 
 
 async def test_the_cap_ends_the_choice_if_no_leg_can_follow_a_cut():
@@ -209,6 +211,7 @@ async def test_thinking_that_cannot_be_told_from_the_answer_cannot_be_hidden():
         ({"enable_thinking": True}, {}),
         ({"thinking_budget": 9}, {"may_think_unseen": True}),
         ({"answer_reserve": 5}, {"may_think_unseen": True}),
+        ({"stop_loops": True}, {"may_think_unseen": True}),
         ({"enable_thinking": False}, {"may_think_unseen": True}),
         ({"include_reasoning": False}, {"refuses_chat": True}),
     ],

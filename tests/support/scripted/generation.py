@@ -90,6 +90,13 @@ class VllmGeneration(Generation):
         text, self._unfinished = self._unfinished, ""
         return text
 
+    def _write(self, text):
+        super()._write(text)
+        wanted = self.body.get("repetition_detection") or {}
+        for size in range(1, wanted.get("max_pattern_size", 0) + 1):
+            if self.tokens[-size * wanted["min_count"] :] == self.tokens[-size:] * wanted["min_count"]:
+                self.finish, self.matched = "repetition", "repetition_detected"
+
     def step(self):
         lags = not (self.finish or self._keep_stop)
         return self.take(max(map(len, self.stops), default=1) - 1 if lags else 0)
