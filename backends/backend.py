@@ -113,6 +113,11 @@ class Backend:
             self._start_probe(name, headers)  # nobody waits: the old profile serves until there is a new one
         return known
 
+    async def served_name(self, model: str | None, caller: Headers) -> str:
+        """Returns the listed name of the model that would serve `model`, without probing it."""
+        self._forget_if_restarted()
+        return await self._served_name(model, self.credential or caller)
+
     async def model_cards(self, headers: Headers) -> list[Json]:
         """Returns the entries of the engine's /v1/models as it sent them."""
         entries = (await self.client.ask("/v1/models", None, headers)).get("data")

@@ -27,6 +27,7 @@ from state.local.store import LocalStore
 from state.redis.connection import Connection
 from state.redis.store import RedisStore
 from state.reporter import Reporter
+from state.slots import Slot, Slots
 from state.store import Limits, Store
 
 T = TypeVar("T")
@@ -45,6 +46,7 @@ class Service:
     seals: Seals
     budget: Budget
     catalogue: Catalogue
+    slots: Slots = field(default_factory=Slots)  # the open requests of each named caller
     draining: bool = False  # the proxy has been told to stop
     leaving: asyncio.Event = field(default_factory=asyncio.Event)  # this is set when its time is up
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
@@ -99,6 +101,8 @@ class Service:
         health = {backend.url: backend.healthy for backend in self.pool.backends}
         ejected = {backend.url for backend in self.pool.backends if backend.standing.ejected}
         self._gauges.set(self.open_requests, self.store.available, health, ejected)
+        for caller, count in self.slots.counts().items():
+            metrics.CALLER_OPEN.labels(caller).set(count)
         metrics.MEMORY_HELD.set(self.budget.measure())
         metrics.MEMORY_BUDGET.set(self.budget.limit)
 
@@ -113,8 +117,10 @@ class Service:
         task.add_done_callback(self.tasks.discard)
         return task
 
-    def count_as_request(self, task: asyncio.Task[Any]) -> None:
-        """Counts a spawned task against `max_streams` until it ends, because no open request stands for it."""
+    def count_as_request(self, task: asyncio.Task[Any], slot: Slot | None) -> None:
+        """Counts a spawned task against `max_streams`, and its caller's, until it ends. No request stands for it."""
+        if slot:
+            slot.keep_for(task)
         self._detached.add(task)
         task.add_done_callback(self._detached.discard)
 
@@ -161,6 +167,8 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
         service = Service(settings, pool, store, Reporter(store), Seals(store, settings.seal_key), budget, catalogue)
         service.reload(settings, catalogue)
         await pool.discovery.refresh()
+        if isinstance(store, RedisStore):
+            service.slots = Slots(store.ledger)
         background = [chores.start("health_checks", lambda: service.pool.watch(settings.health_interval))]
         background.append(chores.start("lookups", lambda: pool.discovery.watch(settings.health_interval)))
         if settings.workers > 1:
@@ -173,6 +181,7 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
             for chore in background:
                 chore.cancel()
             service.pool.close()
+            await service.slots.close()
             await service.reporter.close()
             await store.close()
 

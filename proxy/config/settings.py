@@ -148,6 +148,9 @@ class Settings(Table):
         (), repr=False, description="A key that callers must present. With none, the engine checks them."
     )
     api_key_file: str | None = Field(None, description="A file of such keys, one a line.")
+    metrics_key: Annotated[tuple[Key, ...], OneOrMore] = Field(
+        (), repr=False, description="A key that /metrics asks for. With none, it is open."
+    )
     disable_route: Annotated[tuple[Annotated[str, AfterValidator(_route)], ...], OneOrMore] = Field(
         (), description="A route to turn off, other than Chat."
     )

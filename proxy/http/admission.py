@@ -106,9 +106,19 @@ async def _admit(request: web.Request, handler: Handler, service: Service, route
         return await handler(request)
     if is_on_reserve(request):
         raise OutOfDescriptors()
-    auth.check_caller(request, service.settings)
+    named = auth.check_caller(request, service.settings)
     async with service.admitted(reader=route in READERS):
-        return await handler(request)
+        # Only work for an engine counts, so a caller at its limit can still read, cancel and delete.
+        if named is None or request.method != "POST" or route in READERS:
+            return await handler(request)
+        if (slot := await service.slots.take(named.name, named.max_streams)) is None:
+            message = f"The caller `{named.name}` has {named.max_streams} requests open (its `max_streams`)."
+            raise ApiError(429, "caller_limit", message, kind="rate_limit_error")
+        try:
+            request[auth.SLOT] = slot
+            return await handler(request)
+        finally:
+            slot.release()
 
 
 async def _fail(request: web.Request, error: ApiError) -> web.StreamResponse:

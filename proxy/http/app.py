@@ -9,7 +9,7 @@ from middleware.apis import APIS
 from middleware.errors import ApiError
 from proxy import service
 from proxy.config.settings import Settings
-from proxy.http import admission, models, responses
+from proxy.http import admission, auth, models, responses
 from proxy.http.generate import count_tokens, generate
 from proxy.http.relay import relay_to
 from proxy.http.replies import json_response
@@ -82,5 +82,6 @@ async def _ready(request: web.Request) -> web.Response:
 
 
 async def _metrics(request: web.Request) -> web.Response:
+    auth.check_scraper(request, request.app[SERVICE].settings)
     request.app[SERVICE].measure()
     return metrics.response()

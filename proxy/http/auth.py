@@ -19,7 +19,9 @@ from proxy.config.settings import Settings
 from proxy.http.replies import API
 from proxy.service import Service
 from proxy.telemetry.logs import RECORD
+from state.slots import Slot
 
+SLOT = web.RequestKey("slot", Slot)
 _NAMED = web.RequestKey("named_caller", NamedCaller)
 _CHECKED = web.RequestKey("key_checked", bool)
 _CREDENTIALS = ("Authorization", "X-Api-Key")
@@ -42,6 +44,12 @@ def check_caller(request: web.Request, settings: Settings) -> NamedCaller | None
         request[_NAMED], record.caller = named, named.name
     record.tenant = _name(request, settings.tenant_header) if settings.tenant_header else None
     return named
+
+
+def check_scraper(request: web.Request, settings: Settings) -> None:
+    """Raises a 401 error if `/metrics` has keys and the request has none of them."""
+    if settings.metrics_key:
+        _require(_key_of(request), settings.metrics_key)
 
 
 def _require(given: str, keys: Sequence[str]) -> None:
@@ -67,7 +75,14 @@ def caller_of(request: web.Request, settings: Settings) -> Caller:
     )
     if named is None:
         return caller
-    return replace(caller, name=named.name, max_budget=named.max_budget, models=named.models)
+    return replace(
+        caller,
+        name=named.name,
+        max_streams=named.max_streams,
+        max_budget=named.max_budget,
+        models=named.models,
+        slot=request.get(SLOT),
+    )
 
 
 def in_conversation(caller: Caller, ids: Sequence[object]) -> Caller:

@@ -120,6 +120,7 @@ async def _decode(http: web.Request, caller: Caller, received: Received) -> Stor
     request = replace(api.decode(body, options), size=received.size)
     record.model, record.stream = request.model, bool(coerced(body.get("stream"), bool))
     record.alias = alias.name if alias else None
+    caller.check_model(request.model, request.view.alias)
     decoded = StoredRequest(api, body, options, request, caller.session, record.request_id, history)
     if len(received.raw) > PACKED_FROM or history or body is not received.body:  # stored items may be of any size
         storable = decoded.background or "X-Resumable" in http.headers

@@ -17,18 +17,26 @@ _PATIENCE = 3  # seconds
 
 
 async def list_models(http: web.Request) -> web.Response:
-    models = await _models(http)
+    models = {name: model for name, model in (await _models(http)).items() if _is_allowed(http, name)}
     ends = {"first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
     return json_response({"object": "list", "data": list(models.values()), "has_more": False, **ends})
 
 
 async def get_model(http: web.Request) -> web.Response:
     name, models = http.match_info["id"], await _models(http)
+    if not _is_allowed(http, name if name in models else name.removesuffix("/")):
+        raise NoSuchModel(name)
     if (alias := http.app[SERVICE].settings.alias_for(name)) and alias.model in models:
         return json_response(_renamed(models[alias.model], name))
     if (model := models.get(name) or models.get(name.removesuffix("/"))) is None:
         raise NoSuchModel(name)
     return json_response(model)
+
+
+def _is_allowed(http: web.Request, name: str) -> bool:
+    settings = http.app[SERVICE].settings
+    caller, alias = auth.caller_of(http, settings), settings.alias_for(name)
+    return caller.may_use(alias.model, name) if alias else caller.may_use(name, None)
 
 
 async def _models(http: web.Request) -> dict[str, Json]:

@@ -17,6 +17,8 @@ from middleware.errors import ApiError, invalid
 from middleware.packed import Packed, to_tight_json
 from proxy.budget import PER_STREAM, Hold
 from proxy.caller import Caller
+from proxy.config.policy import policy_for
+from proxy.config.settings import Settings
 from proxy.http import auth
 from proxy.http.body import Received, json_body
 from proxy.http.replies import IS_RELAYED, send_whole
@@ -36,19 +38,23 @@ class Relayed:
     raw: bytes
     model: str | None
     affinity: bytes
+    alias: str | None  # the name that the client asked for, if that is an alias
+    max_tokens: int | None
 
     @classmethod
     def of(cls, http: web.Request, caller: Caller, received: Received) -> Self:
         """Returns the request as the engine is to get it, which is with the model's own name in place of an alias."""
         raw, body = received.raw, received.body
-        model = body["model"] if isinstance(body.get("model"), str) else None
+        asked = model = body["model"] if isinstance(body.get("model"), str) else None
         if alias := http.app[SERVICE].settings.alias_for(model):
             if alias.overrides and http.path.rstrip("/") in _GENERATING:
                 raise invalid(
                     "model", "is an alias with overrides, which cannot apply to a request that is only relayed"
                 )
             raw, model, http[RECORD].alias = to_tight_json({**body, "model": alias.model}), alias.model, alias.name
-        return cls(raw, model, affinity_of(caller, body.get("messages")))
+        asked, limit = asked if alias else None, body.get("max_tokens")
+        caller.check_model(model, asked)
+        return cls(raw, model, affinity_of(caller, body.get("messages")), asked, limit if type(limit) is int else None)
 
 
 def relay_to(path: str) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
@@ -76,22 +82,25 @@ async def _relay(http: web.Request, caller: Caller, path: str, relayed: Relayed)
     http[IS_RELAYED], record.model = True, relayed.model
     affinity = relayed.affinity or record.request_id.encode()
     with contextlib.closing(Attempts(service, caller, affinity, record, record.model)) as attempts:
-        backend, upstream = await _open(attempts, caller, path, relayed.raw)
+        backend, upstream = await _open(service.settings, attempts, caller, path, relayed)
         with contextlib.closing(upstream):
             # The reply cannot move any more, but an engine that hangs after its headers must still be ejected.
             async with attempts.watching(len(relayed.raw), may_move=lambda: False):
                 return await _pass_on(http, upstream, backend.client)
 
 
-async def _open(attempts: Attempts, caller: Caller, path: str, raw: bytes) -> tuple[Backend, aiohttp.ClientResponse]:
+async def _open(
+    settings: Settings, attempts: Attempts, caller: Caller, path: str, relayed: Relayed
+) -> tuple[Backend, aiohttp.ClientResponse]:
     """Returns the beginning of a reply. If a backend fails before that, another is tried as it is for a chat."""
-    backend = await attempts.choose()
+    backend, raw = await attempts.choose(), relayed.raw
     while True:
         failure: errors.BackendFailed
         upstream = None
         try:
             # A whole reply takes as long as its generation, so only a backend that fails a test is taken to hang.
             async with attempts.watching(len(raw)):
+                await _check_limits(settings, backend, caller, path, relayed)
                 upstream = await backend.client.open(path, Packed([raw]), caller.headers_for(backend))
         except errors.BackendFailed as error:
             if not attempts.give_up_on(backend, failure := error):
@@ -115,6 +124,29 @@ async def _open(attempts: Attempts, caller: Caller, path: str, raw: bytes) -> tu
                 refused.pop_all()
                 return backend, upstream
         attempts.note_moved(failed, failure)
+
+
+async def _check_limits(settings: Settings, backend: Backend, caller: Caller, path: str, relayed: Relayed) -> None:
+    """Raises a 403 error if the request would take a named caller past its `models` or its `max_budget`.
+
+    Relayed thinking cannot be cut, so the whole reply must fit the cap. On the engine's own Responses route nothing
+    ensures that, as its built-in tools generate several times for one request.
+    """
+    is_capped = caller.max_budget is not None and path in _GENERATING
+    if caller.models is None and not is_capped:
+        return
+    served = await backend.served_name(relayed.model, caller.credential)
+    caller.check_model(relayed.model, relayed.alias, served)
+    if not is_capped or (cap := policy_for(settings, served, caller.max_budget).max_budget) is None:
+        return
+    has_limit = path != "/v1/responses"
+    if not (has_limit and relayed.max_tokens is not None and 0 < relayed.max_tokens <= cap):
+        advice = f"Set `max_tokens` to at most {cap}, or use" if has_limit and cap else "Use"
+        message = (
+            f"The caller `{caller.name}` has a `max_budget`, which cannot cut a request that is only relayed to "
+            f"{path}. {advice} /v1/chat/completions."
+        )
+        raise ApiError(403, "relay_not_allowed", message, kind="permission_error")
 
 
 async def _pass_on(http: web.Request, upstream: aiohttp.ClientResponse, client: EngineClient) -> web.StreamResponse:

@@ -53,6 +53,7 @@ class Exchange:
     ) -> None:
         self._settings = service.settings
         self._budget = service.budget
+        self._max_budget = caller.max_budget
         self._request = request
         self._keeps_reply = request.keeps_reply
         self._record = record
@@ -169,7 +170,7 @@ class Exchange:
     async def _make_plan(self, request: Request, model: ModelClient) -> Plan:
         # This comes after the restoring, which recognises turns by the messages as the client has them.
         request = context.within_context(await fitting.with_messages_fitted(request, model), model.profile)
-        policy = policy_for(self._settings, model.profile.model)
+        policy = policy_for(self._settings, model.profile.model, self._max_budget)
         skipped = await calls.prepare(model, request)
         plan = await make_plan(request, ModelAbilities(model), policy, may_fail_over=self._routing.has_spare)
         if plan.defer_grammar and plan.request.constrained:

@@ -21,6 +21,7 @@ class Routing:
         """`model` names the model, and None leaves the choice to the pool."""
         self.attempts = Attempts(service, caller, affinity_of(caller, request.messages), record, model)
         self._caller = caller
+        self._alias = request.view.alias
         self._record = record
         self._current: ModelClient | None = None
         self._lock = asyncio.Lock()
@@ -55,6 +56,7 @@ class Routing:
                 failure = error
                 attempts.give_up_on(backend, error, delivered=False)
                 continue
+            self._caller.check_model(attempts.model, self._alias, profile.model)
             attempts.model = attempts.model or profile.model
             self._record.format = profile.format_name
             self._current = ModelClient(backend, profile, self._caller.headers_for(backend))

@@ -33,7 +33,7 @@ async def start(
         return await asyncio.shield(task)
     except asyncio.CancelledError:
         recorder.detach()
-        _leave_running(service, task, record)
+        _leave_running(service, caller, task, record)
         raise
 
 
@@ -41,7 +41,7 @@ async def start_in_background(service: Service, caller: Caller, stored: StoredRe
     """Starts a stream that has no client, or raises an error if it cannot be stored. It logs `record` when it ends."""
     recorder = _new_recorder(service, caller, stored, None)
     task = service.spawn(_own(service, caller, stored, record, recorder, None))
-    _leave_running(service, task, record)
+    _leave_running(service, caller, task, record)
     task.add_done_callback(lambda _: recorder.tried_store.set())
     await recorder.tried_store.wait()
     if recorder.not_resumable == "too_large":
@@ -64,7 +64,11 @@ async def take_over(service: Service, caller: Caller, api: Api, name: str) -> No
             await recorder.release()
             return False
         stored, progress = stored.packed(service.budget.new_packer(), storable=False), progress_of(inheritance)
-        service.count_as_request(service.spawn(_carry_on(service, caller, stored, recorder, progress)))
+        task = service.spawn(_carry_on(service, caller, stored, recorder, progress))
+        service.count_as_request(task, None)
+        if caller.name:  # the stream was admitted once, so no limit refuses it now
+            slot = service.slots.take_regardless(caller.name, caller.max_streams)
+            task.add_done_callback(lambda _: slot.release())
         return True
 
     # Without the shield, a reader that leaves just now would strand the stream for another lease.
@@ -77,8 +81,10 @@ def _new_recorder(service: Service, caller: Caller, stored: StoredRequest, clien
     return Recorder(service, caller, stored.api, name, client, stored.to_bytes)
 
 
-def _leave_running(service: Service, task: asyncio.Task[ApiError | None], record: RequestRecord) -> None:
-    service.count_as_request(task)
+def _leave_running(
+    service: Service, caller: Caller, task: asyncio.Task[ApiError | None], record: RequestRecord
+) -> None:
+    service.count_as_request(task, caller.slot)
     task.add_done_callback(lambda _: write_record(record, _level(record)))
 
 

@@ -10,7 +10,8 @@ from redis.exceptions import ClusterError, NoScriptError, RedisError, ResponseEr
 from state.redis.clients import Client
 from state.store import Postponed, Rejected, Unavailable
 
-_PARTS = ("records", "sessions", "streams", "responses", "main")  # each may use the locals of those before it
+# Each part may use the locals of those before it.
+_PARTS = ("records", "sessions", "streams", "responses", "slots", "main")
 _SCRIPT = b"\n".join((resources.files("state.redis") / "script" / f"{part}.lua").read_bytes() for part in _PARTS)
 _SHA = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 

@@ -9,6 +9,7 @@ import orjson
 
 from state.redis.connection import Connection
 from state.redis.responses import RedisResponses
+from state.redis.slots import RedisLedger
 from state.redis.streams import RedisStreams
 from state.responses import RUNNING_SECONDS
 from state.store import (
@@ -38,6 +39,7 @@ class RedisStore:
     def __init__(self, connection: Connection, limits: Limits) -> None:
         self.streams = RedisStreams(self.run, limits)
         self.responses = RedisResponses(self.run, limits.scope_bytes)
+        self.ledger = RedisLedger(connection)
         self._connection = connection
         self._common = {
             "format": FORMAT,

@@ -47,11 +47,11 @@ function operations.erase()
   return { found, 0 }
 end
 
--- These operations read, delete or end records, so they run on a full server too. They add a few bytes at most, apart
--- from the record of a response that was already running.
+-- These operations read, delete, count or end records, so they run on a full server too. They add a few bytes at most,
+-- apart from the record of a response that was already running.
 local while_full = {
   recall = true, read = true, claim = true, get_response = true, get_record = true, finish_response = true,
-  erase = true, cancel = true, drop = true, delete_response = true,
+  erase = true, cancel = true, drop = true, delete_response = true, settle = true,
 }
 if while_full[ARGV[1]] then
   go_on_if_full()
