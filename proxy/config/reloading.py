@@ -9,7 +9,7 @@ from proxy.config.settings import Settings, SettingsError
 RELOADED = frozenset(
     {
         *("backend", "backends", "backend_key"),
-        *("api_key", "api_key_file", "callers"),
+        *("api_key", "api_key_file", "callers", "metrics_key"),
         *("aliases", "models", "formats", "tool_syntaxes"),
     }
 )
