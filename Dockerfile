@@ -2,7 +2,7 @@ FROM python:3.12-slim AS build
 WORKDIR /src
 COPY . .
 RUN python -m venv /opt/thinkproxy \
-    && /opt/thinkproxy/bin/pip install --no-cache-dir -c constraints.txt .
+    && /opt/thinkproxy/bin/pip install --no-cache-dir -c constraints.txt '.[otel]'
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin thinkproxy

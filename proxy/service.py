@@ -21,6 +21,8 @@ from proxy.config.catalogue import Catalogue
 from proxy.config.settings import Settings
 from proxy.seals import Seals
 from proxy.telemetry import metrics
+from proxy.telemetry.tracing.base import Tracer
+from proxy.telemetry.tracing.start import start_tracer
 from proxy.transport.connections import Connections
 from state.absent import AbsentStore
 from state.local.store import LocalStore
@@ -50,6 +52,7 @@ class Service:
     draining: bool = False  # the proxy has been told to stop
     leaving: asyncio.Event = field(default_factory=asyncio.Event)  # this is set when its time is up
     tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+    tracer: Tracer = field(default_factory=Tracer)
     arriving: int = 0  # the bytes of the request bodies that are being received
     connections: Connections = field(default_factory=Connections)
     _deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each request in flight
@@ -169,6 +172,7 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
         await pool.discovery.refresh()
         if isinstance(store, RedisStore):
             service.slots = Slots(store.ledger)
+        service.tracer = start_tracer()
         background = [chores.start("health_checks", lambda: service.pool.watch(settings.health_interval))]
         background.append(chores.start("lookups", lambda: pool.discovery.watch(settings.health_interval)))
         if settings.workers > 1:
@@ -184,6 +188,7 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
             await service.slots.close()
             await service.reporter.close()
             await store.close()
+            await service.tracer.close()
 
 
 async def _keep_measuring(service: Service) -> None:

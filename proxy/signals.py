@@ -3,8 +3,10 @@
 It imports only the standard library, so that it can act before the slow imports.
 """
 
+import contextlib
 import os
 import signal
+from collections.abc import Iterator
 
 STOP = (signal.SIGINT, signal.SIGTERM)
 RELOAD = (signal.SIGHUP,) if hasattr(signal, "SIGHUP") else ()
@@ -28,6 +30,17 @@ def hold(*numbers: int) -> None:
     """Keeps signals waiting, in this thread and in the threads and processes that it starts."""
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Holds the proxy's signals within a block, so that a thread that starts there never gets one."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ()) if hasattr(signal, "pthread_sigmask") else set()
+    hold(*STOP, *RELOAD)
+    try:
+        yield
+    finally:
+        release(*(number for number in (*STOP, *RELOAD) if number not in before))
 
 
 def release(*numbers: int) -> None:

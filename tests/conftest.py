@@ -49,6 +49,15 @@ def entry_points_read_once():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_tracing_of_the_machine():
+    """Keeps the tests' spans from a collector that the machine's own variables name."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("OTEL_")]:
+            patch.delenv(name)
+        yield
+
+
 @pytest.fixture(params=["vllm", "sglang"])
 def dialect(request):
     return request.param

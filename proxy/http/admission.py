@@ -33,6 +33,7 @@ _RETRY_SECONDS = "1"
 async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
     service, route = request.app[SERVICE], _route_of(request)
     record = request[RECORD] = _new_record(request, route)
+    record.span = service.tracer.begin(request.method, route, request.headers)
     request[API] = _api_of(request)
     service.connections.note(request)
     try:

@@ -25,6 +25,7 @@ from proxy.http.replies import IS_RELAYED, send_whole
 from proxy.lifecycle.attempts import Attempts, affinity_of
 from proxy.service import SERVICE
 from proxy.telemetry.logs import RECORD
+from proxy.telemetry.tracing.base import NO_LEG, RequestSpan
 
 _RETURNED = ("Content-Type", "Cache-Control", "Retry-After")
 _GENERATING = ("/v1/completions", "/v1/responses", "/v1/messages")
@@ -82,7 +83,7 @@ async def _relay(http: web.Request, caller: Caller, path: str, relayed: Relayed)
     http[IS_RELAYED], record.model = True, relayed.model
     affinity = relayed.affinity or record.request_id.encode()
     with contextlib.closing(Attempts(service, caller, affinity, record, record.model)) as attempts:
-        backend, upstream = await _open(service.settings, attempts, caller, path, relayed)
+        backend, upstream = await _open(service.settings, attempts, caller, path, relayed, record.span)
         with contextlib.closing(upstream):
             # The reply cannot move any more, but an engine that hangs after its headers must still be ejected.
             async with attempts.watching(len(relayed.raw), may_move=lambda: False):
@@ -90,22 +91,25 @@ async def _relay(http: web.Request, caller: Caller, path: str, relayed: Relayed)
 
 
 async def _open(
-    settings: Settings, attempts: Attempts, caller: Caller, path: str, relayed: Relayed
+    settings: Settings, attempts: Attempts, caller: Caller, path: str, relayed: Relayed, span: RequestSpan
 ) -> tuple[Backend, aiohttp.ClientResponse]:
     """Returns the beginning of a reply. If a backend fails before that, another is tried as it is for a chat."""
     backend, raw = await attempts.choose(), relayed.raw
     while True:
         failure: errors.BackendFailed
-        upstream = None
+        upstream, leg = None, NO_LEG
         try:
             # A whole reply takes as long as its generation, so only a backend that fails a test is taken to hang.
             async with attempts.watching(len(raw)):
                 await _check_limits(settings, backend, caller, path, relayed)
-                upstream = await backend.client.open(path, Packed([raw]), caller.headers_for(backend))
+                leg = span.leg(backend.url, path, {"model": relayed.model})
+                upstream = await backend.client.open(path, Packed([raw]), leg.headers(caller.headers_for(backend)))
         except errors.BackendFailed as error:
+            leg.end(error)
             if not attempts.give_up_on(backend, failure := error):
                 raise
         else:
+            leg.note_status(upstream.status)
             if upstream.status == 200 and not path.endswith("tokenize"):  # that shows nothing of the model
                 attempts.note_served()
                 backend.client.heard |= upstream.content_type != "text/event-stream"  # a stream has only begun

@@ -29,6 +29,7 @@ from proxy.lifecycle.pipeline import IdsIgnored, Pipeline
 from proxy.lifecycle.reply import Reply
 from proxy.lifecycle.routing import Routing
 from proxy.telemetry.record import RequestRecord
+from proxy.telemetry.tracing.base import LegSpan
 
 
 class Generation:
@@ -54,6 +55,7 @@ class Generation:
         """Generates all the choices. `progress` is that of another proxy, which could not finish them."""
         output, plan = self.output, self._plan
         self._record.served_model = model.profile.model
+        self._record.span.note_request(plan.request.body)
         try:
             if plan.budget is not None or plan.reserve or plan.stop_loops:
                 limit = model.profile.output_limit(0, plan.request.max_tokens)
@@ -169,7 +171,8 @@ class Generation:
         while leg:
             await self._send(self._choices(indexes))
             try:
-                await self._run_leg(model, indexes, leg)
+                with self._record.span.leg(model.backend.url, leg.path, leg.body) as span:
+                    await self._run_leg(model, indexes, leg, span)
             except IdsIgnored:
                 model.profile.note_ids_ignored()
             async with self._watching(model, indexes):
@@ -186,8 +189,8 @@ class Generation:
         await handover.end_at_stop()
         return None if choice.finish else await self._next_leg(model, request, choice)
 
-    async def _run_leg(self, model: ModelClient, indexes: Sequence[int], request: EngineRequest) -> None:
-        headers = dict(model.headers)
+    async def _run_leg(self, model: ModelClient, indexes: Sequence[int], request: EngineRequest, span: LegSpan) -> None:
+        headers = span.headers(model.headers)
         if self._legs:  # some releases of vLLM refuse an id that is running
             headers["X-Request-Id"] += f"-{self._legs}"
         self._legs += 1
@@ -199,6 +202,7 @@ class Generation:
             await Leg(request, model, pipeline, self._reply.outlet, self.output, self._record).run(headers, watching)
         finally:
             self._running.discard(pipeline)
+            span.note_output(pipeline.choices, pipeline.usage)
 
         choices = pipeline.choices
         if pipeline.first and choices:

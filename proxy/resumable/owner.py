@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from dataclasses import replace
 
 from middleware.apis.base import Api
 from middleware.errors import ApiError
@@ -27,7 +28,7 @@ async def start(
 
     If this is cancelled, the stream writes `record` to the log when it ends.
     """
-    recorder = _new_recorder(service, caller, stored, client)
+    recorder = _new_recorder(service, caller, replace(stored, trace=record.span.as_parent()), client)
     task = service.spawn(_own(service, caller, stored, record, recorder, None))
     try:
         return await asyncio.shield(task)
@@ -39,7 +40,7 @@ async def start(
 
 async def start_in_background(service: Service, caller: Caller, stored: StoredRequest, record: RequestRecord) -> None:
     """Starts a stream that has no client, or raises an error if it cannot be stored. It logs `record` when it ends."""
-    recorder = _new_recorder(service, caller, stored, None)
+    recorder = _new_recorder(service, caller, replace(stored, trace=record.span.as_parent()), None)
     task = service.spawn(_own(service, caller, stored, record, recorder, None))
     _leave_running(service, caller, task, record)
     task.add_done_callback(lambda _: recorder.tried_store.set())
@@ -99,6 +100,7 @@ async def _carry_on(
     record = RequestRecord(stored.request_id, "POST", stored.api.route, 200, model=stored.request.model, stream=True)
     record.session_id, record.served_model, record.taken_over = stored.session, progress.model, True
     record.caller, record.tenant = caller.name, caller.tenant
+    record.span = service.tracer.begin(record.method, record.route, stored.trace)
     try:
         await _own(service, caller.in_session(stored.session), stored, record, recorder, progress)
     finally:

@@ -5,7 +5,7 @@ Other replicas read these, and they may run an earlier or a later release. The k
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import orjson
@@ -50,6 +50,7 @@ class StoredRequest:
     session: str | None
     request_id: str
     history: Sequence[Json] | Packed = ()  # the items of the stored response from which the request goes on
+    trace: dict[str, str] = field(default_factory=dict, kw_only=True)  # the headers that name the request's span
 
     @property
     def background(self) -> bool:
@@ -86,6 +87,7 @@ class StoredRequest:
                 },
                 "session": self.session,
                 "request_id": self.request_id,
+                **({"trace": self.trace} if self.trace else {}),
             }
         )
 
@@ -113,7 +115,8 @@ class StoredRequest:
             request = api.decode(stored["body"], options).with_reasoning_field(given["field"])
         except ApiError:
             return None
-        return cls(api, stored["body"], options, request, stored["session"], stored["request_id"], options.history)
+        found = cls(api, stored["body"], options, request, stored["session"], stored["request_id"], options.history)
+        return replace(found, trace=stored.get("trace", {}))
 
 
 def checkpoint_of(progress: Progress) -> bytes:

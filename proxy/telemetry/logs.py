@@ -34,8 +34,10 @@ LOGGED_LATER = web.RequestKey("logged_later", bool)
 
 
 def write_record(record: RequestRecord, level: int) -> None:
-    """Writes a request's one log line, and counts it in the metrics."""
-    log.log(level, "request", **record.end())
+    """Writes a request's one log line, ends its span, and counts it in the metrics."""
+    fields = record.end()
+    log.log(level, "request", **fields)
+    record.span.end(fields, record.served_model)
     if record.route not in OPEN:
         metrics.observe(record)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from middleware.events import Usage
 from middleware.types import Json
+from proxy.telemetry.tracing.base import NO_SPAN, RequestSpan
 
 _MAX_TEXT = 256
 
@@ -48,6 +49,7 @@ class RequestRecord:
 
     # These are not logged.
     served_model: str | None = None  # the name that the engine lists, which is safe as a metric's label
+    span: RequestSpan = NO_SPAN
     finished: int = 0
     budget_cuts: int = 0
     _began: float = field(default_factory=time.perf_counter)
@@ -87,6 +89,7 @@ class RequestRecord:
             "tenant": self.tenant,
             "session_id": self.session_id,
             "traceparent": self.traceparent,
+            "trace_id": self.span.trace_id,
             "model": self.model,
             "alias": self.alias,
             "backend": self.backend,
