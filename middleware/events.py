@@ -5,6 +5,7 @@ wrote them. An API's encoder turns these events into its own bytes. Fields named
 the proxy does not interpret. Only the Chat encoder reads them, since only Chat clients expect an engine's own fields.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum
 from typing import Self
@@ -39,6 +40,30 @@ class Usage:
     cached_tokens: int | None = None  # these are part of the prompt tokens
     estimated: bool = False  # the reasoning tokens could not be counted exactly
     extra: Json = field(default_factory=dict)  # the engine's usage as it came, with any further details
+
+
+class ThinkingEnd(StrEnum):
+    """Says why a choice's thinking ended. Logs, replies and journals hold these values, so they must not change."""
+
+    MODEL = "model"
+    BUDGET = "budget"
+    RESERVE = "reserve"
+    LOOP = "loop"
+    LENGTH = "length"
+    END_OF_TURN = "end_of_turn"
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingReport:
+    """Says what became of one choice's thinking. Positions count from zero, among the tokens that the client sees."""
+
+    choice: int
+    end: ThinkingEnd | None  # there is none if the model did not think
+    budget: int | None
+    thinking_tokens: int
+    answer_start: int | None
+    inserted: list[int]  # the positions of the tokens that the proxy wrote
+    estimated: bool  # the count or a position may be wrong
 
 
 class PartKind(Enum):
@@ -139,6 +164,7 @@ class Ended:
     """Every choice has ended. This is the last event of a reply that succeeds."""
 
     usage: Usage
+    reports: Sequence[ThinkingReport] = ()  # one for each choice, if the client asked for them
 
 
 @dataclass(slots=True)

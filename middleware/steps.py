@@ -60,6 +60,7 @@ class Step:
     stop_token: int | None = None  # that token, if the engine names it
     stop_string: str | None = None  # the string that ended the choice, if any did
     cut: bool = False  # the proxy wrote this step, to end the thinking
+    inserted: bool = False  # the proxy wrote this step's tokens, for any reason
     chunks: int = 0  # how many engine chunks the fast lane has joined into this step
     choice_fields: Json = field(default_factory=dict)  # these two hold the fields that the proxy only passes on
     delta_fields: Json = field(default_factory=dict)

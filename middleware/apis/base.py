@@ -27,6 +27,7 @@ class Options:
     may_store: bool = False  # the reply can be stored, if the request wants that
     raw_thinking: bool = False  # a Responses client that asks for no summary gets the thinking as `content`
     history: Sequence[Json] = ()  # the items of the stored response from which the request goes on
+    restore: bool = True  # a header can say that no remembered thinking is to be put back
     preset: Preset | None = None  # the request names an alias
 
 

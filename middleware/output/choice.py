@@ -6,10 +6,11 @@ from dataclasses import replace
 from enum import StrEnum
 
 from middleware.calls.parser import CallParser, CallRules
-from middleware.events import Event, FinishReason, Usage
+from middleware.events import Event, FinishReason, ThinkingEnd, Usage
 from middleware.formats.table import MarkerTable, StateName
 from middleware.output.gate import Cause, Gate, GateRules
 from middleware.output.journal import Journal
+from middleware.output.layout import Layout
 from middleware.output.parts import PRIVATE, Parts
 from middleware.output.stops import Hit, StopMatcher, StopRules
 from middleware.request.model import View
@@ -18,6 +19,9 @@ from middleware.split.recount import recount
 from middleware.split.seams import Seams
 from middleware.split.splitter import Splitter
 from middleware.steps import Channel, Evidence, Span, Step
+
+# These are the ends of thinking that was still under way when its choice finished. vLLM reports `repetition`.
+_ENDS_BY_FINISH = {"length": ThinkingEnd.LENGTH, "repetition": ThinkingEnd.LOOP}
 
 
 class Phase(StrEnum):
@@ -66,11 +70,16 @@ class Choice:
         self.tokens = 0
         self.finish: FinishReason | None = None
         self.answered = False
+        self.gave_answer = False  # the stop strings have left some of that answer for the client
+        self.stopped = False  # a stop string of the caller's has ended the choice
         self.called = False  # the engine has reported a tool call
         self.estimated = False  # the thinking tokens could not be counted exactly
         self.cuts = 0  # how often the proxy has closed the thinking
         self.causes: list[Cause] = []  # why each leg after the first was needed
+        self.layout = Layout() if view.report else None
 
+        self._closed_by: ThinkingEnd | None = None  # why the proxy last closed the thinking
+        self._cut_short: ThinkingEnd | None = None  # why the choice finished inside its thinking
         self._end_of_turn = False
         self._leg_ids: list[int] | None = None  # the ids of a leg whose stream gave them only at its end
         self._seams = None if view.exact_text or start.reading.legacy else Seams()
@@ -81,6 +90,15 @@ class Choice:
     @property
     def thinking_tokens(self) -> int:
         return self.reader.splitter.thinking_tokens
+
+    @property
+    def thinking_end(self) -> ThinkingEnd | None:
+        """Why the last thinking ended, or None if there was none or it goes on. A reserve counts as a budget here."""
+        if self._cut_short or (self.reader.thinking and not self.finish):
+            return self._cut_short
+        if self.cuts and not self._closed_by:  # the journals of earlier releases do not say
+            return ThinkingEnd.BUDGET if Cause.BUDGET in self.causes else ThinkingEnd.END_OF_TURN
+        return self._closed_by or (ThinkingEnd.MODEL if self.thinking_tokens or self.thought else None)
 
     @property
     def table(self) -> MarkerTable:
@@ -142,9 +160,13 @@ class Choice:
             if step.cut:
                 self.cuts += 1
                 self.reader.splitter.expect_second_closer()
+            if self.layout:
+                self.layout.note_step(step, self.tokens)
             self.tokens += step.tokens
             self.ids.extend(step.ids or ())
             events = self._events_for(self._with_calls(spans, step.finish), step)
+            if self.finish and self.reader.thinking:
+                self._cut_short = _ENDS_BY_FINISH.get(self.finish.value, ThinkingEnd.END_OF_TURN)
         self._events += events
         if self.journal:
             self.journal.read(step, events)
@@ -223,6 +245,12 @@ class Choice:
         if self.journal:
             self.journal.note_cause(cause)
 
+    def note_closing(self, end: ThinkingEnd) -> None:
+        """Notes why the proxy is about to close the thinking."""
+        self._closed_by = end
+        if self.journal:
+            self.journal.note_closing(end)
+
     def expect_repeats(self, tokens: int) -> None:
         """Notes that the next leg will write some tokens again, whose ids and logprobs must not be sent twice."""
         if tokens:
@@ -248,6 +276,11 @@ class Choice:
         thinking = sum(span.tokens for span in spans if span.channel is Channel.THINKING)
         self.reader.splitter.correct_count(thinking, exact=True)
         return spans
+
+    def settle_layout(self, table: MarkerTable) -> None:
+        """Finds the channel of each token from the ids, and leaves the count as it is."""
+        if self.layout:
+            self.layout.correct(recount(self.start.on(table), self.ids, self._end_of_turn, self.traits.token_text))
 
     def mark_estimated(self, thinking_tokens: int | None = None) -> None:
         """Notes that the count of thinking tokens is not exact, and replaces it if there is a better estimate."""
@@ -311,6 +344,8 @@ class Choice:
     def _with_calls(self, spans: list[Span], finish: FinishReason | None) -> list[Span]:
         """Notes whether the answer has begun, and returns the reader's spans with the calls in them parsed."""
         self.answered = self.answered or any(span.begins_answer for span in spans)
+        if self.layout:
+            self.layout.note_spans(spans)
         return self.calls.read(spans, finish) if self.calls else spans
 
     def _events_for(self, spans: list[Span], step: Step) -> list[Event]:
@@ -329,9 +364,14 @@ class Choice:
                     self._seams.mend(span)
         current = Channel.THINKING if self.reader.thinking else Channel.ANSWER
         events = self.parts.events_for(spans, step, current, self._running_usage())
+        if self.layout:
+            self.layout.note_sent(events)
         if step.tool_calls:
             self.answered = self.called = True
+        if self.answered and not self.gave_answer:
+            self.gave_answer = self.called or not self._stop_rules.ours or any(span.begins_answer for span in spans)
         if step.finish:
+            self.stopped = step.stop_string is not None
             self.finish, self._end_of_turn = self.parts.reason_for(step.finish), step.end_of_turn
         return events
 

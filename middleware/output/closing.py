@@ -87,7 +87,7 @@ def stop_within(request: Request, text: str, ids: Sequence[int]) -> str | int | 
 
 def inserted_step(ids: Sequence[int], text: str, token_text: TokenText, *, logprobs: bool, cut: bool) -> Step:
     """Returns the step for tokens that the proxy writes. Their logprobs are zero, since they were certain."""
-    step = Step(text=text, tokens=len(ids), ids=ids, cut=cut)
+    step = Step(text=text, tokens=len(ids), ids=ids, cut=cut, inserted=True)
     if logprobs:
         texts = token_text.of(*([token] for token in ids))
         step.logprobs = [{**logprob_entry(token, 0.0), "top_logprobs": []} for token in texts]

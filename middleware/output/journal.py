@@ -9,7 +9,7 @@ key beside the entry's kind. New facts therefore go there, unless a replay witho
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from middleware.events import Event, Part, PartKind, PartStart
+from middleware.events import Event, Part, PartKind, PartStart, ThinkingEnd
 from middleware.formats.syntax import Syntax
 from middleware.formats.table import MarkerTable, StateName
 from middleware.output.gate import Cause
@@ -56,7 +56,7 @@ class Journal:
         self._add({"begin": {**_stream_fields(traits, start.table), **place}})
 
     def read(self, step: Step, events: Sequence[Event]) -> None:
-        beside = {"cut": step.cut, "stop_string": step.stop_string}
+        beside = {"cut": step.cut, "inserted": step.inserted, "stop_string": step.stop_string}
         self._add({"read": _step_fields(step), **{name: value for name, value in beside.items() if value}}, events)
 
     def attach(
@@ -73,6 +73,9 @@ class Journal:
 
     def note_cause(self, cause: Cause) -> None:
         self._notes.setdefault("causes", []).append(cause.value)
+
+    def note_closing(self, end: ThinkingEnd) -> None:
+        self._notes["closing"] = end.value
 
     def note_repeats(self, tokens: int) -> None:
         self._notes["repeats"] = self._notes.get("repeats", 0) + tokens

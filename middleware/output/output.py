@@ -17,6 +17,8 @@ from middleware.events import (
     PartStart,
     Started,
     StepEnd,
+    ThinkingEnd,
+    ThinkingReport,
     Tokens,
     Usage,
 )
@@ -61,6 +63,7 @@ class Output:
         self.prompts: dict[str, Sequence[int]] = {}  # the prompt's ids, by the fingerprint of their vocabulary
         self.engine_usage = Usage()  # this is the first leg's
         self.uncounted = 0  # how many tokens the engines' usage had that their streams did not show
+        self.limit = plan.request.max_tokens  # the most tokens that a choice may have; the context may lower it
         self._keeps_reply = keeps_reply
         self._written = 0  # an estimate of the bytes that are kept of the choices' events
         self._budget = plan.budget  # a reserve may lower it
@@ -76,6 +79,11 @@ class Output:
     def has_tokens(self) -> bool:
         """Whether any choice has read a token. Until then, the request can simply be sent again."""
         return any(choice.tokens for choice in self.choices.values())
+
+    @property
+    def budget(self) -> int | None:
+        """The most thinking tokens that a choice may have, after the operator's cap and any reserve."""
+        return self._budget
 
     @property
     def estimated(self) -> bool:
@@ -122,7 +130,7 @@ class Output:
             self._journal += choice.journal.take()
         if not events:
             return events
-        self.has_answer |= choice.answered
+        self.has_answer |= choice.gave_answer
         self._weigh(events)
         if self._transcribed:
             self._transcribe(choice.index, events)
@@ -154,6 +162,24 @@ class Output:
         engine = self.engine_usage
         return Usage(self.prompt_tokens, completion, thinking, engine.cached_tokens, self.estimated, engine.extra)
 
+    def thinking_end(self, choice: Choice) -> ThinkingEnd | None:
+        """Returns why a choice's thinking ended. A budget that the reserve has set or lowered counts as the reserve."""
+        end = choice.thinking_end
+        return ThinkingEnd.RESERVE if end is ThinkingEnd.BUDGET and self._budget != self.plan.budget else end
+
+    def reports(self) -> list[ThinkingReport]:
+        """Returns a report on each finished choice, if the client asked for them."""
+        reports = []
+        for index, choice in sorted(self.choices.items()):
+            if choice.layout:
+                start, inserted, exact = choice.layout.positions(choice.tokens, hide_thinking=choice.view.hide_thinking)
+                end, start = self.thinking_end(choice), start if choice.gave_answer else None
+                estimated = choice.estimated or bool(self.uncounted) or not exact
+                reports.append(
+                    ThinkingReport(index, end, self._budget, choice.thinking_tokens, start, inserted, estimated)
+                )
+        return reports
+
     def note_engine_usage(self, usage: Usage) -> None:
         self.engine_usage = usage
 
@@ -163,6 +189,7 @@ class Output:
     def note_prompt(self, tokens: int, output_limit: int | None) -> None:
         """Takes the prompt's length, and the most tokens that a choice may have beside it."""
         self.prompt_tokens = tokens
+        self.limit = output_limit or self.limit
         self._keep_reserve(output_limit)
 
     def keep_prompt(self, vocabulary: str, ids: Sequence[int]) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import replace
 
-from middleware.events import Event, FinishReason
+from middleware.events import Event, FinishReason, ThinkingEnd
 from middleware.formats.schema import Format
 from middleware.formats.syntax import Syntax
 from middleware.formats.table import MarkerTable, Reading, StateName
@@ -60,6 +60,8 @@ class Replay:
             self._notes_applied = True
             for cause in entry.get("causes", ()):
                 choice.note_cause(Cause(cause))
+            if "closing" in entry:
+                choice.note_closing(ThinkingEnd(entry["closing"]))
             choice.expect_repeats(entry.get("repeats", 0))
         if "read" in entry:
             choice.read(_step(entry["read"], entry))
@@ -100,6 +102,7 @@ def _step(given: Json, entry: Json) -> Step:
         stop_token=given.get("stop_token"),
         stop_string=entry.get("stop_string"),
         cut=entry.get("cut", False),
+        inserted=entry.get("inserted", False),
         choice_fields=given.get("choice_fields", {}),
         delta_fields=given.get("delta_fields", {}),
     )

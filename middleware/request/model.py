@@ -37,6 +37,7 @@ class View:
     running_usage: bool = False
     keep_stop: bool = False  # a stop string stays in the text
     shows_prompt: bool = False  # the reply reveals the prompt, as text, ids or logprobs
+    report: bool = False  # the reply ends with a report on each choice's thinking
     alias: str | None = None  # the reply names its model as the client did
 
 

@@ -1,7 +1,7 @@
 """Translates a request's controls into the switch and the effort levels of one model."""
 
 from middleware.request.controls import Controls
-from middleware.request.switches import EFFORT, Efforts, Switch, variables_of
+from middleware.request.switches import EFFORT, EFFORTS, Efforts, Switch, variables_of
 from middleware.types import Json
 
 
@@ -17,3 +17,14 @@ def switched(body: Json, controls: Controls, switch: Switch | None, efforts: Eff
         else:
             body = switch.set(body, on)
     return efforts.set(body, effort) if effort else body
+
+
+def effort_of(body: Json, controls: Controls) -> str | None:
+    """Returns the level that a switched request gives the model, or else the one that its caller asked for.
+
+    Only a known level is returned, since a template's variable may hold any text.
+    """
+    asked = "none" if controls.on is False else controls.effort
+    return next(
+        (level for level in (variables_of(body).get(EFFORT), body.get(EFFORT), asked) if level in EFFORTS), None
+    )

@@ -19,6 +19,7 @@ from proxy.http.replies import API, IS_RELAYED, json_response
 from proxy.routes import OPEN, READERS
 from proxy.service import SERVICE, Service
 from proxy.telemetry.logs import LOGGED_LATER, RECORD, as_api_error, write_record
+from proxy.telemetry.paths import loggable
 from proxy.telemetry.record import RequestRecord
 from proxy.transport.connections import is_on_reserve
 
@@ -102,6 +103,7 @@ async def _admit(request: web.Request, handler: Handler, service: Service, route
     if cors.is_preflight(request, service.settings.cors_origin):
         return web.Response(status=204)
     if route is None:
+        request[RECORD].path = loggable(request.path)
         raise _no_route(request)
     if route in OPEN:
         return await handler(request)

@@ -115,6 +115,7 @@ async def _decode(http: web.Request, caller: Caller, received: Received) -> Stor
         may_store=settings.store_responses and store.available,
         raw_thinking=settings.responses_thinking == "content",
         history=history,
+        restore=_restores(http),
         preset=alias.preset if (alias := settings.alias_for(body.get("model"))) else None,
     )
     request = replace(api.decode(body, options), size=received.size)
@@ -171,3 +172,10 @@ def _reasoning_field(http: web.Request) -> ReasoningField | None:
     if value and value not in get_args(ReasoningField):
         raise invalid("X-Reasoning-Field", f"must be one of {', '.join(get_args(ReasoningField))}")
     return cast(ReasoningField, value) if value else None
+
+
+def _restores(http: web.Request) -> bool:
+    value = http.headers.get("X-Restore-Thinking", "true").strip().lower()
+    if value not in ("true", "false"):
+        raise invalid("X-Restore-Thinking", "must be true or false")
+    return value == "true"

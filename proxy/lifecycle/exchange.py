@@ -86,7 +86,7 @@ class Exchange:
                     heartbeat.cancel()
                 self._memory.end()
                 self._routing.close()
-            await self._reply.end([*output.take_endings(), Ended(output.usage())])
+            await self._reply.end([*output.take_endings(), Ended(output.usage(), output.reports())])
         except ConnectionError:
             raise
         except Exception as error:

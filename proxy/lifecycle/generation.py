@@ -22,6 +22,7 @@ from middleware.output.journal import Progress
 from middleware.output.output import Output
 from middleware.output.replay import Replay
 from middleware.request.model import Request
+from middleware.request.switching import effort_of
 from middleware.split.splitter import Splitter
 from proxy.lifecycle.handover import Handover, measure_closing
 from proxy.lifecycle.leg import Leg
@@ -129,7 +130,9 @@ class Generation:
         for choice in self._choices(indexes):
             try:
                 async with self._watching(model, ()):
-                    await Handover(choice, model, self.output).settle_count()
+                    handover = Handover(choice, model, self.output)
+                    await handover.settle_count()
+                    await handover.settle_layout()
             except errors.Hung:
                 choice.mark_estimated()
 
@@ -269,5 +272,9 @@ class Generation:
         record.budget_cuts = causes.count(Cause.BUDGET)
         record.finished = len(finishes)
         record.finish_reason = ",".join(sorted(set(finishes))) or None
-        record.unanswered = sum(bool(choice.finish) and not choice.answered for choice in choices) or None
+        record.unanswered = sum(bool(choice.finish) and not choice.gave_answer for choice in choices) or None
+        record.stopped = sum(choice.stopped for choice in choices) or None
+        record.thinking_end = ",".join(sorted(set(filter(None, map(self.output.thinking_end, choices))))) or None
+        record.effort = effort_of(self._plan.request.body, self._plan.request.controls)
+        record.budget, record.max_tokens = self.output.budget, self.output.limit
         record.note_usage(self.output.usage())

@@ -9,7 +9,7 @@ from functools import partial
 
 from backends.model import ModelClient
 from middleware.errors import ApiError
-from middleware.events import FinishReason
+from middleware.events import FinishReason, ThinkingEnd
 from middleware.formats.table import MarkerTable, StateName
 from middleware.output import closing, cuts
 from middleware.output.choice import Choice
@@ -19,7 +19,7 @@ from middleware.output.output import Output
 from middleware.request.plan import Plan
 from middleware.split.readers import StreamTraits
 from middleware.split.splitter import Splitter
-from middleware.steps import Evidence
+from middleware.steps import Channel, Evidence, Span
 
 
 async def measure_closing(model: ModelClient, plan: Plan) -> ClosingSizes:
@@ -35,6 +35,15 @@ async def measure_closing(model: ModelClient, plan: Plan) -> ClosingSizes:
     opener = table.mark(openers[0]) if openers else texts.marker
     markers = await size(opener) + await size(texts.marker) + await size(texts.after)
     return ClosingSizes(markers, wrap_up=await size(texts.last_words(plan.wrap_up)), newlines=await size(texts.before))
+
+
+def _why_closed(cause: Cause, *, over: bool, ended_turn: bool) -> ThinkingEnd:
+    """Returns why thinking is closed. While a grammar waits, the proxy also writes a closer that the model chose."""
+    if cause is Cause.LOOP:
+        return ThinkingEnd.LOOP
+    if over or (cause is Cause.BUDGET and not ended_turn):
+        return ThinkingEnd.BUDGET
+    return ThinkingEnd.END_OF_TURN if ended_turn or cause is Cause.NO_ANSWER else ThinkingEnd.MODEL
 
 
 class Handover:
@@ -97,6 +106,8 @@ class Handover:
         if choice.reader.thinking:
             # While a grammar waits, the engine is told to stop at the closer, which is then left out of `ids`.
             at_closer = cause is Cause.SCHEMA and not over and last.stop_token in self._table.by_id
+            ended_turn = last.end_of_turn and keep == len(ids) and not at_closer
+            choice.note_closing(_why_closed(cause, over=over, ended_turn=ended_turn))
             await self._write_closing(over=over or cause is Cause.LOOP, stopped_at_closer=at_closer)
         elif self._lacks_closer():
             await self._insert(Insertion(closing.empty_thinking(choice.reader.splitter)))
@@ -142,6 +153,18 @@ class Handover:
             if not choice.causes:  # a cut has counted already
                 estimate = len(await model.tokenizer.encode(choice.thought.decode()))
         choice.mark_estimated(estimate)
+
+    async def settle_layout(self) -> None:
+        """Makes the positions in a finished choice's report exact, if the client wants one and the evidence allows."""
+        choice, model, table = self._choice, self._model, self._table
+        if not choice.layout:
+            return
+        same_ids = choice.knows_all_ids and choice.traits.vocabulary == model.profile.fingerprint
+        if table.format is None:
+            choice.layout.correct([Span(Channel.ANSWER, tokens=choice.tokens)])
+        elif same_ids and table.recountable and model.profile.tokenizes:
+            with contextlib.suppress(ApiError):  # the reply is complete, so it is not failed for its report
+                await model.resolve(lambda: choice.settle_layout(table))
 
     def _lacks_closer(self) -> bool:
         """Whether the model has answered without thinking, and the engine would keep the grammar waiting for that."""

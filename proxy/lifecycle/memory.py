@@ -102,6 +102,9 @@ class Memory:
         wanted = turns.rendered_turns(messages[:-1] if request.continued else messages, rendering)
         if not wanted:
             return None
+        if not request.controls.restore:
+            self._record.restore = {"off": len(wanted)}
+            return None
         questions = questions_of(messages)
         earlier = [Turn(model, questions[at], messages[at]) for at in wanted]
         try:

@@ -84,6 +84,7 @@ class StoredRequest:
                     "may_store": options.may_store,
                     "raw_thinking": options.raw_thinking,
                     "history": self.history,
+                    "restore": options.restore,
                 },
                 "session": self.session,
                 "request_id": self.request_id,
@@ -107,6 +108,7 @@ class StoredRequest:
             may_store=more.get("may_store", False),
             raw_thinking=more.get("raw_thinking", False),
             history=more.get("history", ()),
+            restore=more.get("restore", True),
             preset=Preset(alias["model"], alias["defaults"], alias["overrides"])
             if (alias := given.get("alias"))
             else None,

@@ -38,6 +38,12 @@ class RequestRecord:
     restore: dict[str, int] | None = None
     finish_reason: str | None = None
     unanswered: int | None = None
+    stopped: int | None = None
+    thinking_end: str | None = None
+    effort: str | None = None
+    budget: int | None = None
+    max_tokens: int | None = None
+    path: str | None = None  # this is set only if no route matches, and has none of the client's own words
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     completion_tokens: int | None = None
@@ -83,6 +89,7 @@ class RequestRecord:
             "request_id": self.request_id,
             "method": self.method,
             "route": self.route,
+            "path": self.path,
             "status": self.status,
             "error": self.error,
             "caller": self.caller,
@@ -105,6 +112,11 @@ class RequestRecord:
             "restore": self.restore,
             "finish_reason": self.finish_reason,
             "unanswered": self.unanswered,
+            "stopped": self.stopped,
+            "thinking_end": self.thinking_end,
+            "effort": self.effort,
+            "budget": self.budget,
+            "max_tokens": self.max_tokens,
             "prompt_tokens": self.prompt_tokens,
             "cached_tokens": self.cached_tokens,
             "completion_tokens": self.completion_tokens,

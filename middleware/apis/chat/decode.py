@@ -1,8 +1,11 @@
 """Reads a Chat request. It checks the fields that the proxy acts on, and leaves the rest to the engine."""
 
+from dataclasses import replace
+
 from middleware.apis.base import Options
+from middleware.apis.report import REQUEST_FIELD
 from middleware.errors import invalid
-from middleware.request.coercion import with_proper_types
+from middleware.request.coercion import required, with_proper_types
 from middleware.request.controls import asks_for_inline, read_controls, without_controls
 from middleware.request.model import GUIDED_KINDS, Request, View
 from middleware.request.returned import most_complete
@@ -23,8 +26,11 @@ def decode(given: Json, options: Options) -> Request:
         alias, controls, given = given["model"], preset.controls_for(given), preset.fields_for(given)
     else:
         alias, controls = None, read_controls(given)
+    if not options.restore:
+        controls = replace(controls, restore=False)
     body = _without_guided_fields(with_proper_types(without_controls(given)))
     body["messages"] = _checked_messages(body.get("messages"))
+    report = body.pop(REQUEST_FIELD, None)
     n, stream, stream_options = body.get("n", 1), body.get("stream", False), body.get("stream_options", {})
     if not 1 <= n <= MAX_CHOICES:
         raise invalid("n", f"must be from 1 to {MAX_CHOICES}")
@@ -38,6 +44,7 @@ def decode(given: Json, options: Options) -> Request:
         keep_stop=bool(body.get("include_stop_str_in_output") or body.get("no_stop_trim")),
         # Zero counts as set, since `prompt_logprobs: 0` does reveal the prompt.
         shows_prompt=any(body[name] is not False for name in _SHOW_PROMPT.intersection(body)),
+        report=report is not None and required(report, bool, REQUEST_FIELD),
         alias=alias,
     )
     request = Request(body, view, stream, n, controls)

@@ -10,6 +10,7 @@ import orjson
 from middleware.apis.base import GAP, NOTHING_TO_SEND, Encoder, Stencil
 from middleware.apis.chat.fold import Fold
 from middleware.apis.chat.sse import DONE, frame, stream_error
+from middleware.apis.report import report_field
 from middleware.events import (
     ChoiceEnd,
     Ended,
@@ -129,6 +130,7 @@ class ChatEncoder:
             elif isinstance(event, Started):
                 self._may_think = event.may_think
             elif isinstance(event, Ended):
+                self._fields.update(report_field(event.reports))
                 chunks += self._last_chunks(event.usage)
         return chunks
 

@@ -7,6 +7,7 @@ from orjson import Fragment
 
 from middleware.apis.base import NOTHING_TO_SEND, Stencil
 from middleware.apis.common.blocks import Action, Block, Blocks
+from middleware.apis.report import report_field
 from middleware.errors import ApiError
 from middleware.events import Ended, EngineFields, Event, Failed, FinishReason, PartDelta, PartKind, Started, Usage
 from middleware.packed import to_json
@@ -28,6 +29,7 @@ class BlockEncoder(ABC):
         self._hide_thinking = hide_thinking
         self._blocks = Blocks(keep_blank=request.view.exact_text)
         self._started = False
+        self._report: Json = {}  # the field that reports on the thinking, once the reply has ended
 
     def encode(self, events: Sequence[Event]) -> bytes:
         written = self._translate(events)
@@ -74,6 +76,7 @@ class BlockEncoder(ABC):
                 case Started():
                     written += self._start_once(event.prompt_tokens)
                 case Ended():
+                    self._report = report_field(event.reports)
                     written += self._end(event.usage)
                 case Failed():
                     written += self._fail(event.error)

@@ -29,7 +29,8 @@ def tool_fields(tools: list[Json], choice: str | None, forced: str | None, paral
 
 def request_from(chat: Json, options: Options) -> Request:
     """Decodes the Chat fields. The view hides no thinking, since the encoder must seal even what it does not show."""
-    request = decode(chat, Options(exact_text=options.exact_text, always_usage=True, preset=options.preset))
+    as_chat = Options(exact_text=options.exact_text, always_usage=True, preset=options.preset, restore=options.restore)
+    request = decode(chat, as_chat)
     if request.n != 1:
         raise invalid("n", "must be 1 in this API")
     view = replace(request.view, field="reasoning_content", hide_thinking=False, running_usage=False, ids=False)

@@ -56,7 +56,8 @@ class MessagesEncoder(BlockEncoder):
         return [_delta(block, {"type": "signature_delta", "signature": self._seal.encrypt(block.text)}), stop]
 
     def _end(self, usage: Usage) -> list[Json]:
-        return [{"type": "message_delta", "delta": self._stop(), "usage": _usage(usage)}, {"type": "message_stop"}]
+        delta = {"type": "message_delta", "delta": self._stop(), "usage": _usage(usage), **self._report}
+        return [delta, {"type": "message_stop"}]
 
     def _fail(self, error: ApiError) -> list[Json]:
         return [error_body(error)]
@@ -74,7 +75,7 @@ class MessagesEncoder(BlockEncoder):
 
     def _message(self, content: list[Json], stop: Json, usage: Usage) -> Json:
         identity = {"id": f"msg_{self._id}", "type": "message", "role": "assistant", "model": self._model or ""}
-        return {**identity, "content": content, **stop, "usage": _usage(usage)}
+        return {**identity, "content": content, **stop, "usage": _usage(usage), **self._report}
 
     def _empty(self, block: Block) -> Json:
         part = block.part

@@ -130,7 +130,7 @@ class ResponsesEncoder(BlockEncoder):
             ending: Json = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             ending = {"status": "completed", "completed_at": int(time.time())}
-        return self._response(**ending, output=self._output, usage=_usage(usage))
+        return self._response(**ending, output=self._output, usage=_usage(usage), **self._report)
 
     def _response(self, **fields: object) -> Json:
         return {**self._request.response, "model": self._model or "", "created_at": self._created_at, **fields}

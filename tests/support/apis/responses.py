@@ -137,7 +137,7 @@ def _check_snapshots(events):
     first, *later = [event["response"] for event in events if "response" in event]
     _check_identity(first)
     assert first["status"] in ("queued", "in_progress") and (first["output"], first["usage"]) == ([], None)
-    blanks = dict.fromkeys(_CHANGING)
+    blanks = dict.fromkeys((*_CHANGING, "thinking_report"))
     assert all(response | blanks == first | blanks for response in later)
 
 
