@@ -28,10 +28,14 @@ class Layout:
         self._inserted: list[int] = []
         self._corrected = False
         self._lacks_insertions = False
-        self._sent_ids = self._sent_logprobs = 0
+        self._sent_ids = self._sent_logprobs = self._read_logprobs = 0
+        self._complete_to = 0  # each of this many first tokens has come with its logprob
 
     def note_step(self, step: Step, at: int) -> None:
         """Takes a step whose first token has the position `at`."""
+        self._read_logprobs += len(step.logprobs or ())
+        if self._read_logprobs == at + step.tokens:
+            self._complete_to = self._read_logprobs
         if step.inserted or step.cut:
             self._inserted += range(at, at + step.tokens)
             self._lacks_insertions |= not step.inserted  # the journals of earlier releases mark only the closer
@@ -53,7 +57,8 @@ class Layout:
     def positions(self, tokens: int, *, hide_thinking: bool) -> Positions:
         """Returns the places in a finished choice of so many tokens. Its answer is what follows the last thinking.
 
-        They are not exact if the client has more or fewer ids or logprobs than tokens, as when an engine loses some.
+        They are exact only if they also fit the ids and logprobs that the client has. SGLang's stream loses the
+        logprobs of tokens that have no text, which does no harm after the last of the places.
         """
         channels = self._channels[:tokens]
         thought_to = max((at + 1 for at, channel in enumerate(channels) if channel is Channel.THINKING), default=0)
@@ -64,6 +69,8 @@ class Layout:
             return at - bisect_left(hidden, at)
 
         inserted = [place(at) for at in self._inserted if at < tokens and place(at + 1) > place(at)]
-        lines_up = {self._sent_ids, self._sent_logprobs} <= {0, place(tokens)}
+        shown, last = place(tokens), max([start or 0, *(at + 1 for at in self._inserted)])
+        loses_only_later = self._sent_logprobs < shown and last <= self._complete_to
+        lines_up = self._sent_ids in (0, shown) and (self._sent_logprobs in (0, shown) or loses_only_later)
         exact = self._corrected and lines_up and not self._lacks_insertions
         return Positions(None if start is None else place(start), inserted, exact)

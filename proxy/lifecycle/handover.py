@@ -92,7 +92,8 @@ class Handover:
             choice.drop_leg(cause)
             return
         choice.note_cause(cause)
-        known = choice.ids_with_held()
+        read, known = choice.tokens, choice.ids_with_held()
+        taken_back = read - choice.tokens  # a stop token can come in a step with text, before the finish says so
         ids = await self._ids_from_text() if known is None else known
         place = await model.resolve(lambda: cuts.place(choice, ids, self._table, model.token_text))
         keep, over, goes_on, before_text = place
@@ -106,6 +107,8 @@ class Handover:
         if choice.reader.thinking:
             # While a grammar waits, the engine is told to stop at the closer, which is then left out of `ids`.
             at_closer = cause is Cause.SCHEMA and not over and last.stop_token in self._table.by_id
+            if at_closer and not choice.view.hide_thinking:
+                choice.expect_repeats(taken_back)
             ended_turn = last.end_of_turn and keep == len(ids) and not at_closer
             choice.note_closing(_why_closed(cause, over=over, ended_turn=ended_turn))
             await self._write_closing(over=over or cause is Cause.LOOP, stopped_at_closer=at_closer)

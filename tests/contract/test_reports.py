@@ -194,7 +194,18 @@ async def test_a_report_is_the_same_after_a_failover(dialect, successor, log):
             client.engine.fail_after = tokens, "error"
             reply = await client.chat(**fields)
             assert (await line_of(log, reply))["failovers"] == 1
-            assert check_positions(reply) == expected
+            if dialect == "vllm":
+                assert check_positions(reply) == expected
+            else:  # its stream has no ids, so the successor goes on from text
+                assert reports_in(reply) == [{**expected[0], "estimated": True}]
+
+
+async def test_positions_after_a_lost_logprob_are_marked_as_estimates():
+    async with scripted("sglang") as client:
+        reply = await client.chat(CHINESE, stream=True, **LOGPROBS)
+        (without,) = reports_in(await client.chat(CHINESE, stream=True, **ASK))
+    assert reply.logprobs.index("</think>") + 1 < without["answer_start"] and not without["estimated"]
+    assert reports_in(reply) == [{**without, "estimated": True}]
 
 
 async def test_positions_from_text_are_marked_as_estimates():

@@ -114,4 +114,4 @@ def test_inserted_tokens_have_a_logprob_of_zero():
         {"token": "a", "logprob": 0.0, "bytes": [97], "top_logprobs": []},
         {"token": "\n", "logprob": 0.0, "bytes": [10], "top_logprobs": []},
     ]
-    assert step == Step(text="a\n", tokens=2, ids=ids, logprobs=logprobs)
+    assert step == Step(text="a\n", tokens=2, ids=ids, logprobs=logprobs, inserted=True)

@@ -23,8 +23,10 @@ def check_positions(reply, *, opened=False):
         texts = [entry["token"] for entry in entries]
         ids = reply.choices[report["index"]].ids
         assert not report["estimated"], (report, texts, ids)
-        assert not ids or len(ids) == len(entries), (texts, ids)
-        assert report["inserted"] == [at for at, entry in enumerate(entries) if not entry["top_logprobs"]]
+        assert not ids or len(ids) - len(entries) in (0, 1), "only the end of the turn may lack its logprob"
+        ours = [at for at, entry in enumerate(entries) if not entry["top_logprobs"]]
+        # Before a schema, the engine stops at the model's closer. It may have sent that token's logprob already.
+        assert report["inserted"] == ours or ([texts[at] for at in report["inserted"]], ours) == (["</think>"], [])
         if "</think>" in texts:
             closer = texts.index("</think>")
             assert (report["answer_start"], report["thinking_tokens"]) == (closer + 1, closer - (not opened))
