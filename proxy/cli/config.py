@@ -38,7 +38,9 @@ def report_on(settings: Settings, names: Sequence[str] = ()) -> Json:
         "backends": general.get("backends", []),
         "models": models,
         "aliases": aliases,
-        "callers": [shown(caller) for caller in callers],
+        "callers": [
+            {**dict.fromkeys(("name", "max_streams", "max_budget", "models")), **shown(each)} for each in callers
+        ],
         "problems": problems,
         "warnings": warnings,
     }

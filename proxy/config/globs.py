@@ -1,5 +1,6 @@
 """Compares the globs by which entries of the config name their models."""
 
+import itertools
 import re
 from fnmatch import fnmatchcase
 
@@ -23,6 +24,25 @@ def covers(wide: str, narrow: str) -> bool:
         if not reached:
             return False
     return len(parts) in reached
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether some name may match both globs. In a doubtful case the answer is yes."""
+    left, right = _PART.findall(one), _PART.findall(other)
+    reached = {(0, 0)}  # how many parts of each glob can stand for the same start of a name
+    for m, n in itertools.product(range(len(left) + 1), range(len(right) + 1)):
+        if (m, n) in reached:
+            ahead = [*left[m : m + 1], *right[n : n + 1]]
+            if "*" in ahead:
+                reached |= {(m + 1, n), (m, n + 1)}
+            elif len(ahead) == 2 and _overlap_in_one(*ahead):
+                reached.add((m + 1, n + 1))
+    return (len(left), len(right)) in reached
+
+
+def _overlap_in_one(one: str, other: str) -> bool:
+    """Whether two parts that each match one character may match the same one."""
+    return not (_is_literal(one) or _is_literal(other)) or _covers_one(one, other) or _covers_one(other, one)
 
 
 def _covers_one(own: str, part: str) -> bool:

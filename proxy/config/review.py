@@ -11,7 +11,7 @@ import structlog
 
 from backends.probe.findings import finding
 from middleware.types import Json
-from proxy.config.globs import covers, is_glob
+from proxy.config.globs import covers, is_glob, overlap
 from proxy.config.settings import Settings
 
 log = structlog.get_logger()
@@ -30,13 +30,24 @@ def problems(settings: Settings) -> Iterator[Json]:
 
 
 def warnings(settings: Settings) -> Iterator[Json]:
-    """Yields a finding for each budget that its own entry's `max_budget` lowers."""
+    """Yields a finding for each budget that a `max_budget` lowers, and for each alias that names another."""
     for n, rule in enumerate(settings.models):
         budgets = {"budget": rule.budget, **{f"effort_budgets.{k}": v for k, v in rule.effort_budgets.items()}}
         for name, tokens in budgets.items():
             if tokens is not None and rule.max_budget is not None and tokens > rule.max_budget:
                 what = f"{_entry(settings, n)} has {name} = {tokens}, but its max_budget of {rule.max_budget} applies."
                 yield finding(what, f"Lower `{name}`, or raise `max_budget`.")
+    for alias in settings.aliases:
+        asked, cap = (
+            {**alias.defaults, **alias.overrides}.get("thinking_budget"),
+            settings.rule_for(alias.model).max_budget,
+        )
+        if isinstance(asked, int) and cap is not None and asked > cap:
+            what = f'The alias "{alias.name}" has thinking_budget = {asked}, but a max_budget of {cap} applies.'
+            yield finding(what, "Lower `thinking_budget`, or raise the model's `max_budget`.")
+        if any(other.name == alias.model != other.model for other in settings.aliases):
+            what = f'The alias "{alias.name}" names the alias "{alias.model}", which is not looked up in turn.'
+            yield finding(what, "Give the name that an engine lists.")
 
 
 def unmatched(settings: Settings, served: Collection[str]) -> Iterator[Json]:
@@ -51,13 +62,19 @@ def unmatched(settings: Settings, served: Collection[str]) -> Iterator[Json]:
     names = [*served, *(alias.name for alias in settings.aliases)]
     for caller in settings.callers:
         for pattern in caller.models or ():
-            if not (_matching(pattern, names) or settings.alias_for(pattern)):
+            if not (_matching(pattern, names) or any(overlap(pattern, alias.name) for alias in settings.aliases)):
                 what = f'The caller "{caller.name}" has "{pattern}" in its `models`, which matches no model or alias.'
                 yield finding(what, _advice(pattern, names))
 
 
 def outranked(settings: Settings, served: Collection[str]) -> Iterator[Json]:
-    """Yields a warning for each entry whose served models all go to earlier entries, though other names would not."""
+    """Yields a warning for each served model that an alias hides, and each entry that loses all its models."""
+    for name in served:
+        if (alias := settings.alias_for(name)) and alias.model != name:
+            what = f'Requests for the served model "{name}" go to "{alias.model}", by the alias "{alias.name}".'
+            yield finding(
+                what, "If that is not meant, narrow the alias, or add one with that name for the model itself."
+            )
     shadowed = _shadowed(settings)
     for n, rule in enumerate(settings.models):
         names = _matching(rule.match, served)

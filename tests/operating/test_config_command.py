@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from proxy.cli.check import describe
 from proxy.cli.commands import main
 from proxy.config import sources
-from proxy.config.globs import covers
+from proxy.config.globs import covers, overlap
 from proxy.config.shown import redis_url
 from tests.support.harness import checked
 from tests.support.scripted import Engine
@@ -73,7 +73,9 @@ def test_names_are_looked_up_as_requests_would_be(config):
     assert (qwen["entry"], qwen["unused_entries"], other["entry"]) == ("models[1]", ["models[2]"], None)
     assert (alias["name"], alias["model"], alias["defaults"]) == ("claude-x", "qwen-27b", {"temperature": 0.5})
     assert alias["policy"]["max_budget"] == 100
-    assert report["callers"] == [{"name": "search", "key": ["***"], "max_budget": 9}]
+    assert report["callers"] == [
+        {"name": "search", "key": ["***"], "max_budget": 9, "max_streams": None, "models": None}
+    ]
 
 
 @pytest.mark.parametrize("output", [[], ["--json"]])
@@ -136,6 +138,23 @@ def test_a_glob_that_is_called_shadowed_has_no_name_of_its_own(wide, narrow):
         assert all(fnmatchcase(name, wide) for name in NAMES if fnmatchcase(name, narrow))
 
 
+@given(GLOBS, GLOBS)
+def test_globs_that_share_a_name_overlap(one, other):
+    if any(fnmatchcase(name, one) and fnmatchcase(name, other) for name in NAMES):
+        assert overlap(one, other)
+
+
+def test_globs_that_share_no_name_do_not_overlap():
+    assert overlap("*-haiku", "claude-*") and not overlap("gpt-*", "claude-*") and not overlap("*a", "*[bc]")
+
+
+def test_an_alias_that_does_less_than_it_says_gets_a_warning(config):
+    more = '[[aliases]]\nname = "a"\nmodel = "qwen-1"\ndefaults = { thinking_budget = 101 }\n'
+    result = config(f'{MODELS}{more}[[aliases]]\nname = "b"\nmodel = "a"')
+    assert result.exit_code == 0 and "thinking_budget = 101, but a max_budget of 100" in result.output
+    assert '"b" names the alias "a"' in result.output
+
+
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
@@ -194,7 +213,8 @@ async def test_check_shows_the_policy_and_the_entries_that_do_nothing():
         'The alias "tiny-think" names the model "gone", which no backend lists.',
         'The caller "search" has "qwen-*" in its `models`, which matches no model or alias.',
     ]
-    assert 'models[3] ("*") applies to no served model' in report["config"]["warnings"][1]["what"]
+    _, hidden, outranked = (each["what"] for each in report["config"]["warnings"] if "in turn" not in each["what"])
+    assert '"tiny-think" go to "gone"' in hidden and 'models[3] ("*") applies to no served model' in outranked
     assert "budget 40, max_budget 40" in describe(report)
 
 

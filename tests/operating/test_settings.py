@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from proxy.cli.commands import main
 from proxy.config import sources
+from proxy.config.settings import ModelRule
 
 ROOT = Path(__file__).parents[2]
 URL = "http://127.0.0.1:1"
@@ -99,3 +100,4 @@ def test_compose_and_the_image_use_settings_that_exist():
 def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs/settings.md").read_text()
     assert [name for name in sources.OPTIONS if f"`{name}`" not in manual] == []
+    assert [name for name in ModelRule.model_fields if f"`{name}`" not in manual] == []
