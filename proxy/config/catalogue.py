@@ -101,8 +101,12 @@ def built_in() -> list[Format]:
     return _parse(tomllib.loads(text)["formats"], "builtin.toml")
 
 
+@functools.cache
 def _installed() -> list[Format]:
-    """Returns the formats that installed packages offer through the entry point."""
+    """Returns the formats that installed packages offer through the entry point.
+
+    They are read once, since a scan of every package at each reload would stall the open streams.
+    """
     found = []
     for entry in sorted(metadata.entry_points(group=ENTRY_POINT), key=lambda entry: entry.name):
         source = f"entry point {entry.name} ({entry.value})"

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.faults import KEY, Reader
 from tests.release.versions import TODAY, request_line
 from tests.support.harness import FOREVER, SUM, SUM_ANSWER, answering, assistant, chat_body, until, user
-from tests.support.scripted import Engine
+from tests.support.scripted import Engine, Model
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.slow]
 
@@ -49,11 +49,17 @@ METRICS = {
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def outputs(release):
     """The exit status and output of each command, from the release and from today's code."""
-    async with Engine("vllm") as vllm, Engine("sglang", reasoning_parser=True) as sglang:
+    plain = Model("{% for m in messages %}{{ m.content }}{% endfor %}", reply="<think>a</think>b")  # it has limits
+    async with (
+        Engine("vllm") as vllm,
+        Engine("sglang", reasoning_parser=True) as sglang,
+        Engine("vllm", plain) as limited,
+    ):
+        backends = [word for engine in (vllm, sglang, limited) for word in ("--backend", engine.url)]
         commands = {name: [name, "--help"] for name in SUBCOMMANDS} | {
             "help": ["--help"],
             "formats --json": ["formats", "--json"],
-            "check --json": ["check", "--json", "--backend", vllm.url, "--backend", sglang.url],
+            "check --json": ["check", "--json", *backends],
             "check --json, failing": ["check", "--json", "--backend", vllm.url + "/absent"],
         }
         return [dict(zip(commands, await each.run(*commands.values()), strict=True)) for each in (release, TODAY)]
