@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Annotated, Self
 
@@ -17,9 +18,13 @@ def digest_of(key: str) -> str:
 
 
 def _name(name: str) -> str:
-    """Checks that a name is fit for a log line and a metric's label."""
-    if not re.fullmatch(r"[\w.@/-]{1,64}", name):
-        raise ValueError("must be 1 to 64 letters, digits or any of . @ / - _")
+    """Checks that a name is fit for a log line and a metric's label.
+
+    Its accents are composed, since an editor that saved them another way would cost the caller its state.
+    """
+    name = unicodedata.normalize("NFC", name)
+    if not (0 < len(name) <= 64 and name.isprintable() and name == name.strip()):
+        raise ValueError("must be 1 to 64 printable characters, with no space at either end")
     return name
 
 

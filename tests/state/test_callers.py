@@ -20,6 +20,7 @@ from tests.support.harness import (
     SUM_ANSWER,
     bearer,
     chat_body,
+    connected,
     proxy_before,
     proxy_process,
     scripted,
@@ -27,7 +28,7 @@ from tests.support.harness import (
     user,
 )
 from tests.support.redis_servers import redis_server
-from tests.support.replicas import shared
+from tests.support.replicas import replica, shared
 from tests.support.scripted import Engine
 
 KEY, OTHER = bearer("secret-1"), bearer("secret-2")
@@ -105,7 +106,7 @@ async def test_every_way_to_give_a_key_names_the_same_caller(tmp_path, log):
     [
         ('{name="a"}', "callers[1]: needs a key"),
         ('{name="a", key="secret 1"}', "callers[1].key[1]: must be printable"),
-        ('{name="a b", key="secret"}', "callers[1].name: must be"),
+        ('{name="a ", key="secret"}', "callers[1].name: must be"),
         ('{name="a", key_sha256="secret"}', "64 hexadecimal digits"),
         (f'{{name="a", key_sha256="{sha256("")}"}}', "hash of an empty key"),
         ('{name="a", key_env="secret"}', "callers[1].key_env: names a variable that is not set"),
@@ -116,6 +117,7 @@ async def test_every_way_to_give_a_key_names_the_same_caller(tmp_path, log):
         ('{name="a", key="secret-1"}, {name="a", key="secret-2"}', "two have the name `a`"),
         (f'{{name="a", key="secret"}}, {{name="b", key_sha256="{sha256("secret")}"}}', "of `b` is also a key of `a`"),
         ('{name="a", key="secret-1"}, {name="b", key_env="KEY"}', "of `b` is also a key of `a`"),
+        ('{name="\u00e9 1", key="secret-1"}, {name="e\u0301 1", key="secret-2"}', "two have the name `\u00e9 1`"),
         ('{name="a", key="secret-0"}', "of `a` is also a key of `api_key`"),
     ],
 )
@@ -251,6 +253,31 @@ async def test_replicas_share_a_limit(redis):
         for response in responses:
             response.close()
         await until(lambda: redis.client.hlen(key) == 1)
+
+
+@pytest.mark.slow
+async def test_a_stream_that_is_taken_over_keeps_its_caller_and_its_limits(redis, log):
+    settings = callers(max_streams=1, max_budget=12, models=["fast"])
+    settings["aliases"] = [{"name": "fast", "model": "tiny-think"}]
+    body = chat_body(model="fast", stream=True)
+    async with Engine("vllm") as engine, proxy_before(engine, **settings, **shared(redis)) as heir:
+        async with replica(engine, redis, **settings) as (url, leaving), connected(url) as first:
+            assert await status(first.post(CHAT, body, KEY)) == 200
+            engine.fail_after = 4, "hang"
+            async with first.post(CHAT, body, {**KEY, "X-Resumable": "true"}) as response:
+                await response.content.readuntil(b"reasoning_content")
+                leaving.set()
+                await response.read()
+        engine.fail_after, asked = (2, "hang"), len(engine.generations)
+        async with heir.get(f"/v1/streams/{response.headers['X-Stream-Id']}", KEY) as resumed:
+            await until(lambda: len(engine.generations) > asked)
+            assert await status(heir.post(CHAT, body, KEY)) == 429
+            engine.fail_after = None
+            assert (await resumed.text()).endswith("data: [DONE]\n\n")
+        await until(lambda: any(line.get("taken_over") for line in log))
+        assert await status(heir.post(CHAT, body, KEY)) == 200
+    (line,) = [line for line in log if line.get("taken_over")]
+    assert (line["caller"], line["reasoning_tokens"], line.get("error")) == ("search", 12, None)
 
 
 async def test_one_request_after_another_is_never_refused(redis):
