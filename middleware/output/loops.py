@@ -8,7 +8,7 @@ import zlib
 
 WINDOW = 16 * 1024  # the bytes of thinking that one check looks at
 INTERVAL = 2 * 1024  # the bytes between two checks
-THRESHOLD = 0.08  # a window that compresses to less than this share of its size repeats itself
+THRESHOLD = 0.1  # a window that compresses to less than this share of its size repeats itself
 
 
 def compressed_share(thought: bytes | bytearray, end: int) -> float:

@@ -42,7 +42,7 @@ async def test_a_loop_is_closed_at_a_sentence_and_the_model_answers(dialect, eng
             assert_cut(reply := await client.chat(stop_loops=True, stream=stream))
             assert LOOP.startswith(reply.thinking) and reply.thinking.endswith(".")
             assert reply.reasoning_tokens == len(client.engine.model.tokenizer.encode(f"\n{reply.thinking}\n"))
-            assert (log[-1]["legs"], log[-1]["leg_causes"]) == (2, "loop")
+            assert (log[-1]["legs"], log[-1]["leg_causes"], log[-1]["thinking_end"]) == (2, "loop", "loop")
             # The answer follows exactly the thinking that the client has.
             assert client.engine.generations[-1].prompt.endswith(f"<think>\n{reply.thinking}\n</think>\n\n")
         assert "stop_loops" not in sent(client.engine)
@@ -135,3 +135,12 @@ async def test_vllms_repetition_finish_stands_without_a_control_or_in_the_answer
         unasked, answering = await client.both(FOREVER, **CYCLES), await client.both(stop_loops=True, **CYCLES)
     assert (unasked.finish, bool(unasked.content)) == ("repetition", False)
     assert (answering.finish, answering.thinking) == ("repetition", "Short.")
+
+
+async def test_hidden_thinking_is_watched_and_may_not_begin_again(dialect):
+    settings = {"models": [{"match": "*", "format": "think_reopen"}]}
+    async with scripted(dialect, looping(), settings=settings, step=5) as client:
+        reply = await client.chat(stop_loops=True, include_reasoning=False, stream=True)
+        opener = client.engine.model.tokenizer.ids["<think>"]
+        assert sent(client.engine)["logit_bias"] == {str(opener): -100}
+    assert reply.split == ("", ANSWER) and reply.reasoning_tokens < len(LOOP.split()) / 2
