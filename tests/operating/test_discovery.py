@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from backends import discovery
 from proxy.cli.check import describe, examine
 from proxy.config import sources
+from proxy.config.catalogue import Catalogue
 from proxy.config.settings import SettingsError
 from proxy.http import server
 from proxy.http.app import create_app
@@ -238,7 +239,8 @@ async def test_check_reports_a_name_with_no_address():
 async def test_a_reload_to_another_name_leaves_no_gap(pods, zone):
     zone.update(engines=hosts(pods[0]), green=(late := asyncio.get_running_loop().create_future()))
     async with replica(name_of(pods[0]), health_interval=3600) as client:
-        client.service.reload(sources.load({"backend": name_of(pods[0], "green")}, {}))
+        settings = sources.load({"backend": name_of(pods[0], "green")}, {})
+        client.service.reload(settings, Catalogue(settings))
         assert (await client.chat()).content == SUM_ANSWER
         late.set_result(hosts(pods[1]))
         await until(lambda: urls(client) == [pods[1].url])
