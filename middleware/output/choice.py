@@ -20,8 +20,8 @@ from middleware.split.seams import Seams
 from middleware.split.splitter import Splitter
 from middleware.steps import Channel, Evidence, Span, Step
 
-# These are the ends of thinking that was still under way when its choice finished. vLLM reports `repetition`.
-_ENDS_BY_FINISH = {"length": ThinkingEnd.LENGTH, "repetition": ThinkingEnd.LOOP}
+# These are the ends of thinking that was still under way when its choice finished.
+_ENDS_BY_FINISH = {FinishReason.LENGTH: ThinkingEnd.LENGTH, FinishReason.REPETITION: ThinkingEnd.LOOP}
 
 
 class Phase(StrEnum):
@@ -166,7 +166,7 @@ class Choice:
             self.ids.extend(step.ids or ())
             events = self._events_for(self._with_calls(spans, step.finish), step)
             if self.finish and self.reader.thinking:
-                self._cut_short = _ENDS_BY_FINISH.get(self.finish.value, ThinkingEnd.END_OF_TURN)
+                self._cut_short = _ENDS_BY_FINISH.get(self.finish, ThinkingEnd.END_OF_TURN)
         self._events += events
         if self.journal:
             self.journal.read(step, events)
@@ -371,7 +371,7 @@ class Choice:
         if self.answered and not self.gave_answer:
             self.gave_answer = self.called or not self._stop_rules.ours or any(span.begins_answer for span in spans)
         if step.finish:
-            self.stopped = step.stop_string is not None
+            self.stopped = step.stop_string is not None and step.finish is not FinishReason.REPETITION
             self.finish, self._end_of_turn = self.parts.reason_for(step.finish), step.end_of_turn
         return events
 

@@ -88,6 +88,18 @@ async def test_the_log_tells_the_two_silent_endings_apart(dialect, log):
     assert (silent["thinking_end"], silent["unanswered"], silent.get("stopped")) == ("model", 1, None)
 
 
+async def test_a_loop_is_named_whoever_finds_it(log):
+    detection = {"repetition_detection": {"max_pattern_size": 20, "min_pattern_size": 1, "min_count": 3}}
+    async with scripted("vllm") as client:
+        left = await line_of(log, await client.chat(FOREVER, **detection))
+        for fields in (detection, {}):
+            reply = await client.chat(FOREVER, stop_loops=True, **fields, **TOKENS)
+            (report,) = check_positions(reply)
+            assert report["thinking_end"] == (await line_of(log, reply))["thinking_end"] == "loop"
+            assert reply.content and report["inserted"]
+    assert (left["thinking_end"], left["unanswered"], left.get("stopped")) == ("loop", 1, None)
+
+
 async def test_the_log_has_the_effort_that_the_template_got(log):
     template = "{% if reasoning_effort in ['low', 'high'] %}{{ reasoning_effort }}{% endif %}"
     async with scripted("vllm", Model(template + TINY_TEMPLATE)) as client:
