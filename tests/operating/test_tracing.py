@@ -345,9 +345,12 @@ async def test_a_missing_extra_is_named_at_start_up(receiver, monkeypatch, tmp_p
 
 
 @pytest.mark.slow
-def test_nothing_is_imported_when_tracing_is_off():
+def test_the_proxy_imports_none_of_the_extra_when_tracing_is_off():
     program = """
-import asyncio, sys, proxy.cli.commands
+import asyncio, sys
+import redis.asyncio  # it imports the metrics SDK by itself, if that is installed
+before = set(sys.modules)
+import proxy.cli.commands
 from tests.support.harness import scripted
 
 async def ask():
@@ -355,6 +358,6 @@ async def ask():
         assert (await client.chat()).status == 200
 
 asyncio.run(ask())
-assert not [name for name in sys.modules if name.startswith(("opentelemetry", "grpc", "google.protobuf"))]
+assert not [name for name in set(sys.modules) - before if name.startswith(("opentelemetry", "grpc", "google.protobuf"))]
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])

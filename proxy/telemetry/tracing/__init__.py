@@ -1,1 +1,1 @@
-"""Makes OpenTelemetry spans, if the `OTEL_*` variables ask for them. Only then is the SDK imported."""
+"""Makes OpenTelemetry spans, if the `OTEL_*` variables ask for them. Only then does it import the SDK."""
