@@ -35,6 +35,7 @@ class Controls:
     budget_field: str | None = None  # the field that decided `budget`
     keep: bool | None = None  # whether the template is to render the thinking of turns before the last question
     stop_loops: bool | None = None  # whether thinking that repeats itself is closed
+    by_default: frozenset[str] = frozenset()  # the controls that only an alias's defaults have set
     restore: bool = True  # remembered thinking may be put back; a header says this, and no field
 
 

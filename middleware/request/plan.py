@@ -11,6 +11,7 @@ from middleware.errors import ApiError, invalid
 from middleware.formats.schema import Format
 from middleware.formats.table import MarkerTable
 from middleware.request.abilities import Abilities, ToolGrammar
+from middleware.request.controls import Controls
 from middleware.request.model import GRAMMAR_FIELDS, Request
 from middleware.request.switches import nearest
 from middleware.request.switching import switched
@@ -175,8 +176,7 @@ def _without_format(request: Request, model: Abilities) -> Plan:
     if model.refuses_chat and controls.hide:
         raise _refusal("include_reasoning", "the engine refused the probe, so the thinking cannot be found")
     if model.may_think_unseen:
-        asked = [controls.budget is not None and controls.budget_field, controls.reserve and "answer_reserve"]
-        asked.append(controls.stop_loops and "stop_loops")
+        asked = [controls.budget is not None and controls.budget_field, _demand_for_answer(controls)]
         if name := next(filter(None, [*asked, not by_effort and controls.on_field]), None):
             raise _refusal(name, "the proxy does not split this model's output")
     elif controls.on and controls.on_field and not by_effort and controls.on_field != controls.budget_field:
@@ -194,16 +194,19 @@ def _limits(request: Request, model: Abilities, policy: Policy) -> tuple[Plan, s
         body = switch.set(request.body, False)
     else:
         body = switched(request.body, controls, switch, model.efforts)
-    if (reserve := controls.reserve) is None:
-        limit = model.output_limit(request)
-        reserve = min(policy.answer_reserve, limit // 2) if limit else policy.answer_reserve
-    elif reserve:
-        asked_by = asked_by or "answer_reserve"
-    if (stop_loops := controls.stop_loops) is None:
-        stop_loops = policy.stop_loops
-    elif stop_loops:
-        asked_by = asked_by or "stop_loops"
-    return Plan(request.with_body(body), budget, reserve, policy.wrap_up, stop_loops), asked_by
+    reserve = policy.answer_reserve if controls.reserve is None else controls.reserve
+    if (controls.reserve is None or "reserve" in controls.by_default) and (limit := model.output_limit(request)):
+        reserve = min(reserve, limit // 2)
+    stop_loops = policy.stop_loops if controls.stop_loops is None else controls.stop_loops
+    plan = Plan(request.with_body(body), budget, reserve, policy.wrap_up, stop_loops)
+    return plan, asked_by or _demand_for_answer(controls)
+
+
+def _demand_for_answer(controls: Controls) -> str | None:
+    """Returns the field that demands a reserve or the closing of loops. An alias's default demands neither."""
+    if controls.reserve and "reserve" not in controls.by_default:
+        return "answer_reserve"
+    return "stop_loops" if controls.stop_loops and "stop_loops" not in controls.by_default else None
 
 
 def _without_limits(plan: Plan) -> Plan:

@@ -1,10 +1,11 @@
 """Lays a client's request between the defaults and the overrides of the alias that it names."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
 from middleware.request.controls import Controls, Wishes, controls_from, wishes_of
-from middleware.request.switches import SWITCH_VARIABLES
+from middleware.request.switches import EFFORT, KNOWN, SWITCH_VARIABLES
 from middleware.types import Json
 
 THINKING = frozenset({"on", "effort", "budget"})  # each of these controls can turn the thinking on or off
@@ -19,6 +20,7 @@ class Preset:
     model: str
     defaults: Json
     overrides: Json
+    name: str | None = None  # the alias's name or glob, for the log
     answered: frozenset[str] = frozenset()  # the client has set these controls in a way that only its API knows
 
     def with_answered(self, controls: frozenset[str]) -> Self:
@@ -27,16 +29,23 @@ class Preset:
     def fields_for(self, given: Json) -> Json:
         """Returns the fields of the request that the model gets. Its controls come from `controls_for` instead."""
         given = {name: value for name, value in given.items() if value is not None or name not in self.defaults}
-        variables = given.get("chat_template_kwargs")
-        if isinstance(variables, dict) and not THINKING.isdisjoint(wishes_of(self.overrides)):
-            # The template's own switch would win over the override.
-            given["chat_template_kwargs"] = {k: v for k, v in variables.items() if k not in SWITCH_VARIABLES}
-        return {**_fields_over(self.overrides, _fields_over(given, self.defaults)), "model": self.model}
+        # A template's own switch wins over any control, so one from a lower layer must be taken out.
+        if not THINKING.isdisjoint(wishes_of(self.overrides)):
+            given = _without_variables(given, SWITCH_VARIABLES)
+        demanded = controls_from(self._demanded(given))
+        on = False if demanded.on is None and "on" in self.answered else demanded.on
+        outranked = {name for name, is_on in _switches_in(self.defaults).items() if on not in (None, is_on)}
+        if demanded.effort or "effort" in self.answered:
+            outranked.add(EFFORT)
+        defaults = _without_variables(self.defaults, outranked)
+        return {**_fields_over(self.overrides, _fields_over(given, defaults)), "model": self.model}
 
     def controls_for(self, given: Json) -> Controls:
         """Returns the request's controls. They are compared by meaning, since each has many spellings."""
         defaults = {name: wish for name, wish in wishes_of(self.defaults).items() if name not in self.answered}
-        demanded = _wishes_over(wishes_of(self.overrides), wishes_of(given))
+        if any(_switches_in(given).values()) and THINKING.isdisjoint(wishes_of(self.overrides)):
+            defaults = _agreeing(defaults, on=True)
+        demanded = self._demanded(given)
         controls = controls_from(_wishes_over(demanded, defaults))
         # A control is refused where it cannot apply only if a field asked for it. A default is skipped there.
         fields = {field for wish in demanded.values() for field in wish}
@@ -44,7 +53,31 @@ class Preset:
             controls,
             on_field=controls.on_field if controls.on_field in fields else None,
             budget_field=controls.budget_field if controls.budget_field in fields else None,
+            by_default=frozenset(defaults.keys() - demanded.keys()),
         )
+
+    def _demanded(self, given: Json) -> Wishes:
+        """Returns the wishes of the overrides, and those of the client that the overrides leave standing."""
+        wishes = wishes_of(given)
+        for on in _switches_in(self.overrides).values():
+            wishes = _agreeing(wishes, on=on)
+        return _wishes_over(wishes_of(self.overrides), wishes)
+
+
+def _switches_in(fields: Json) -> dict[str, bool]:
+    """Returns each known switch among the fields' template variables, and whether it turns thinking on."""
+    variables = fields.get("chat_template_kwargs")
+    return {
+        name: all(value != switch.off for switch in KNOWN if switch.name == name)
+        for name, value in (variables.items() if isinstance(variables, dict) else ())
+        if name in SWITCH_VARIABLES and value is not None
+    }
+
+
+def _without_variables(fields: Json, names: Collection[str]) -> Json:
+    if not isinstance(variables := fields.get("chat_template_kwargs"), dict):
+        return fields
+    return {**fields, "chat_template_kwargs": {name: value for name, value in variables.items() if name not in names}}
 
 
 def _fields_over(upper: Json, lower: Json) -> Json:
@@ -56,7 +89,11 @@ def _fields_over(upper: Json, lower: Json) -> Json:
 
 def _wishes_over(upper: Wishes, lower: Wishes) -> Wishes:
     """Returns the `upper` wishes, with those of the `lower` that neither repeat nor contradict them."""
-    on = controls_from(upper).on
-    if on is not None and controls_from(lower).on is (not on):
-        lower = {name: wish for name, wish in lower.items() if name not in THINKING}
-    return {**lower, **upper}
+    return {**_agreeing(lower, on=controls_from(upper).on), **upper}
+
+
+def _agreeing(wishes: Wishes, *, on: bool | None) -> Wishes:
+    """Returns the wishes, without those about the thinking if they would switch it the other way."""
+    if on is not None and controls_from(wishes).on is (not on):
+        return {name: wish for name, wish in wishes.items() if name not in THINKING}
+    return wishes

@@ -18,6 +18,19 @@ _Number = Annotated[float, Field(allow_inf_nan=False)]
 # These say what a request is, or how its reply is delivered, so only the client can set them.
 _CLIENTS_OWN = ("model", "messages", "stream", "stream_options", "n")
 _OTHER_COMMON_FIELDS = ("max_tokens", "max_completion_tokens", "min_tokens", "chat_template_kwargs", "response_format")
+# An engine would ignore these without a word. The first are settings, and the others are not Chat's names.
+_MODELS_OWN = (
+    *("max_budget", "effort_budgets", "wrap_up", "schema_after_thinking"),
+    *("format", "tool_syntax", "thinking_sampling", "non_thinking_sampling"),
+)
+_CHATS_NAMES = {
+    "budget": "thinking_budget",
+    "budget_tokens": "thinking_budget",
+    "effort": "reasoning_effort",
+    "max_output_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "stop_sequences": "stop",
+}
 
 
 class Sampling(Table):
@@ -38,7 +51,9 @@ def _chat_fields(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
     for name in fields:
         if name in _CLIENTS_OWN:
             raise ValueError(f"`{name}` can be set only by the client")
-        close = ["thinking_budget"] if name == "budget" else difflib.get_close_matches(name, known, 1, 0.88)
+        if name in _MODELS_OWN:
+            raise ValueError(f"`{name}` is no request field; it is set for each model, under [[models]]")
+        close = [_CHATS_NAMES[name]] if name in _CHATS_NAMES else difflib.get_close_matches(name, known, 1, 0.88)
         if close and name not in known:
             raise ValueError(f"`{name}` is no request field; did you mean {close[0]}?")
     try:
@@ -68,7 +83,7 @@ class Alias(Table):
 
     @property
     def preset(self) -> Preset:
-        return Preset(self.model, self.defaults, self.overrides)
+        return Preset(self.model, self.defaults, self.overrides, self.name)
 
 
 def with_distinct_names(aliases: tuple[Alias, ...]) -> tuple[Alias, ...]:

@@ -100,6 +100,7 @@ async def _carry_on(
     record = RequestRecord(stored.request_id, "POST", stored.api.route, 200, model=stored.request.model, stream=True)
     record.session_id, record.served_model, record.taken_over = stored.session, progress.model, True
     record.caller, record.tenant = caller.name, caller.tenant
+    record.alias = stored.options.preset.name if stored.options.preset else None
     record.span = service.tracer.begin(record.method, record.route, stored.trace)
     try:
         await _own(service, caller.in_session(stored.session), stored, record, recorder, progress)

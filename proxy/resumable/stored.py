@@ -66,12 +66,8 @@ class StoredRequest:
 
     def to_bytes(self) -> bytes:
         view, options = self.request.view, self.options
-        preset = options.preset
-        alias = (
-            {"alias": {"model": preset.model, "defaults": preset.defaults, "overrides": preset.overrides}}
-            if preset
-            else {}
-        )
+        members = "model", "defaults", "overrides", "name"
+        alias = {"alias": {name: getattr(options.preset, name) for name in members}} if options.preset else {}
         return to_json(
             {
                 "v": FORMAT,
@@ -109,7 +105,7 @@ class StoredRequest:
             raw_thinking=more.get("raw_thinking", False),
             history=more.get("history", ()),
             restore=more.get("restore", True),
-            preset=Preset(alias["model"], alias["defaults"], alias["overrides"])
+            preset=Preset(alias["model"], alias["defaults"], alias["overrides"], alias.get("name"))
             if (alias := given.get("alias"))
             else None,
         )

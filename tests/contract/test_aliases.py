@@ -9,7 +9,7 @@ from middleware.request.preset import Preset
 from proxy.config import sources
 from proxy.config.settings import SettingsError
 from tests.faults import RAMBLE, Reader, rambler
-from tests.support.harness import SUM_ANSWER, SUM_THOUGHT, chat_body, proxy_before, scripted, sent, until, user
+from tests.support.harness import OFF, SUM_ANSWER, SUM_THOUGHT, chat_body, proxy_before, scripted, sent, until, user
 from tests.support.replicas import held_at, replica, shared
 from tests.support.scripted import Engine
 
@@ -20,6 +20,7 @@ ALIASES = [
     {"name": "gone", "model": "not-served"},
 ]
 SETTINGS = {"aliases": ALIASES}
+ON = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
 @pytest.mark.every_api
@@ -70,6 +71,41 @@ def test_controls_are_merged_by_meaning(defaults, given, overrides, expected):
     assert {name: getattr(controls, name) for name in expected} == expected
 
 
+@pytest.mark.every_api
+@pytest.mark.parametrize(
+    ("layer", "fields", "given", "thought"),
+    [
+        ("defaults", OFF, {}, ""),
+        ("defaults", OFF, {"enable_thinking": True}, SUM_THOUGHT),
+        ("defaults", OFF, {"thinking_budget": 99}, SUM_THOUGHT),
+        ("defaults", ON, {"enable_thinking": False}, ""),
+        ("defaults", {"thinking_budget": 0}, ON, SUM_THOUGHT),
+        ("overrides", ON, {"thinking_budget": 0}, SUM_THOUGHT),
+        ("overrides", OFF, {"thinking_budget": 99}, ""),
+    ],
+)
+async def test_a_templates_own_switch_is_merged_by_meaning(layer, fields, given, thought):
+    async with scripted(settings={"aliases": [{"name": "a", "model": "tiny-think", layer: fields}]}) as client:
+        assert (await client.chat(model="a", **given)).split == (thought, SUM_ANSWER)
+
+
+@pytest.mark.parametrize(("given", "level"), [({"thinking_budget": 9}, "low"), ({"reasoning_effort": "high"}, None)])
+def test_a_default_effort_variable_yields_only_to_an_effort(given, level):
+    preset = Preset("m", {"chat_template_kwargs": {"reasoning_effort": "low"}}, {})
+    body = decode(chat_body(**given), Options(preset=preset)).body
+    assert body.get("chat_template_kwargs", {}).get("reasoning_effort") == level
+
+
+@pytest.mark.parametrize("fields", [{"answer_reserve": 1000}, {"stop_loops": True}])
+async def test_a_default_that_secures_an_answer_costs_neither_the_request_nor_its_thinking(fields):
+    aliases = [{"name": layer, "model": "tiny-think", layer: fields} for layer in ("defaults", "overrides")]
+    async with scripted(settings={"aliases": aliases}) as client:
+        assert (await client.chat(model="defaults", max_tokens=100)).split == (SUM_THOUGHT, SUM_ANSWER)
+        assert (await client.chat(model="defaults", prompt_logprobs=1)).status == 200
+        assert (await client.chat(model="defaults", prompt_logprobs=1, **fields)).status == 400
+        assert (await client.chat(model="overrides", prompt_logprobs=1)).status == 400
+
+
 def test_other_fields_are_merged_by_meaning_too():
     preset = Preset("m", {"chat_template_kwargs": {"a": 1, "b": 1}, "top_p": 0.5}, {"max_tokens": 7})
     given = chat_body(chat_template_kwargs={"b": 2}, max_completion_tokens=99, top_p=None)
@@ -117,7 +153,7 @@ async def test_sampling_defaults_follow_the_thinking(dialect):
             assert (sent(client.engine)["top_p"], sent(client.engine).get("top_k")) == expected
 
 
-async def test_a_stream_keeps_its_alias_at_a_replica_that_lacks_it(redis):
+async def test_a_stream_keeps_its_alias_at_a_replica_that_lacks_it(redis, log):
     alias = {"name": "fast", "model": "tiny-think", "defaults": {"thinking_budget": 40}}
     async with Engine("vllm", rambler()) as engine, proxy_before(engine, **shared(redis)) as heir:
         async with replica(engine, redis, aliases=[alias]) as (url, leaving):
@@ -129,6 +165,8 @@ async def test_a_stream_keeps_its_alias_at_a_replica_that_lacks_it(redis):
             await until(lambda: engine.generations[-1].done)
         engine.fail_after = None
         reply = await reader.result()
+        await until(lambda: any(line.get("taken_over") for line in log))
+    assert [line.get("alias") for line in log if line.get("taken_over")] == ["fast"]
     assert (reply.error, reply.reasoning_tokens, reply.events[-1]["model"]) == (None, 40, "fast")
 
 
@@ -137,6 +175,8 @@ async def test_a_stream_keeps_its_alias_at_a_replica_that_lacks_it(redis):
     [
         ({"temprature": 1}, "did you mean temperature"),
         ({"budget": 1}, "did you mean thinking_budget"),
+        ({"max_budget": 1}, "set for each model"),
+        ({"max_output_tokens": 1}, "did you mean max_tokens"),
         ({"temperature": "hot"}, "`temperature`"),
         ({"thinking_budget": "lots"}, "`thinking_budget` must be"),
         ({"stream": True}, "only by the client"),
