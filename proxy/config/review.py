@@ -30,8 +30,12 @@ def problems(settings: Settings) -> Iterator[Json]:
 
 
 def warnings(settings: Settings) -> Iterator[Json]:
-    """Yields a finding for each budget that a `max_budget` lowers, and for each alias that names another."""
+    """Yields a finding for each budget that is lowered or cannot hold, and for each alias that names another."""
+    callers_are_capped = any(caller.max_budget is not None for caller in settings.callers)
     for n, rule in enumerate(settings.models):
+        if rule.format == "none" and (callers_are_capped or rule.max_budget is not None):
+            what = f'{_entry(settings, n)} has format = "none", so no `max_budget` holds for its models.'
+            yield finding(what, "If they think, give them a format, or keep them out of capped callers' `models`.")
         budgets = {"budget": rule.budget, **{f"effort_budgets.{k}": v for k, v in rule.effort_budgets.items()}}
         for name, tokens in budgets.items():
             if tokens is not None and rule.max_budget is not None and tokens > rule.max_budget:

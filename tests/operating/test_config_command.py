@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from proxy.cli.check import describe
 from proxy.cli.commands import main
-from proxy.config import sources
+from proxy.config import review, sources
 from proxy.config.globs import covers, overlap
 from proxy.config.shown import redis_url
 from tests.support.harness import checked
@@ -232,3 +232,10 @@ async def test_check_tries_redis(redis, tmp_path):
         dead = await checked(engine, redis=f"unix://{tmp_path}/none")
     assert not refused["ok"] and "the password" in describe(refused) and "SECRET" not in json.dumps(refused)
     assert not dead["ok"] and "Redis cannot be used (ConnectionError)" in describe(dead)
+
+
+@pytest.mark.parametrize(("model", "caller", "count"), [(4, None, 1), (None, 4, 1), (None, None, 0)])
+def test_a_cap_that_an_unsplit_model_escapes_is_reported(model, caller, count):
+    models = [{"match": "raw", "format": "none", "max_budget": model}]
+    settings = sources.load({"models": models, "callers": [{"name": "a", "key": "k", "max_budget": caller}]}, {})
+    assert ["no `max_budget` holds" in found["what"] for found in review.warnings(settings)] == [True] * count
