@@ -135,7 +135,8 @@ class ChunkReader:
             stop = choice.get("stop_reason", choice.get("matched_stop"))
             step.end_of_turn = step.finish in (FinishReason.STOP, FinishReason.TOOL_CALLS) and not isinstance(stop, str)
             step.stop_token = stop if isinstance(stop, int) else None
-            step.stop_string = stop if isinstance(stop, str) else None
+            # With a repetition finish, vLLM puts a word of its own where the caller's stop string would be.
+            step.stop_string = stop if isinstance(stop, str) and step.finish is not FinishReason.REPETITION else None
         if self.hide_thinking:
             for name in _REVEALING:
                 choice.pop(name, None)

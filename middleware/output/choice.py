@@ -371,7 +371,7 @@ class Choice:
         if self.answered and not self.gave_answer:
             self.gave_answer = self.called or not self._stop_rules.ours or any(span.begins_answer for span in spans)
         if step.finish:
-            self.stopped = step.stop_string is not None and step.finish is not FinishReason.REPETITION
+            self.stopped = step.stop_string is not None
             self.finish, self._end_of_turn = self.parts.reason_for(step.finish), step.end_of_turn
         return events
 

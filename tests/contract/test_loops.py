@@ -144,3 +144,12 @@ async def test_hidden_thinking_is_watched_and_may_not_begin_again(dialect):
         opener = client.engine.model.tokenizer.ids["<think>"]
         assert sent(client.engine)["logit_bias"] == {str(opener): -100}
     assert reply.split == ("", ANSWER) and reply.reasoning_tokens < len(LOOP.split()) / 2
+
+
+@pytest.mark.parametrize("api", ["messages", "responses"])
+async def test_an_api_with_no_word_for_vllms_repetition_finish_says_that_the_reply_was_cut(api):
+    async with scripted("vllm", looping("Short.", LOOP)) as client:
+        client.api = api
+        for stream in (False, True):
+            reply = await client.chat(stream=stream, **CYCLES)
+            assert reply.finish == "length" and reply.content and "repetition_detected" not in reply.raw

@@ -60,8 +60,9 @@ class BlockEncoder(ABC):
 
     @property
     def _cut_short(self) -> bool:
-        """Whether the limit on tokens has ended the choice."""
-        return self._blocks.ending is not None and self._blocks.ending.reason is FinishReason.LENGTH
+        """Whether the limit on tokens or vLLM's detection of a cycle has ended the choice, perhaps inside a call."""
+        ending = self._blocks.ending
+        return ending is not None and ending.reason in (FinishReason.LENGTH, FinishReason.REPETITION)
 
     def _is_hidden(self, block: Block) -> bool:
         return self._hide_thinking and block.part.kind is PartKind.THINKING
