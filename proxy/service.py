@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -145,9 +146,11 @@ SERVICE = web.AppKey("service", Service)
 @contextlib.asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Service]:
     """Starts a service with its store and its background tasks, and stops them all at the end of the block."""
-    catalogue, warnings = Catalogue(settings), findings.Warnings()
+    catalogue = Catalogue(settings)
 
-    async def probe_model(client: EngineClient, model: ModelCard, headers: Headers) -> Profile:
+    async def probe_model(
+        warnings: findings.Warnings, client: EngineClient, model: ModelCard, headers: Headers
+    ) -> Profile:
         catalogue = service.catalogue
         pin, syntaxes = catalogue.pin_for(model.name), catalogue.syntaxes_for(model.name)
         profile = await probe(client, model, headers, catalogue.formats, pin, syntaxes)
@@ -159,7 +162,7 @@ async def running(settings: Settings) -> AsyncIterator[Service]:
         def new_backend(url: str) -> Backend:
             return Backend(
                 EngineClient(session, url, settings.engine_timeout),
-                probe_model,
+                partial(probe_model, findings.Warnings()),  # what was logged of a backend is forgotten with it
                 settings.probe_max_age,
                 settings.eject_seconds,
             )

@@ -131,13 +131,13 @@ def limits(profile: Profile) -> Iterator[Json]:
 
 
 class Warnings:
-    """Logs each of a model's problems and missing capabilities once, however often the model is probed."""
+    """Logs each problem and missing capability of one backend's models once, however often they are probed."""
 
     def __init__(self) -> None:
-        self._logged: set[tuple[str, str, str]] = set()
+        self._logged: set[tuple[str, str]] = set()
 
     def log(self, backend: str, profile: Profile) -> None:
         for found in (*problems(profile), *missing(profile)):
-            if (key := (backend, profile.model, found["what"])) not in self._logged:
+            if (key := (profile.model, found["what"])) not in self._logged:
                 self._logged.add(key)
                 log.warning("model_limited", backend=backend, model=profile.model, **found)

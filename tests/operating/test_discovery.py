@@ -263,6 +263,17 @@ async def test_only_the_last_departed_pods_keep_their_series(pods, zone):
         assert len(series) == 2 * 17
 
 
+async def test_a_pods_warnings_are_forgotten_with_it(pods, zone, log):
+    pods[0].ids_on_chat = False
+    zone["engines"] = hosts(pods[0])
+    async with replica(name_of(pods[0]), health_interval=3600) as client:
+        for pod in (pods[0], pods[1], pods[0]):  # a later pod gets the address of the first
+            zone["engines"] = hosts(pod)
+            await client.service.pool.discovery.refresh()
+            assert (await client.chat()).content == SUM_ANSWER
+    assert [line["backend"] for line in events(log, "model_limited")] == [pods[0].url] * 2
+
+
 def test_a_series_is_scraped_until_every_worker_has_dropped_it(monkeypatch):
     tables, workers = Tables.create(2), []
     for number in range(2):
