@@ -143,6 +143,7 @@ async def _own(
     with contextlib.suppress(asyncio.CancelledError):
         unsent = await generating
     if releasing:
+        record.forget_usage()  # the proxy that takes over counts the whole reply
         await recorder.release()
     record.status, record.not_resumable = record.status or 200, recorder.not_resumable
     if error:

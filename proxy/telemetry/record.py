@@ -75,6 +75,9 @@ class RequestRecord:
         self.completion_tokens, self.reasoning_tokens = usage.completion_tokens, usage.reasoning_tokens
         self.estimated = usage.estimated
 
+    def forget_usage(self) -> None:
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = self.reasoning_tokens = None
+
     def end(self) -> Json:
         """Takes the request's duration, and returns the fields of its log line that have a value."""
         self.duration_ms = self._elapsed()

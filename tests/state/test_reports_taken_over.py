@@ -58,3 +58,16 @@ async def test_restoring_stays_off_after_a_takeover(redis, log):
         assert "Start at 2" in engine.generations[-1].prompt
     assert reply.content == "The answer is 13."
     assert [line["restore"] for line in log if line.get("taken_over")] == [{"off": 1}]
+
+
+async def test_the_tokens_of_a_stream_that_was_handed_over_are_counted_once(redis, log):
+    async with (
+        Engine("vllm", Model(reply=thinker(None, ANSWER))) as engine,
+        proxy_before(engine, **shared(redis)) as heir,
+    ):
+        reply = await taken_over(engine, redis, heir, chat_body(thinking_budget=8), once="five")
+        await until(lambda: any(line.get("taken_over") for line in log))
+    (request_id,) = [line["request_id"] for line in log if line.get("taken_over")]
+    lines = [line for line in log if line["event"] == "request" and line["request_id"] == request_id]
+    logged = [sum(line.get(f"{kind}_tokens", 0) for line in lines) for kind in ("prompt", "completion", "reasoning")]
+    assert len(lines) == 2 and logged == [reply.usage["prompt_tokens"], reply.usage["completion_tokens"], 8]
