@@ -47,6 +47,10 @@ spec:
             - name: THINKPROXY_BACKEND_KEY
               valueFrom:
                 secretKeyRef: { name: thinkproxy, key: engine-key }
+            # Without it, the secret that seals thinking would be kept only in a Redis that has no disk.
+            - name: THINKPROXY_SEAL_KEY
+              valueFrom:
+                secretKeyRef: { name: thinkproxy, key: seal-key }
             - name: REDIS_PASSWORD
               valueFrom:
                 secretKeyRef: { name: thinkproxy, key: redis-password }

@@ -68,6 +68,7 @@ def test_the_example_names_the_headless_service_and_redis_with_their_secrets(set
     assert backend.url == f"dns+http://engines.{KUSTOMIZATION['namespace']}.svc.cluster.local.:{engine_port}"
     assert spec_of("Service", "engines")["clusterIP"] == "None"
     assert backend.key == environment_of("engine")["VLLM_API_KEY"]
+    assert list(settings.seal_key) == [environment_of("thinkproxy")["THINKPROXY_SEAL_KEY"]]
     assert {alias.model for alias in settings.aliases} == {arguments_of("engine")[0]}
     assert redis.port == spec_of("Service", redis.hostname)["ports"][0]["port"]
     assert arguments_of("redis")[:2] == ["--requirepass", redis.password]

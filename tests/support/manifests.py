@@ -12,7 +12,8 @@ KUSTOMIZATION = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())
 RESOURCES = [each for name in KUSTOMIZATION["resources"] for each in yaml.safe_load_all((FOLDER / name).read_text())]
 # The manual's command creates these keys. Each one's value is made from its name.
 SECRET = {
-    key: f"secret-{key}" for key in re.findall(r"--from-literal=([\w-]+)=", (ROOT / "docs/kubernetes.md").read_text())
+    key: f"secret-{key}-".ljust(32, "0")
+    for key in re.findall(r"--from-literal=([\w-]+)=", (ROOT / "docs/kubernetes.md").read_text())
 }
 
 
