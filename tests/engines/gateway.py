@@ -39,7 +39,8 @@ class Gateway:
 @contextlib.asynccontextmanager
 async def gateway_before(engine, **options):
     gateway = Gateway(engine, **options)
-    async with aiohttp.ClientSession(read_bufsize=1 << 20) as session:
+    # An engine may close its connection after an error, so none is used twice.
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True), read_bufsize=1 << 20) as session:
 
         async def relay(request):
             return await gateway.relay(request, session)
