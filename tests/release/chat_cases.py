@@ -172,7 +172,7 @@ CASES = {
     "call, parsers": Case(WEATHER, WITH_TOOLS, kind="parsers", shows="get_weather"),
     "call, steps": Case(WEATHER, WITH_TOOLS, kind="tool_parser", engine=STEPS, shows="get_weather"),
     "call, named": Case(WEATHER, NAMED_TOOL, kind="tool_parser", shows="get_weather"),
-    "call as text": Case(WEATHER, WITH_TOOLS, dialects=SGLANG, shows="<tool_call>"),
+    "call as text": Case(WEATHER, WITH_TOOLS, dialects=SGLANG, shows="<tool_call>", corrected=True),
     "harmony": Case(kind="harmony", shows="reasoning_content"),
     "harmony, call": Case(WEATHER, kind="harmony", shows="get_weather"),
     "harmony, call with tools": Case(WEATHER, WITH_TOOLS, kind="harmony", dialects=SGLANG, shows="get_weather"),
