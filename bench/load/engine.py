@@ -153,7 +153,11 @@ class Playback:
 
 
 async def serve(dialect: str, format: str, port: str) -> None:
-    async with render.scripted(dialect, format) as scripted, aiohttp.ClientSession(scripted.url) as session:
+    # The proxy's probe must find the tool parser with which replies that hold a call are rendered.
+    async with (
+        render.scripted(dialect, format, tools=format != "harmony") as scripted,
+        aiohttp.ClientSession(scripted.url) as session,
+    ):
         engine = Engine(dialect, format, session)
         gc.freeze()  # This keeps garbage collections too short to show as latency.
         await asyncio.get_running_loop().create_server(lambda: Connection(engine), "127.0.0.1", int(port), backlog=4096)
