@@ -221,7 +221,8 @@ async def test_a_budget_holds_or_is_refused_up_front(client, old, setup, tools, 
 async def test_a_default_budget_holds_or_is_skipped(old, setup, tools, log):
     tag, fields = long_thought(old, setup, tools)
     async with proxy_before(old, models=[{"match": "*", "budget": BUDGET}]) as client:
-        reply = await client.chat(tag, stream=True, **fields)
+        # The old vLLM's own tool parser loses the end of a streamed call if a busy moment joins its tokens.
+        reply = await client.chat(tag, stream=not tools, **fields)
     assert reply.error is None, reply.error
     (line,) = [line for line in log if line["event"] == "request"]
     if "budget" not in (line.get("skipped") or ""):
