@@ -64,9 +64,7 @@ class Backend:
         self._takes_any_name = False
         self._losses_seen = self._outages_seen = 0
         self._renew: set[str] = set()  # these profiles still serve, but a broken connection has cast doubt on them
-        self._outdated: dict[
-            str, Profile
-        ] = {}  # these are from before an outage, and serve if the engine is too busy to probe
+        self._outdated: dict[str, Profile] = {}  # from before an outage; they serve if the engine is too busy to probe
         self._models_stale = False  # `models` must be fetched again; routing still uses it while the engine is away
 
     @property
@@ -186,14 +184,18 @@ class Backend:
         """Returns the listed models, without those that were seen to refuse chat, such as embedding models."""
         return [name for name in self.models if not (name in self._profiles and self._profiles[name].refuses_chat)]
 
+    async def ask_for_one_token(self, model: str, headers: Headers) -> None:
+        """Has the engine generate one token for a plain question, and raises its error if it does not."""
+        body = orjson.dumps({**PLAIN, "model": model, "max_tokens": 1})
+        await self.client.read(await self.client.generate(CHAT, body, headers), 1 << 20)
+
     async def takes_unlisted(self, model: str, headers: Headers) -> bool:
         """Whether the engine serves a name that it does not list, which is tested by asking for one token.
 
         vLLM may load an adapter on its first use, or may have been told to take any name.
         """
-        body = orjson.dumps({**PLAIN, "model": model, "max_tokens": 1})
         try:
-            await self.client.read(await self.client.generate(CHAT, body, headers), 1 << 20)
+            await self.ask_for_one_token(model, headers)
             self._takes_any_name = model not in await self.list_models(headers)
         except ApiError:
             return False

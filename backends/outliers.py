@@ -12,13 +12,11 @@ from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequ
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-import orjson
 import structlog
 
 from backends import errors
 from backends.backend import Backend
-from backends.client import CHAT, Headers
-from backends.samples import PLAIN
+from backends.client import Headers
 from middleware.errors import ApiError
 
 log = structlog.get_logger()
@@ -253,10 +251,9 @@ class Outliers:
     async def _run_test(self, backend: Backend, headers: Headers) -> Result:
         if not (models := backend.chat_models()):
             return Result.NO_CHAT if backend.models else Result.UNKNOWN
-        client, body = backend.client, orjson.dumps({**PLAIN, "model": models[0], "max_tokens": 1})
         try:
             async with asyncio.timeout(self._hang_timeout / 2):
-                await client.read(await client.generate(CHAT, body, headers), 1 << 20)
+                await backend.ask_for_one_token(models[0], headers)
         except TimeoutError:
             return Result.SILENT
         except ApiError as error:

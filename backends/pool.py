@@ -130,8 +130,7 @@ class Pool:
 
     async def is_ready(self) -> bool:
         """Whether any backend is up. Fresh checks count only if they answer at once, so no hung backend delays this."""
-        if not self.backends:
-            return False
+        self.require_backend()
         was_ready = any(backend.is_ready for backend in self.backends)
         await asyncio.wait([backend.start_check() for backend in self.backends], timeout=_READY_WAITS[was_ready])
         return any(backend.is_ready for backend in self.backends)

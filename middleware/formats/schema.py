@@ -11,7 +11,8 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 Marker = Annotated[str, Field(min_length=1, max_length=128)]
-Markers = Annotated[tuple[Marker, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Markers = Annotated[tuple[Marker, ...], OneOrMore]
 
 # Matches the tags in a marker.
 TAG_IN_MARKER = re.compile(r"<[^<>\n]+>|\[[^\[\]\s]+\]|◁[^▷]+▷")

@@ -7,12 +7,12 @@ parts of a call go. The same layouts serve to read calls, to recognise a templat
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from middleware.formats.schema import TAG_IN_MARKER, Markers
+from middleware.formats.schema import TAG_IN_MARKER, Markers, OneOrMore
 
 Layout = Annotated[str, Field(max_length=256)]
-Layouts = Annotated[tuple[Layout, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Layouts = Annotated[tuple[Layout, ...], OneOrMore]
 
 PLACEHOLDER = re.compile(r"(\$(?:name|arguments|key|value|is_string|index|id))")
 

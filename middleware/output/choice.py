@@ -306,9 +306,10 @@ class Choice:
     def _switch_stream(self, traits: StreamTraits, table: MarkerTable, state: StateName | None) -> None:
         splitter, spans = self.reader.detach(self.start.on(table), self.ids)
         said = self.reader.said_in(table).encode(errors="surrogatepass")
-        spans = self._with_calls(spans, None if table.syntax == self.table.syntax else FinishReason.STOP)
-        if table.syntax != self.table.syntax:
-            self.calls = None
+        if table.syntax == self.table.syntax:
+            spans = self._with_calls(spans, None)
+        else:  # the parser gives up what it holds, and its work ends
+            spans, self.calls = self._with_calls(spans, FinishReason.STOP), None
         splitter = splitter.on(table)
         if state:
             splitter.move_to(state)

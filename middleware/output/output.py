@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 
 from middleware.calls.draft import MAX_HELD
@@ -108,7 +109,7 @@ class Output:
         view = request.view if traits.has_ids or not request.view.ids else replace(request.view, ids=False)
         stops = StopRules(self.plan.stops, request.stops, request.min_tokens)
         journal = Journal(index) if self.journaled else None
-        calls = self._call_rules() if request.has_tools else None
+        calls = self._call_rules if request.has_tools else None
         # A call that the proxy parses need not be held to be continued, unless a grammar applies to it.
         continues_calls = bool(start.table.syntax and calls and not calls.constrained)
         rules = self._gate_rules(traits, continues_calls=continues_calls)
@@ -222,6 +223,7 @@ class Output:
         broken = (not self.plan.request.could_be_arguments(call.tool, arguments) for call, arguments in calls)
         return any(choice.called for choice in choices) and any(broken)
 
+    @cached_property
     def _call_rules(self) -> CallRules:
         request = self.plan.request
         tools, hold = Tools.of(request.body), STREAMED_HOLD if request.stream and not self.plan.hold_calls else MAX_HELD

@@ -9,7 +9,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from proxy.config.table import Key, OneOrMore, Table, Tokens
+from middleware.formats.schema import OneOrMore
+from proxy.config.table import Key, Table, Tokens
 
 
 def digest_of(key: str) -> str:

@@ -10,11 +10,11 @@ from redis.exceptions import RedisError
 
 from backends.client import base_url
 from backends.dialects.guarded import is_guarded
-from middleware.formats.schema import Marker
+from middleware.formats.schema import Marker, OneOrMore
 from middleware.request.model import ReasoningField
 from proxy.config.aliases import Alias, Sampling, alias_among, with_distinct_names
 from proxy.config.callers import NamedCaller, check_distinct
-from proxy.config.table import Key, Mebibytes, OneOrMore, Seconds, Table, Tokens
+from proxy.config.table import Key, Mebibytes, Seconds, Table, Tokens
 from proxy.routes import RELAYED, SERVED_OR_RELAYED
 from state.redis.clients import SCHEMES, client_for
 

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 
 def _key(key: str) -> str:
@@ -17,7 +17,6 @@ Key = Annotated[str, AfterValidator(_key)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Mebibytes = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Tokens = Annotated[int, Field(ge=0)]
-OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class Table(BaseModel):

@@ -75,7 +75,6 @@ async def _health(_: web.Request) -> web.Response:
 async def _ready(request: web.Request) -> web.Response:
     if request.app[SERVICE].draining:
         raise service.shutting_down()
-    request.app[SERVICE].pool.require_backend()
     if not await request.app[SERVICE].pool.is_ready():
         raise ApiError(503, "not_ready", "No backend answers.")
     return json_response({"status": "ready"})
