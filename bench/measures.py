@@ -8,26 +8,33 @@ from dataclasses import replace
 
 from bench.gateways.start import Target
 from bench.load import text
-from bench.load.client import Recording, chat, connect, control
+from bench.load.client import Recording, chat, connect, control, request_for
 from bench.load.plan import Json, Plan
 from bench.process import Failed
 
 Figures = dict[str, float]
 _TEXTS = 8  # The streams of a measurement share this many different prompts and replies.
+_PLAIN = Plan(0)
 _FEW = 20  # LiteLLM can carry about this many streams on one core.
 
 
 async def paced(
-    target: Target, streams: int, seconds: float, ramp: float, burst: int = 1, sessions: bool = False
+    target: Target,
+    streams: int,
+    seconds: float,
+    ramp: float,
+    burst: int = 1,
+    sessions: bool = False,
+    like: Plan = _PLAIN,
 ) -> Figures:
     """Measures CPU per chunk and the delay of each token, on streams of 50 tokens a second.
 
     CPU is given for a time in which all streams are open, and again with their starts and ends counted in. The streams
     start over `ramp` seconds. That should be a whole number of intervals between writes, so that their writes are
-    evenly spread.
+    evenly spread. `like` says what they ask for, and what kind of reply they get.
     """
     streams = min(streams, _FEW) if target.kind == "litellm" else streams
-    plan = Plan(round((seconds + ramp + 0.4) * 50) + burst, rate=50, burst=burst)
+    plan = replace(like, tokens=round((seconds + ramp + 0.4) * 50) + burst, rate=50, burst=burst)
     before = _cpu(target)
     run = asyncio.ensure_future(_staggered(target, plan, streams, ramp, sessions))
     await asyncio.sleep(ramp + 0.3)
@@ -42,7 +49,9 @@ async def paced(
     figures = _percentiles("token", _delays(arrivals, notes, burst, start, end))
     if target.process:
         # This counts the chunks delivered. By those sent, a gateway that falls behind would look cheaper than it is.
-        chunks = sum(_delivered(stream, end) - _delivered(stream, start) for stream in arrivals.values())
+        chunks = sum(
+            (_delivered(each, end) - _delivered(each, start)) * notes[tag]["share"] for tag, each in arrivals.items()
+        )
         if not chunks:
             raise Failed("delivered nothing while it was timed")
         figures |= {"cpu_us": cpu / chunks * 1e6, "whole_us": whole / (streams * plan.tokens) * 1e6}
@@ -190,7 +199,7 @@ async def _staggered(target: Target, plan: Plan, streams: int, ramp: float, sess
 
     async def one(n: int, plan: Plan) -> Recording:
         await asyncio.sleep(ramp * n / streams)
-        return await target.ask(plan, chat(plan.body(), session=secrets.token_hex(16) if sessions else ""))
+        return await target.ask(plan, request_for(plan, session=secrets.token_hex(16) if sessions else ""))
 
     return await asyncio.gather(*(one(n, replace(plan, seed=n % _TEXTS, tag=str(n))) for n in range(streams)))
 

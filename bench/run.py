@@ -27,6 +27,7 @@ class Result:
     title: str
     dialect: str
     gateway: str
+    row: str = ""  # This tells apart the cases that share a table.
     rounds: list[Figures] = field(default_factory=list)
     failure: str | None = None  # If any round fails, the result has no figures.
 
@@ -45,15 +46,16 @@ def run(cases: list[Case], gateways: list[Gateway], repeat: int) -> list[Result]
     """Measures each case on each gateway that it applies to, once in each of `repeat` rounds."""
     results = []
     # Cases share an engine, and a gateway's process, where they can, because LiteLLM is slow to start.
-    work: dict[tuple[str, str], dict[tuple[Gateway, bool, str], _Jobs]] = defaultdict(lambda: defaultdict(list))
+    work: dict[tuple[str, str, str], dict[tuple[Gateway, bool, str], _Jobs]] = defaultdict(lambda: defaultdict(list))
     for case in cases:
         for dialect in case.dialects:
             for gateway in (each for kind in case.kinds for each in gateways if each.kind == kind):
-                results.append(result := Result(case.scenario, case.title, dialect, gateway.name))
-                work[dialect, case.format][gateway, case.redis, case.title if case.fresh else ""].append((case, result))
+                results.append(result := Result(case.scenario, case.title, dialect, gateway.name, case.row))
+                processes = work[dialect, case.format, case.parsers]
+                processes[gateway, case.redis, case.title if case.fresh else ""].append((case, result))
     for _ in range(repeat):
-        for (dialect, format), processes in work.items():
-            with paced_engine(dialect, format) as engine:
+        for settings, processes in work.items():
+            with paced_engine(*settings) as engine:
                 for (gateway, redis, _), jobs in processes.items():
                     _run_on(gateway, engine, redis, [(case, result) for case, result in jobs if not result.failure])
     return results
@@ -64,7 +66,7 @@ def _run_on(gateway: Gateway, engine: Engine, redis: bool, jobs: _Jobs) -> None:
     with contextlib.ExitStack() as stack:
         target = None
         for case, result in jobs:
-            print(f"{gateway.name}, {engine.dialect}: {case.title}", file=sys.stderr)
+            print(f"{gateway.name}, {engine.dialect}: {case.row or case.title}", file=sys.stderr)
             try:
                 target = target or stack.enter_context(started(gateway, engine, redis))
                 result.rounds.append(uvloop.run(_measure(case, target)))

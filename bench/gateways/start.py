@@ -38,7 +38,7 @@ class Target:
     async def ask(self, plan: Plan, request: bytes = b"") -> client.Recording:
         """Sends a request on a new connection, and records the reply. The default is the plan's own request."""
         async with client.connect(self.port) as connection:
-            return await connection.send(request or client.chat(plan.body()), plan)
+            return await connection.send(request or client.request_for(plan), plan)
 
     def check_profile(self) -> None:
         """Raises `Failed` unless thinkproxy's log shows that one probe found everything working.
@@ -56,10 +56,11 @@ class Target:
 
 
 @contextlib.contextmanager
-def paced_engine(dialect: str, format: str) -> Iterator[Engine]:
-    """Runs the paced engine on the load's core."""
+def paced_engine(dialect: str, format: str, parsers: str = "tools") -> Iterator[Engine]:
+    """Runs the paced engine on the load's core. Its `parsers` are "none", "tools", or "both" with one for reasoning."""
     port = free_port()
-    with running([sys.executable, "-m", "bench.load.engine", dialect, format, port], port, LOAD_CORE, _OUR_ENV):
+    command = [sys.executable, "-m", "bench.load.engine", dialect, format, parsers, port]
+    with running(command, port, LOAD_CORE, _OUR_ENV):
         yield Engine(dialect, format, port)
 
 

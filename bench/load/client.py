@@ -18,17 +18,28 @@ from bench.load.plan import Json, Plan
 
 # LiteLLM needs a key. Every gateway is sent it, so that all get the same bytes.
 KEY = f"sk-{secrets.token_hex(24)}"
-_CHAT = (
-    b"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
+_PATHS = {"chat": b"chat/completions", "responses": b"responses", "messages": b"messages"}
+_POST = (
+    b"POST /v1/%s HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n"
     b"authorization: Bearer %s\r\n%scontent-length: %d\r\n\r\n%s"
 )
 _NO_PLAN = Plan(0)  # This stands in for the plan of a request whose reply is not verified.
 
 
-def chat(body: Json, session: str = "") -> bytes:
-    """Returns the bytes of an HTTP request to the chat route, with a session id if one is given."""
+def chat(body: Json) -> bytes:
+    """Returns the bytes of an HTTP request to the chat route."""
+    return _post("chat", body, "")
+
+
+def request_for(plan: Plan, session: str = "") -> bytes:
+    """Returns the bytes of a plan's own HTTP request, with a session id if one is given."""
+    headers = f"x-session-id: {session}\r\n" * bool(session) + "x-resumable: true\r\n" * (plan.asks == "resumable")
+    return _post(plan.api, plan.body(), headers)
+
+
+def _post(api: str, body: Json, headers: str) -> bytes:
     data = orjson.dumps(body)
-    return _CHAT % (KEY.encode(), f"x-session-id: {session}\r\n".encode() if session else b"", len(data), data)
+    return _POST % (_PATHS[api], KEY.encode(), headers.encode(), len(data), data)
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""Runs the paced engine: `python -m bench.load.engine DIALECT FORMAT PORT`.
+"""Runs the paced engine: `python -m bench.load.engine DIALECT FORMAT PARSERS PORT`.
 
 It plays back rendered replies at the pace that each request's plan asks for. A request with no plan, such as a probe or
 a health check, is passed on to the tests' scripted engine.
@@ -30,6 +30,7 @@ class Engine:
 
     dialect: str
     format: str
+    parsers: str
     scripted: aiohttp.ClientSession
     notes: dict[str, Json] = field(default_factory=dict)
     held: list["Playback"] = field(default_factory=list)
@@ -104,13 +105,14 @@ class Connection(asyncio.Protocol):
 class Playback:
     """Writes one rendered reply to a connection, at its plan's pace.
 
-    For a tagged plan it notes the time of each write, and the thinking that the request's earlier turns held.
+    For a tagged plan it notes the time of each write, the share of its tokens that have a chunk, and the thinking that
+    the request's earlier turns held.
     """
 
     def __init__(self, connection: Connection, plan: Plan, body: Json) -> None:
         engine = connection.engine
         self._connection, self._plan = connection, plan
-        self._reply = render.render(engine.dialect, engine.format, plan, body)
+        self._reply = render.render(engine.dialect, engine.format, engine.parsers, plan, body)
         self._id = b"%016x" % next(_serial)
         self._loop = asyncio.get_running_loop()
         self._at = 0
@@ -118,7 +120,8 @@ class Playback:
         if plan.tag:
             turns = (message for message in body["messages"] if message["role"] == "assistant")
             thoughts = [turn.get("reasoning_content") or turn.get("reasoning") for turn in turns]
-            engine.notes[plan.tag] = {"sent": self._sent, "thoughts": thoughts}
+            share = 1 - self._reply.steps.count(b"") / len(self._reply.steps)
+            engine.notes[plan.tag] = {"sent": self._sent, "share": share, "thoughts": thoughts}
         connection.transport.write(_STREAM + self._reply.first_chunk.replace(self._reply.id, self._id, 1))
 
     def start(self, delay: float = 0) -> None:
@@ -152,13 +155,14 @@ class Playback:
             self._wait()
 
 
-async def serve(dialect: str, format: str, port: str) -> None:
+async def serve(dialect: str, format: str, parsers: str, port: str) -> None:
     # The proxy's probe must find the tool parser with which replies that hold a call are rendered.
+    tools = format != "harmony" and parsers != "none"
     async with (
-        render.scripted(dialect, format, tools=format != "harmony") as scripted,
+        render.scripted(dialect, format, tools, reasoning=parsers == "both") as scripted,
         aiohttp.ClientSession(scripted.url) as session,
     ):
-        engine = Engine(dialect, format, session)
+        engine = Engine(dialect, format, parsers, session)
         gc.freeze()  # This keeps garbage collections too short to show as latency.
         await asyncio.get_running_loop().create_server(lambda: Connection(engine), "127.0.0.1", int(port), backlog=4096)
         await asyncio.Event().wait()

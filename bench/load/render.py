@@ -20,7 +20,7 @@ _FIRST_ID = 100_000  # The benchmark's words get ids above the scripted tokenize
 _IDS = {piece: _FIRST_ID + n for n, piece in enumerate(text.VOCABULARY)}
 # These fields of a request change the layout of its reply.
 _OPTIONS = (
-    "stream_options", "skip_special_tokens", "separate_reasoning",
+    "stream_options", "logprobs", "skip_special_tokens", "separate_reasoning",
     "return_token_ids", "return_input_ids_in_sglext", "return_output_ids_in_sglext",
 )  # fmt: skip
 
@@ -30,19 +30,19 @@ class _Tokenizer(Tokenizer):
 
     def piece(self, token: int, skip_special: bool = False) -> bytes:
         if 0 <= token - _FIRST_ID < len(text.VOCABULARY):
-            return text.VOCABULARY[token - _FIRST_ID].encode()
+            return text.VOCABULARY[token - _FIRST_ID].encode(errors="surrogateescape")
         piece: bytes = super().piece(token, skip_special)
         return piece
 
 
-def scripted(dialect: str, format: str, tools: bool = False) -> Engine:
-    """Returns a scripted engine, not yet started, whose model thinks in that format."""
+def scripted(dialect: str, format: str, tools: bool = False, reasoning: bool = False) -> Engine:
+    """Returns a scripted engine, not yet started, whose model thinks in that format. It may have either parser."""
     if format == "harmony":
         tokenizer = _Tokenizer(added=(), special=harmony.MARKERS)
         model = Model(harmony.TEMPLATE, tokenizer, eos="<|return|>", reply=harmony.harmony_model().reply)
     else:
         model = Model(tokenizer=_Tokenizer())
-    return Engine(dialect, model, name=MODEL, tool_parser=tools, context=1 << 21)
+    return Engine(dialect, model, name=MODEL, tool_parser=tools, reasoning_parser=reasoning, context=1 << 21)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,16 +54,24 @@ class Rendered:
     id: bytes  # Each stream replaces this ending of the reply's id with its own.
 
 
-def render(dialect: str, format: str, plan: Plan, body: Json) -> Rendered:
+def render(dialect: str, format: str, parsers: str, plan: Plan, body: Json) -> Rendered:
     """Returns the reply to a request. Requests that differ only in their pace or their tag share one rendering."""
     options = orjson.dumps({name: body[name] for name in _OPTIONS if body.get(name) is not None})
-    return _render(dialect, format, Plan(plan.tokens, prompt=plan.prompt, seed=plan.seed, call=plan.call), options)
+    same = Plan(plan.tokens, prompt=plan.prompt, seed=plan.seed, call=plan.call, kind=plan.kind)
+    return _render(dialect, format, parsers, same, options)
+
+
+def output_ids(format: str, plan: Plan) -> list[int]:
+    """Returns the ids of a plan's reply."""
+    return list(_output_ids(scripted("vllm", format).model, plan.script(format)))
 
 
 @functools.cache
-def _render(dialect: str, format: str, plan: Plan, options: bytes) -> Rendered:
-    engine = scripted(dialect, format, tools=plan.call)
-    body = {"model": MODEL, "stream": True, **orjson.loads(options), "tools": [TOOL] if plan.call else None}
+def _render(dialect: str, format: str, parsers: str, plan: Plan, options: bytes) -> Rendered:
+    parses_call = plan.call and parsers != "none"
+    engine = scripted(dialect, format, tools=parses_call, reasoning=parsers == "both")
+    body = {"model": MODEL, "stream": True, **orjson.loads(options), "tools": [TOOL] if parses_call else None}
+    body["messages"] = [{"role": "user", "content": ""}]  # SGLang's parser looks for a message that is being continued.
     exchange: Any = {"vllm": Vllm, "sglang": Sglang}[dialect](engine, body)
     exchange.read_prompt = lambda: _prompt_ids(engine.model, plan.prompt)
     engine.model.generate = lambda *_: _output_ids(engine.model, plan.script(format))  # type: ignore[method-assign]
@@ -79,6 +87,9 @@ def _render(dialect: str, format: str, plan: Plan, options: bytes) -> Rendered:
 
 
 def _sse_event(chunk: Json) -> bytes:
+    for choice in chunk["choices"]:
+        for entry in (choice.get("logprobs") or {}).get("content", ()):
+            entry["logprob"] = text.logprob(entry["token"])
     return http1.chunk(b"data: %s\n\n" % orjson.dumps(chunk))
 
 
@@ -90,9 +101,9 @@ def _prompt_ids(model: Model, tokens: int) -> list[int]:
 
 def _output_ids(model: Model, script: text.Script) -> Iterator[int]:
     """Yields the ids that the model generates for a script, including the one that ends its turn."""
-    for piece in script.pieces:
+    for piece in script.pieces + script.call:
         yield from [_IDS[piece]] if piece in _IDS else model.tokenizer.script(piece)
-    if script.arguments:
+    if script.arguments and not script.call:
         yield from model.tokenizer.script(
             f'<tool_call>\n{{"name": "read", "arguments": {script.arguments}}}\n</tool_call>'
         )

@@ -43,7 +43,7 @@ def _versions(results: list[Result]) -> dict[str, str]:
     found |= {name: pin.partition("==")[2] for name, pin in install.FROM_PYPI.items() if name in ran}
     if "nginx" in ran:
         found["nginx"] = _output(install.program("nginx"), "-v").rpartition("/")[2]
-    if any(result.scenario == "redis" for result in results):
+    if any(result.scenario in ("redis", "kinds") for result in results):
         found["redis"] = _output(install.redis_server(), "--version").partition(" sha=")[0]
     return found
 

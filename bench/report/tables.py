@@ -1,6 +1,7 @@
 """Writes the results as Markdown tables."""
 
 import itertools
+import statistics
 
 from bench.gateways.commands import DIRECT
 from bench.measures import Figures
@@ -9,6 +10,7 @@ from bench.run import Result
 _COLUMNS = {
     "streams": "Streams",
     "cpu_us": "CPU per chunk, µs",
+    "against_plain": "Against plain text",
     "whole_us": "With set-up, µs",
     "added_token_p50": "Added per token, p50, ms",
     "added_token_p99": "p99, ms",
@@ -33,7 +35,15 @@ _COLUMNS = {
 
 
 def figures(result: Result, results: list[Result]) -> Figures:
-    """Returns a result's figures, with an `added_` figure for each percentile: its own less the direct run's."""
+    """Returns a result's figures, with an `added_` figure for each percentile: its own less the direct run's.
+
+    A row of a shared table also has its CPU against the first row's, as the median of that ratio in each round.
+    """
+    if result.row and result.figures:
+        same = (result.title, result.dialect, result.gateway)
+        plain = next(each for each in results if (each.title, each.dialect, each.gateway) == same)
+        ratios = [own["cpu_us"] / its["cpu_us"] for own, its in zip(result.rounds, plain.rounds, strict=False)]
+        return result.figures | ({"against_plain": statistics.median(ratios)} if ratios else {})
     own, key = result.figures, (result.title, result.dialect, DIRECT)
     direct = next((each.figures for each in results if (each.title, each.dialect, each.gateway) == key), {})
     if result.gateway == DIRECT:
@@ -52,11 +62,15 @@ def markdown(results: list[Result]) -> str:
         table = [["Gateway", "Engine", *(_COLUMNS[name] for name in names)], ["---", "---", *["--:"] * len(names)]]
         for result, found in rows:
             cells = (_number(found[name]) if name in found else "failed" if result.failure else "–" for name in names)
-            table.append([result.gateway, result.dialect, *cells])
+            table.append([_label(result), result.dialect, *cells])
         lines += f"### {title}", "", *(f"| {' | '.join(row)} |" for row in table), ""
-        if failures := [f"- {r.gateway} on {r.dialect} failed: {r.failure}" for r, _ in rows if r.failure]:
+        if failures := [f"- {_label(r)} on {r.dialect} failed: {r.failure}" for r, _ in rows if r.failure]:
             lines += *failures, ""
     return "\n".join(lines)
+
+
+def _label(result: Result) -> str:
+    return f"{result.gateway}: {result.row}" if result.row else result.gateway
 
 
 def _number(value: float) -> str:
