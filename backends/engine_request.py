@@ -29,8 +29,8 @@ class EngineRequest:
 
     @property
     def has_plain_chunks(self) -> bool:
-        """Whether the stream's chunks will all be for one choice, and hold no logprobs."""
-        return self.streamed and self.body.get("n") in (None, 1) and not self.body.get("logprobs")
+        """Whether the stream's chunks will all be for one choice."""
+        return self.streamed and self.body.get("n") in (None, 1)
 
     @property
     def has_messages(self) -> bool:

@@ -71,6 +71,10 @@ class ChunkReader:
         except (ValueError, TypeError, AttributeError, KeyError, OverflowError):
             raise errors.Malformed("something that is not a chat completion") from None
 
+    def count(self, index: int) -> int:
+        """Returns a choice's running count."""
+        return self._counts.get(index, 0)
+
     def advance(self, index: int, count: int) -> int:
         """Takes a choice's running count, and returns by how much it rose."""
         seen = self._counts.get(index, 0)

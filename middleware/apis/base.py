@@ -12,6 +12,8 @@ from middleware.request.preset import Preset
 from middleware.types import Json
 
 GAP = "\ue000"  # stands for the text in the sample from which a stencil is made
+ID_GAP = -(1 << 62)  # stands for the ids there
+LOGPROB_GAP: Json = {"\ue001": None}  # and this for the logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,14 @@ class Stencil:
         """Returns the client's bytes for some texts, each of which is already escaped for a JSON string."""
         return self._head + self._between.join(texts) + self._tail if self._head else b""
 
+    def fill_with_tokens(self, texts: list[bytes], logprobs: list[bytes], ids: list[bytes]) -> bytes:
+        """Returns the client's bytes for steps that have logprobs or ids too. Their texts may be empty.
+
+        A step's logprobs are a JSON array, and its ids are the inside of one. This kind of stencil shows neither.
+        """
+        texts = [text for text in texts if text]
+        return self.fill(texts) if texts else b""
+
 
 NOTHING_TO_SEND = Stencil(b"", b"")
 
@@ -60,7 +70,10 @@ class Encoder(Protocol):
         """Takes note of events that the fast lane, or another proxy, has already dealt with."""
 
     def stencil(self, sample: Sequence[Event]) -> Stencil | None:
-        """Returns a stencil for steps like `sample`, whose one text is `GAP`. Without one, the fast lane stays shut."""
+        """Returns a stencil for steps like `sample`, whose one text is `GAP`. Without one, the fast lane stays shut.
+
+        If the steps have ids or logprobs for the client, the sample has `ID_GAP` or `LOGPROB_GAP`.
+        """
 
     def heartbeat(self, choice: int) -> bytes:
         """Returns bytes that keep a quiet stream open and change nothing. `choice` has not ended yet."""

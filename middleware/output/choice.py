@@ -168,7 +168,7 @@ class Choice:
             if self.finish and self.reader.thinking:
                 self._cut_short = _ENDS_BY_FINISH.get(self.finish, ThinkingEnd.END_OF_TURN)
         self._events += events
-        if self.journal:
+        if self.journal and not step.chunks:  # the fast lane has written its own steps down already
             self.journal.read(step, events)
 
     def receive_leg_ids(self, ids: list[int]) -> None:

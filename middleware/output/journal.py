@@ -59,6 +59,10 @@ class Journal:
         beside = {"cut": step.cut, "inserted": step.inserted, "stop_string": step.stop_string}
         self._add({"read": _step_fields(step), **{name: value for name, value in beside.items() if value}}, events)
 
+    def entry_for(self, step: Step) -> Json:
+        """Returns the entry for a step that the fast lane has carried, which the choice will read only later."""
+        return {"choice": self._choice, "read": _step_fields(step)}
+
     def attach(
         self, traits: StreamTraits, table: MarkerTable, state: StateName | None, events: Sequence[Event]
     ) -> None:

@@ -33,7 +33,7 @@ from middleware.output.transcript import Transcript
 from middleware.request.plan import Plan
 from middleware.split.readers import StreamTraits
 from middleware.split.splitter import Splitter
-from middleware.steps import Evidence
+from middleware.steps import Evidence, Step
 from middleware.types import Json
 
 # These are the bytes for a prompt's id, a character, a piece of text and a logprob, with the copies made at the end.
@@ -143,6 +143,10 @@ class Output:
             self._started = True
             events.insert(0, Started(self.prompt_tokens, may_think=choice.table.format is not None))
         return events
+
+    def note_carried(self, journal: Journal, steps: list[Step]) -> None:
+        """Adds steps to the stored journal as soon as the fast lane has made their bytes."""
+        self._journal += [journal.entry_for(step) for step in steps]
 
     def take_endings(self) -> list[Event]:
         endings, self._endings = self._endings, []

@@ -84,6 +84,15 @@ class Parts:
         has_call = self.own_calls > self._broken_calls
         return FinishReason.TOOL_CALLS if has_call and finish is FinishReason.STOP else finish
 
+    def engine_call(self, index: int | None) -> Part | None:
+        """Returns the call that the engine's tool parser has given that index, if it has begun."""
+        return None if index is None else self._engine_calls.get(index)
+
+    def shows_at_once(self, step: Step) -> bool:
+        """Whether the ids and logprobs of more steps like this one would go out with those very steps."""
+        repeats = (self._repeated_ids and self._view.ids) or (self._repeated_logprobs and step.logprobs)
+        return not (self.unplaced or repeats)
+
     def expect_repeats(self, tokens: int) -> None:
         """Notes that the next leg will repeat some tokens whose ids and logprobs the client already has."""
         self._repeated_ids += tokens

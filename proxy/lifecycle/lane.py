@@ -1,176 +1,181 @@
-"""Carries ordinary tokens from an engine's chunks to the client's, with no JSON parsed or built.
+"""Carries ordinary tokens from an engine's chunks to the client's, with no chunk parsed or built.
 
-The lane opens after the general path has handled a plain step. It learns the engine's layout from that step's chunk,
-and the client's from the encoder's stencil. It then takes only chunks that cannot change any state, except by adding
-text and tokens. It logs them, and hands them back in bulk, so that the choice can read them later. Any other chunk
-closes the lane.
+A lane takes only chunks that cannot change any state, except by adding text and tokens. It logs them, and hands them
+back in bulk, so that the choice can read them later. Any other chunk closes the lane. `lane_rules.py` opens one.
 """
 
-from itertools import chain
 from operator import add
 
 import orjson
 
 from backends.stream import splice
 from backends.stream.chunks import ChunkReader
-from middleware.apis.base import GAP, NOTHING_TO_SEND, Encoder, Stencil
-from middleware.calls.parser import Copying, Passage
-from middleware.events import EngineFields, PartDelta, PartKind, StepEnd
-from middleware.formats.table import is_symbol
+from backends.stream.splice import Match
+from backends.stream.sse import EVENT_END
+from middleware.apis.base import Stencil
 from middleware.output import loops
 from middleware.output.choice import Choice
-from middleware.steps import Channel, Step
-from middleware.types import Json
+from middleware.output.output import Output
+from middleware.steps import CallFragment, Step
 
+MARGIN = 32  # the lane stops this many tokens before a budget's gate would start to hold them
 _LOG_BYTES = 16 << 10  # once the log is this long, the choice should read it
-_MARGIN = 32  # the lane stops this many tokens before a budget's gate would start to hold them
-_COMMA = b'","'  # the log is the inside of a JSON array of strings, four for each chunk
-_KINDS = {Channel.THINKING: PartKind.THINKING, Channel.ANSWER: PartKind.TEXT, Channel.TOOL: PartKind.TOOL_CALL}
-_UNPARSED = Passage(Copying.TEXT, frozenset(), holds_newlines=False)  # for text that no call parser reads
+_join_lines = b"\n".join  # the log has a line for each of the first four items of a match
 
 
 class Lane:
     """Serves one choice, whose state it only reads."""
 
-    @staticmethod
-    def suits(step: Step, choice: Choice, chunks: ChunkReader) -> bool:
-        """Whether more steps like the one that a choice has just read could change nothing but its text and counts."""
-        view = choice.view
-        if view.ids or view.running_usage or choice.journal or choice.parts.unplaced:
-            return False
-        splitter = choice.reader.at_rest()
-        if splitter is None or not (_is_plain(step) and choice.gate.at_rest) or (choice.stops and choice.stops.held):
-            return False
-        if not (splitter.thinking or choice.answered) or not (choice.traits.has_ids or chunks.has_counts):
-            return False
-        if choice.calls and not splitter.thinking and choice.calls.passage() is None:
-            return False
-        return choice.gate.room(choice.reader) > _MARGIN
-
-    @classmethod
-    def open(
-        cls, data: bytes, fields: Json, step: Step, choice: Choice, chunks: ChunkReader, encoder: Encoder
-    ) -> "Lane | None":
-        """Returns a lane for chunks like the last one, if they have a layout. That chunk was `fields` and `step`.
-
-        The step and the choice must be such that a lane `suits` them.
-        """
-        splitter = choice.reader.at_rest()
-        assert splitter is not None
-        thinking = splitter.thinking
-        # A token's name comes in one chunk. Other markers, and stop strings, can begin at the end of one.
-        names = frozenset(choice.table.by_text).union(chunks.unwanted.all if chunks.unwanted else ())
-        passage = (choice.calls.passage() if choice.calls and not thinking else None) or _UNPARSED
-        firsts = {marker[0] for marker in (*splitter.state.moves, *passage.alerts) if not is_symbol(marker[0])}
-        firsts.update(choice.stops.firsts if choice.stops and not thinking else ())
-        banned = splice.Banned(frozenset(firsts), names, frozenset(choice.table.by_id))
-        text, may_pad = step.thinking or step.text, bool(splitter.state.moves) or passage.holds_newlines
-        in_string = passage.copying is Copying.JSON
-        shape = splice.shape_of(data, text, choice.traits.has_ids, banned, newlines_apart=may_pad, in_string=in_string)
-        stencil = shape and _stencil(fields, step, choice, encoder, splitter.state.channel, passage)
-        return cls(shape, stencil, step, choice, chunks) if shape and stencil else None
-
-    def __init__(self, shape: splice.Shape, stencil: Stencil, like: Step, choice: Choice, chunks: ChunkReader) -> None:
+    def __init__(
+        self,
+        shape: splice.Shape,
+        rules: splice.Rules,
+        stencil: Stencil,
+        like: Step,
+        choice: Choice,
+        output: Output,
+        chunks: ChunkReader,
+    ) -> None:
+        """`like` is the step of the chunk from which the shape was made."""
         self.choice = choice
         self.unread = 0  # how many chunks have passed that the choice has not read
         self.full = False  # the choice should read them now
         self._match = shape
+        self._rules = rules
         self._stencil = stencil
         self._like = like
+        self._output = output
         self._chunks = chunks
-        self._newlines = b""  # these wait for more text, since a marker would make them padding
+        self._shows_tokens = shows_tokens(like, choice)
+        self._only_text = not (self._shows_tokens or rules.in_string or choice.journal)
+        self._waiting = b""  # newlines that a marker would make padding, or the backslash of an unfinished escape
         self._log = bytearray()
-        self._room = 0
+        self._logprob_bytes = 0  # how much of the log they take
+        self._room = choice.gate.room(choice.reader) - MARGIN
+        self._journaled = chunks.count(like.index)  # the running count at the end of the journal
         # The gate looks for loops only in what the choice has read.
         self._log_bytes = loops.INTERVAL if choice.gate.rules.stop_loops and choice.reader.thinking else _LOG_BYTES
 
     def carry(self, data: bytes) -> tuple[bytes, bytes]:
         """Returns the client's bytes for the ordinary chunks at the start of `data`, and the rest of `data`."""
-        chunks = self._match(data)
-        rest = chunks.pop()[3] if chunks[-1][3] else b""
-        if not chunks:
+        matches = self._match(data)
+        rest = matches.pop()[4] if matches[-1][4] else b""
+        if not (self._only_text and data.isascii()) and (fit := self._fit(matches, data)) < len(matches):
+            matches, rest = matches[:fit], data.split(EVENT_END, fit)[-1]
+        if not self._add_to_log(matches):
             return b"", data
-        if not self._log:
-            self._room = self.choice.gate.room(self.choice.reader) - _MARGIN
-        entries = _COMMA.join(chain.from_iterable(chunks))
-        if not (entries.isascii() or _is_utf8(entries)):
-            return b"", data  # the general path refuses the chunk at fault
-        # A token takes at least a byte of the log, so no budget can be passed while the log fits in the room.
-        if (size := len(self._log) + len(entries)) > self._room:
-            return b"", data
-        self._log += entries + _COMMA
-        self.full = size > self._log_bytes or 2 * size > self._room
-        texts, held = [], self._newlines
-        for text, newlines, _, _ in chunks:
+        texts, waiting = [], self._waiting
+        for text, end, _, _, _ in matches:
             if text:
-                texts.append(held + text)
-                held = newlines
+                texts.append(waiting + text)
+                waiting = end
             else:
-                held += newlines
-        self._newlines = held
-        self.unread += len(chunks)
-        return self._stencil.fill(texts) if texts else b"", rest
+                waiting += end
+                if self._shows_tokens:
+                    texts.append(b"")
+        self._waiting = waiting
+        if self._only_text:
+            return self._stencil.fill(texts) if texts else b"", rest
+        return self._fill_and_journal(texts, matches), rest
 
     def take_steps(self) -> list[Step]:
         """Returns all that has passed as a few steps, which the choice must read before the lane is used again."""
         if not self._log:
             return []
-        flat = orjson.loads(b'["' + self._log + b'"]')
+        lines = bytes(self._log).split(b"\n")[:-1]
         self._log.clear()
-        self.unread, self.full = 0, False
-        texts, numbers = list(map(add, flat[0::4], flat[1::4])), flat[2::4]
+        self.unread, self.full, self._logprob_bytes = 0, False, 0
+        texts, logprobs, numbers = list(map(add, lines[0::4], lines[1::4])), lines[2::4], lines[3::4]
         # The last chunk with text, and those after it, go one by one, because the general path treats them specially.
         last = next((at for at in reversed(range(len(texts))) if texts[at]), 0)
-        if self.choice.table.atom_texts.search("".join(texts)):
+        if not self._like.tool_calls and self.choice.table.atom_texts.search(_unescaped(b"".join(texts))):
             last = 0  # if they were joined, a tag that was spelled over several chunks would look like the token
-        bounds = [(0, last), *((at, at + 1) for at in range(last, len(texts)))]
-        return [self._step("".join(texts[start:end]), numbers[start:end]) for start, end in bounds if start < end]
+        steps = []
+        for start, end in [(0, last), *((at, at + 1) for at in range(last, len(texts)))]:
+            if start < end:
+                step = self._step(b"".join(texts[start:end]), logprobs[start:end], numbers[start:end])
+                if not step.ids:
+                    step.tokens = self._chunks.advance(step.index, int(numbers[end - 1]))
+                steps.append(step)
+        return steps
 
-    def _step(self, text: str, numbers: list[str]) -> Step:
-        """Returns one step for several chunks. `numbers` has the ids of each, or else its running count."""
-        like = self._like
+    def _fit(self, matches: list[Match], data: bytes) -> int:
+        """Returns how many of the matches pass the checks that a pattern cannot make."""
+        rules, fit = self._rules, len(matches)
+        try:
+            data.decode()
+        except UnicodeDecodeError as error:  # the general path refuses the chunk at fault, unless it is only unfinished
+            fit = min(fit, data.count(EVENT_END, 0, error.start))
+        if rules.in_string:
+            fit = min(fit, splice.fit_escapes(matches, self._waiting))
+        if rules.has_logprobs:  # without ids, the general path gives each logprob a step of its own
+            fit = min(fit, splice.fit_logprobs(matches, single=not rules.has_ids))
+        return fit
+
+    def _add_to_log(self, matches: list[Match]) -> bool:
+        """Logs some chunks, unless there are none or the general path must take them. Returns whether it did."""
+        log = self._log
+        lines = _join_lines(matches[0]) if len(matches) == 1 else b"".join(map(_join_lines, matches))
+        if not lines:
+            return False
+        if not log:
+            self._room = self.choice.gate.room(self.choice.reader) - MARGIN
+        size = len(log) + len(lines)
+        if self._rules.has_logprobs:
+            self._logprob_bytes += sum([len(match[2]) for match in matches])
+        # A token takes at least a byte of the log, so no budget can be passed while the log fits in the room.
+        if (most_tokens := size - self._logprob_bytes) > self._room:
+            return False
+        log += lines
+        self.unread += len(matches)
+        self.full = size > self._log_bytes or 2 * most_tokens > self._room
+        return True
+
+    def _fill_and_journal(self, texts: list[bytes], matches: list[Match]) -> bytes:
+        """Returns the client's bytes. Their steps enter the journal now, since it must end where those bytes do."""
+        if journal := self.choice.journal:
+            self._output.note_carried(journal, [self._journaled_step(match) for match in matches])
+        if self._shows_tokens:
+            return self._stencil.fill_with_tokens(texts, [each[2] for each in matches], [each[3] for each in matches])
+        return self._stencil.fill(texts) if texts else b""
+
+    def _journaled_step(self, match: Match) -> Step:
+        text, end, logprobs, numbers, _ = match
+        step = self._step(text + end, [logprobs], [numbers])
+        if not step.ids:
+            step.tokens = max(int(numbers) - self._journaled, 0)
+            self._journaled += step.tokens
+        return step
+
+    def _step(self, escaped: bytes, logprobs: list[bytes], numbers: list[bytes]) -> Step:
+        """Returns one step for several chunks. If their `numbers` are not ids, it lacks its count of tokens."""
+        like, text = self._like, _unescaped(escaped)
         step = Step(like.index, chunks=len(numbers), choice_fields=like.choice_fields, delta_fields=like.delta_fields)
-        step.text, step.thinking = ("", text) if like.thinking else (text, "")
-        if like.ids:
-            step.ids = orjson.loads(f"[{','.join(numbers)}]")
-            step.tokens = len(step.ids)
+        if like.tool_calls:
+            step.tool_calls = [with_arguments(like.tool_calls[0], text)] if text else None
+        elif like.thinking:
+            step.thinking = text
         else:
-            step.tokens = self._chunks.advance(step.index, int(numbers[-1]))
+            step.text = text
+        if like.logprobs:
+            step.logprobs = orjson.loads(b"[%b]" % b",".join([each[1:-1] for each in logprobs]))
+        if like.ids:
+            ids: list[int] = orjson.loads(b"[%b]" % b",".join(numbers))
+            step.ids, step.tokens = ids, len(ids)
         return step
 
 
-class _EscapingStencil(Stencil):
-    """Fills another stencil with raw text that becomes a string inside a call's arguments, and so is escaped twice."""
-
-    def __init__(self, inner: Stencil) -> None:
-        self._inner = inner
-
-    def fill(self, texts: list[bytes]) -> bytes:
-        return self._inner.fill([text.replace(b"\\", b"\\\\").replace(b'"', b'\\"') for text in texts])
+def shows_tokens(step: Step, choice: Choice) -> bool:
+    """Whether a step has ids or logprobs that the client asked for."""
+    return bool(step.logprobs or (choice.view.ids and step.ids))
 
 
-def _stencil(
-    fields: Json, step: Step, choice: Choice, encoder: Encoder, channel: Channel, passage: Passage
-) -> Stencil | None:
-    if passage.held or (channel is Channel.THINKING and choice.view.hide_thinking):
-        return NOTHING_TO_SEND
-    part = choice.parts.open
-    if part is None or part.kind is not (_KINDS[channel] if passage.copying is Copying.TEXT else PartKind.TOOL_CALL):
-        return None
-    end = StepEnd(choice.index, step.choice_fields, step.delta_fields)
-    stencil = encoder.stencil([EngineFields(fields), PartDelta(part, GAP), end])
-    return _EscapingStencil(stencil) if stencil and passage.copying is Copying.ESCAPED else stencil
+def with_arguments(fragment: CallFragment, arguments: str) -> CallFragment:
+    """Returns a piece of a call that is like `fragment` but for its arguments."""
+    fields = fragment.fields
+    return CallFragment.from_fields({**fields, "function": {**fields["function"], "arguments": arguments}})
 
 
-def _is_plain(step: Step) -> bool:
-    """Whether a step has text on one side, and nothing else for the client."""
-    extras = (*step.choice_fields.values(), *step.delta_fields.values(), step.finish, step.logprobs, step.tool_calls)
-    return bool(step.text) != bool(step.thinking) and step.tokens > 0 and extras.count(None) == len(extras)
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
+def _unescaped(text: bytes) -> str:
+    result: str = orjson.loads(b'"%b"' % text)
+    return result

@@ -17,6 +17,7 @@ from middleware.split.splitter import Splitter
 from middleware.split.token_text import NeedsText
 from middleware.steps import Step
 from middleware.types import Json
+from proxy.lifecycle import lane_rules
 from proxy.lifecycle.lane import Lane
 
 _FRUITLESS_LANES = 16  # an engine whose chunks never repeat a layout is left to the general path
@@ -42,6 +43,7 @@ class Pipeline:
         self.finished = False  # the engine has sent a finish reason
         self.usage: Usage | None = None  # the engine's usage at the end of the leg
         self.only_lane = False  # the fast lane has carried all of the last bytes
+        self.carried = 0  # how many chunks the fast lane has handed to a choice
         self._request = request
         self._profile = profile
         self._output = output
@@ -123,17 +125,19 @@ class Pipeline:
             self._apply_unread()
         if end > 1 and payloads and self._sample and self._last and self._may_open_lane(self._sample[1], self._last):
             self._encode()  # the stencil must see the encoder as the client has it
-            self._lane = Lane.open(payloads[-1], *self._sample, self._last, self._request.chunks, self._encoder)
+            sample = lane_rules.Sample(payloads[-1], self._sample[0], self._sample[1])
+            self._lane = lane_rules.open_lane(sample, self._last, self._output, self._request.chunks, self._encoder)
         return rest
 
     def _may_open_lane(self, step: Step, choice: Choice) -> bool:
         is_busy = self.question or self.done or choice.interrupted or self._expected_prompt
-        return not is_busy and Lane.suits(step, choice, self._request.chunks)
+        return not is_busy and lane_rules.suits(step, choice, self._request.chunks)
 
     def _read_lane(self, lane: Lane) -> None:
         """Lets the choice read what the lane has carried. The client has that already, so it is not encoded."""
         for step in lane.take_steps():
             self._lanes_left = _FRUITLESS_LANES
+            self.carried += step.chunks
             lane.choice.admit(step)
             lane.choice.read_ready()
         self._encoder.absorb(self._output.collect(lane.choice))

@@ -11,9 +11,9 @@ from middleware.errors import invalid
 from middleware.events import ChoiceEnd, Ended, Failed, PartDelta, PartEnd, PartStart
 from middleware.request.controls import Controls
 from middleware.request.model import Request, View
-from proxy.lifecycle.lane import Lane
 from tests.faults import KEY
 from tests.support.harness import CHAT, SUM, SUM_ANSWER, SUM_THOUGHT, connected, proxy_before, scripted, user
+from tests.support.lanes import watch
 from tests.support.replicas import RESUMABLE, after, refusal, replica, shared, stream_keys
 from tests.support.scripted import Engine
 
@@ -129,15 +129,12 @@ def ask(client, headers=(), **fields):
     return client.post(ROUTE, {"ask": SUM, **fields}, {"X-Request-Id": "one", **dict(headers)})
 
 
-async def test_it_is_served_streamed_and_whole_beside_chat(dialect, monkeypatch, subtests):
-    carried, carry = [], Lane.carry
-    monkeypatch.setattr(Lane, "carry", lambda lane, data: carried.append(1) or carry(lane, data))
+async def test_it_is_served_streamed_and_whole_beside_chat(dialect, subtests):
     async with scripted(dialect) as client:
         for name, (fields, thinking, tokens) in CASES.items():
-            with subtests.test(name):
-                carried.clear()
+            with subtests.test(name), watch() as seen:
                 assert summary_of(await (await ask(client, live=True, **fields)).text()) == expected(thinking, tokens)
-                assert carried
+                assert seen.carried
                 assert await (await ask(client, **fields)).json() == expected(thinking, tokens)
         assert (await client.both()).split == (SUM_THOUGHT, SUM_ANSWER)
 

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.http.loose_json import as_json
-from proxy.lifecycle.lane import Lane
 from tests.support.harness import CHAT, SUM, SUM_ANSWER, answering, chat_body, read_reply, scripted, sent
+from tests.support.lanes import watch
 
 BODY = json.dumps(chat_body()).encode()
 
@@ -132,13 +132,12 @@ def test_loose_json_changes_nothing_else(value):
 
 
 @pytest.mark.parametrize("wrong", [b"\xff", b"\xe4\xbd", b"\xed\xa0\x80"])
-async def test_the_lane_forwards_no_invalid_utf_8(wrong, monkeypatch):
+async def test_the_lane_forwards_no_invalid_utf_8(wrong):
     chunk = b'data: {"id":"c","created":1,"choices":[{"index":0,"delta":{"content":"%b"},"token_ids":[50]}]}\n\n'
-    carried, carry = [], Lane.carry
-    monkeypatch.setattr(Lane, "carry", lambda lane, data: carried.append(data) or carry(lane, data))
     async with scripted() as client:
         await client.chat()
         answering(client.engine, *[chunk % "é".encode()] * 20, chunk % wrong, chunk % b"a")
-        reply = await client.chat(stream=True)
-    assert any(wrong in data for data in carried)
+        with watch() as seen:
+            reply = await client.chat(stream=True)
+    assert seen.carried
     assert (reply.content, reply.error["code"]) == ("é" * 20, "engine_malformed")

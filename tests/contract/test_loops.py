@@ -6,8 +6,8 @@ import random
 import pytest
 
 from middleware.output.loops import INTERVAL, WINDOW
-from proxy.lifecycle.lane import Lane
 from tests.support.harness import DIALECTS, FOREVER, SCHEMA, scripted, sent
+from tests.support.lanes import watch
 from tests.support.pools import pair
 from tests.support.scripted import Model, thinker
 
@@ -82,19 +82,13 @@ async def test_all_else_is_left_alone(dialect, thought, answer, log):
     assert (reply.split, log[-1]["legs"]) == ((thought, answer), 1)
 
 
-async def test_a_late_loop_is_found_while_the_lane_carries_the_thinking(dialect, monkeypatch):
-    carried, take_steps = [], Lane.take_steps
-
-    def counted(lane):
-        carried.append(lane.unread)
-        return take_steps(lane)
-
-    monkeypatch.setattr(Lane, "take_steps", counted)
+async def test_a_late_loop_is_found_while_the_lane_carries_the_thinking(dialect):
     sound = varied(2 * WINDOW)
     async with scripted(dialect, looping(f"{sound} {LOOP}")) as client:
-        reply = await client.chat(stop_loops=True, stream=True)
+        with watch() as seen:
+            reply = await client.chat(stop_loops=True, stream=True)
     assert_cut(reply, after=len(sound))
-    assert reply.thinking.startswith(sound) and sum(carried) > 0.8 * reply.reasoning_tokens
+    assert reply.thinking.startswith(sound) and seen.carried > 0.8 * reply.reasoning_tokens
 
 
 async def test_a_loop_ends_like_a_budget_and_the_lower_of_the_two_applies(dialect, log):

@@ -6,13 +6,11 @@ import re
 
 import pytest
 
-from backends.engine_request import EngineRequest
 from proxy.config import sources
 from proxy.config.catalogue import Catalogue
 from proxy.config.settings import SettingsError
-from proxy.lifecycle.lane import Lane
 from tests.contract.test_failover import broken, said
-from tests.contract.test_lane import Repeater, comparable, prose
+from tests.contract.test_lane import extras_for, prose
 from tests.faults import Reader
 from tests.support.harness import (
     SCHEMA,
@@ -27,6 +25,7 @@ from tests.support.harness import (
     until,
     user,
 )
+from tests.support.lanes import Repeater, on_both_paths
 from tests.support.pools import pool
 from tests.support.replicas import held_at, replica, shared
 from tests.support.scripted import Engine, Model, Tokenizer, thinker
@@ -232,35 +231,17 @@ async def test_another_proxy_takes_a_stream_over_inside_a_call(dialect, redis):
 
 @pytest.mark.every_api
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
-async def test_long_arguments_take_the_lane_and_give_the_same_bytes(dialect, seed, monkeypatch):
-    rng, carried, carry = random.Random(seed), [], Lane.carry
+async def test_long_arguments_take_the_lane_and_give_the_same_bytes(dialect, seed):
+    rng = random.Random(seed)
     city = (" a" * 200 + prose(rng)).replace("\0", "")
     options = {"step": rng.choice([1, [1, 3, 2]]), "reasoning_parser": seed % 4 > 1}
-
-    def counting(lane, data):
-        before = lane.unread
-        result = carry(lane, data)
-        carried.append(lane.unread - before)
-        return result
-
-    def without_ids(reply):
-        return re.sub("call_[0-9a-f]{24}", "", comparable(reply))
-
-    monkeypatch.setattr(Lane, "carry", counting)
-    async with scripted(
-        dialect, calling(("xml", "json")[seed % 2], city), settings={"remember": False}, **options
-    ) as client:
+    async with scripted(dialect, calling(("xml", "json")[seed % 2], city), **options) as client:
         await client.chat()
         client.engine.intercept = Repeater(client)
-        for stream in (True, False):
-            carried.clear()
-            fast = await client.chat(stream=stream, tools=TOOLS)
-            assert sum(carried) > 50
-            with monkeypatch.context() as patch:
-                patch.setattr(EngineRequest, "has_plain_chunks", False)
-                general = await client.chat(stream=stream, tools=TOOLS)
-            assert cities(fast) == [city]
-            assert without_ids(fast) == without_ids(general)
+        reply, carried = await on_both_paths(client, stream=True, tools=TOOLS)
+        assert carried > 50 and cities(reply) == [city]
+        await on_both_paths(client, tools=TOOLS)
+        await on_both_paths(client, stream=True, tools=TOOLS, **rng.choice(extras_for(dialect)))
 
 
 @pytest.mark.every_api

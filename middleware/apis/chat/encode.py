@@ -7,7 +7,7 @@ from operator import countOf
 
 import orjson
 
-from middleware.apis.base import GAP, NOTHING_TO_SEND, Encoder, Stencil
+from middleware.apis.base import GAP, ID_GAP, LOGPROB_GAP, NOTHING_TO_SEND, Encoder, Stencil
 from middleware.apis.chat.fold import Fold
 from middleware.apis.chat.sse import DONE, frame, stream_error
 from middleware.apis.report import report_field
@@ -31,6 +31,7 @@ from middleware.request.model import Request, View
 from middleware.types import Json
 
 _IDENTITY = frozenset({"id", "object", "created", "model"})
+_TOKEN_GAPS = (orjson.dumps([LOGPROB_GAP]), orjson.dumps(ID_GAP))
 
 
 def encoder_for(request: Request, request_id: str) -> Encoder:
@@ -53,6 +54,27 @@ class _Draft:
     ids: list[int] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
     finish: FinishReason | None = None
+
+
+class _TokenStencil(Stencil):
+    """Fills in logprobs and ids too. A step whose text has to wait still gets a chunk for those."""
+
+    def __init__(self, chunk: bytes, textless: bytes) -> None:
+        self._with_text = _pattern(chunk)
+        self._textless = _pattern(textless)
+
+    def fill_with_tokens(self, texts: list[bytes], logprobs: list[bytes], ids: list[bytes]) -> bytes:
+        steps = zip(texts, logprobs, ids, strict=True)
+        return b"".join([(self._with_text if step[0] else self._textless) % step for step in steps])
+
+
+def _pattern(chunk: bytes) -> bytes:
+    """Returns a format that takes a text, logprobs and ids, and leaves out those for which the chunk has no gap."""
+    pattern, rest = b"", chunk.replace(b"%", b"%%")
+    for gap in (GAP.encode(), *_TOKEN_GAPS):
+        before, found, after = rest.partition(gap)
+        pattern, rest = (pattern + before + b"%b", after) if found else (pattern + b"%.0b", rest)
+    return pattern + rest
 
 
 class ChatEncoder:
@@ -92,10 +114,14 @@ class ChatEncoder:
     def stencil(self, sample: Sequence[Event]) -> Stencil | None:
         if self._fold is not None:
             return NOTHING_TO_SEND
-        twin = ChatEncoder(self._view, self._identity)
-        twin._begun, twin._in_tag = self._begun.copy(), self._in_tag.copy()
-        head, *rest = twin.encode(sample).split(GAP.encode())
-        return Stencil(head, rest[0]) if len(rest) == 1 else None
+        chunk = self._preview(sample)
+        if chunk.count(GAP.encode()) != 1:
+            return None
+        if not any(isinstance(event, Tokens) for event in sample):
+            head, _, tail = chunk.partition(GAP.encode())
+            return Stencil(head, tail)
+        textless = self._preview([event for event in sample if not isinstance(event, PartDelta)])
+        return _TokenStencil(chunk, textless) if max(map(chunk.count, _TOKEN_GAPS)) == 1 else None
 
     def heartbeat(self, choice: int) -> bytes:
         return frame(self._chunk([_choice(choice, {})]) if choice in self._begun else self._role_chunk(choice))
@@ -105,6 +131,12 @@ class ChatEncoder:
 
     def restore(self, checkpoint: Json) -> None:
         self._identity, self._begun = checkpoint["identity"], set(checkpoint["begun"])
+
+    def _preview(self, events: Sequence[Event]) -> bytes:
+        """Returns what `encode` would, and changes nothing."""
+        twin = ChatEncoder(self._view, self._identity)
+        twin._begun, twin._in_tag = self._begun.copy(), self._in_tag.copy()
+        return twin.encode(events)
 
     def _chunks(self, events: Sequence[Event]) -> list[Json]:
         chunks: list[Json] = []

@@ -73,6 +73,11 @@ class Blocks:
         self._by_part: dict[Part, Block] = {}
         self._latest: Block | None = None
 
+    @property
+    def has_waiting(self) -> bool:
+        """Whether a part has begun whose block is not open yet."""
+        return bool(self._waiting)
+
     def take(self, event: Event) -> list[Change]:
         """Notes an event. The changes come at the end of its step, when the step's logprobs are known too."""
         match event:

@@ -9,7 +9,18 @@ from middleware.apis.base import NOTHING_TO_SEND, Stencil
 from middleware.apis.common.blocks import Action, Block, Blocks
 from middleware.apis.report import report_field
 from middleware.errors import ApiError
-from middleware.events import Ended, EngineFields, Event, Failed, FinishReason, PartDelta, PartKind, Started, Usage
+from middleware.events import (
+    Ended,
+    EngineFields,
+    Event,
+    Failed,
+    FinishReason,
+    PartDelta,
+    PartKind,
+    Started,
+    Tokens,
+    Usage,
+)
 from middleware.packed import to_json
 from middleware.request.model import Request
 from middleware.types import Json
@@ -47,6 +58,10 @@ class BlockEncoder(ABC):
             return NOTHING_TO_SEND
         if (block := self._blocks.current) is None or block.part is not part:
             return None  # the event that opens its block has yet to be sent
+        if self._blocks.has_waiting:
+            return None  # the block closes as soon as its call is complete
+        if part.kind is PartKind.TEXT and any(isinstance(event, Tokens) and event.logprobs for event in sample):
+            return None  # each of its logprobs is rewritten
         return NOTHING_TO_SEND if self._is_hidden(block) else self._stencil(block)
 
     def heartbeat(self, choice: int) -> bytes:

@@ -57,6 +57,10 @@ class Reader:
         """
         return self.splitter if self.splitter.at_rest and not self.unplaced else None
 
+    def only_counts(self) -> bool:
+        """Whether steps that have no text and no atom would now only be counted, and never raise `NeedsText`."""
+        return not (self.splitter.held or self.thinking)
+
     def copy(self) -> Self:
         """Returns a reader in the same state, which can read ahead without changing this one."""
         twin = copy(self)

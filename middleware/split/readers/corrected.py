@@ -54,6 +54,9 @@ class CorrectedReader(EngineReader):
     def at_rest(self) -> Splitter | None:
         return self._raw.at_rest() if self._raw else super().at_rest()
 
+    def only_counts(self) -> bool:
+        return self._raw.only_counts() if self._raw else super().only_counts()
+
     def copy(self) -> Self:
         twin = super().copy()
         twin._run = self._run[:]

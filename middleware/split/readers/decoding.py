@@ -43,6 +43,9 @@ class DecodingReader(Reader):
     def at_rest(self) -> None:
         return None
 
+    def only_counts(self) -> bool:
+        return False
+
     def copy(self) -> Self:
         twin = super().copy()
         twin._ids = self._ids.copy()

@@ -49,6 +49,11 @@ class EngineReader(Reader):
             return None
         return self._fields if self._fields.at_rest and not (self._by_ids and needs_text(counter)) else None
 
+    def only_counts(self) -> bool:
+        counter = self.splitter
+        unsettled = counter.thinking or counter.state.otherwise or needs_text(counter)
+        return not (self._fields.thinking or (self._by_ids and unsettled))
+
     def copy(self) -> Self:
         twin = super().copy()
         twin._fields = self._fields.copy()

@@ -30,6 +30,9 @@ class RefilledReader(IdReader):
     def at_rest(self) -> Splitter | None:
         return None if self._decoder else super().at_rest()
 
+    def only_counts(self) -> bool:
+        return not self._decoder and super().only_counts()
+
     def copy(self) -> Self:
         twin = super().copy()
         if self._decoder:
