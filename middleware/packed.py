@@ -6,7 +6,6 @@ leg. Here each version is a list of pieces, and equal pieces are stored once.
 """
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from itertools import zip_longest
 from typing import Any, TypeVar
 
 import orjson
@@ -15,6 +14,7 @@ T = TypeVar("T")
 
 PIECE = 32 << 10  # the most bytes of structure, or characters of a string, in one piece
 _LARGE = 4 << 10
+_MAX_COPIED = 1 << 20
 _LONG_TEXT = 256  # a string of this length gets pieces of its own
 _SHORT_TEXT, _ONE_IN = 16, 128  # so do a few shorter ones, after which versions that differ are cut alike again
 _HOLE = b"\0"  # JSON text never holds this byte
@@ -76,19 +76,25 @@ class Recent:
         self._call_soon = call_soon
         self._owner: Packer | None = None
         self._values: dict[Packed, Any] = {}
+        # The pieces of each long string in those values, by its `id`. The string is kept so that its `id` stays valid.
+        self.texts: dict[int, tuple[str, list[bytes]]] = {}
 
     def get(self, packed: Packed) -> Any:
         return self._values.get(packed)
 
     def keep(self, owner: "Packer", packed: Packed, value: object) -> None:
+        self.give_to(owner)
+        self._values[packed] = value
+
+    def give_to(self, owner: "Packer") -> None:
+        """Drops all that is kept for any other request."""
         if self._owner is None:
             self._call_soon(self._clear)
         if self._owner is not owner:
-            self._owner, self._values = owner, {}
-        self._values[packed] = value
+            self._owner, self._values, self.texts = owner, {}, {}
 
     def _clear(self) -> None:
-        self._owner, self._values = None, {}
+        self._owner, self._values, self.texts = None, {}, {}
 
 
 class Packer:
@@ -105,13 +111,14 @@ class Packer:
             return value
         if isinstance(earlier, Packed) and self.recent.get(earlier) == value:
             return earlier
+        self.recent.give_to(self)
         taken_out: list[Sequence[bytes]] = []
-        structure = orjson.dumps(self._with_holes(value, taken_out))
+        structure = to_tight_json(self._with_holes(value, taken_out))
         pieces: list[bytes] = []
-        for between, filling in zip_longest(structure.split(_HOLE), taken_out):
-            view = memoryview(between)  # even a whole piece is copied, since orjson leaves spare room behind its text
-            pieces += (self._shared(bytes(view[at : at + PIECE])) for at in range(0, len(view), PIECE))
-            pieces += filling or ()
+        for between, filling in zip(structure.split(_HOLE), [*taken_out, ()], strict=True):
+            for at in range(0, len(between), PIECE):
+                pieces.append(self._shared(between[at : at + PIECE]))
+            pieces += filling
         self.recent.keep(self, packed := Packed(pieces, self), value)
         return packed
 
@@ -124,8 +131,7 @@ class Packer:
         if isinstance(value, str):
             if len(value) < _SHORT_TEXT or (len(value) < _LONG_TEXT and hash(value) % _ONE_IN):
                 return value
-            texts = (orjson.dumps(value[at : at + PIECE])[1:-1] for at in range(0, len(value), PIECE))
-            taken_out.append([b'"', *map(self._shared, texts), b'"'])
+            taken_out.append(self._pieces_of(value))
         elif isinstance(value, dict):
             return {name: self._with_holes(each, taken_out) for name, each in value.items()}
         elif isinstance(value, list):
@@ -135,6 +141,17 @@ class Packer:
         else:
             return value
         return _FRAGMENT
+
+    def _pieces_of(self, text: str) -> list[bytes]:
+        """Returns the pieces of a string. Most strings of one version are in the next too, and are encoded once."""
+        if known := self.recent.texts.get(id(text)):
+            return known[1]
+        pieces = [b'"']
+        for at in range(0, len(text), PIECE):
+            pieces.append(self._shared(orjson.dumps(text[at : at + PIECE])[1:-1]))
+        pieces.append(b'"')
+        self.recent.texts[id(text)] = text, pieces
+        return pieces
 
     def _shared(self, piece: bytes) -> bytes:
         if (known := self._pieces.get(piece)) is None:
@@ -186,14 +203,23 @@ def to_pieces(value: object) -> bytes | Packed:
 
 def count_containers(text: bytes) -> int:
     """Returns a number that the arrays and objects in some JSON do not exceed."""
-    return text.count(b"[") + text.count(b"{")
+    return _count(b"[", text) + _count(b"{", text)
+
+
+def count_commas(text: bytes) -> int:
+    return _count(b",", text)
 
 
 def parsed_size(text: bytes, values: int | None = None) -> int:
     """Estimates the bytes that some JSON takes once it is parsed. `values` counts its commas and containers."""
-    values = count_containers(text) + text.count(b",") if values is None else values
+    values = count_containers(text) + count_commas(text) if values is None else values
     widest = 1 if text.isascii() and b"\\u" not in text else 5  # a wide string keeps its UTF-8 too
     return len(text) * widest + 100 * values
+
+
+def _count(byte: bytes, text: bytes) -> int:
+    """Counts a byte. On prose, `replace` finds it several times as fast as `count` does, but it makes a copy."""
+    return len(text) - len(text.replace(byte, b"")) if len(text) < _MAX_COPIED else text.count(byte)
 
 
 def _is_large(value: object) -> bool:

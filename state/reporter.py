@@ -195,12 +195,17 @@ class Reporter:
         Some of a failed batch may be stored already. That does no harm: a report's number keeps it from counting twice.
         """
         batch = _next_batch(queue)
-        # As a task, the write returns even a `CancelledError` from inside the store, and does not raise it.
-        write = self._store.write(scope, self._writer, [_to_send(pending) for pending in batch])
-        (error,) = await asyncio.gather(write, return_exceptions=True)
-        if error is None:
-            self._remove(queue, batch)
-            return True
+        try:
+            await self._store.write(scope, self._writer, [_to_send(pending) for pending in batch])
+        except (Exception, asyncio.CancelledError) as error:
+            if queue.task and queue.task.cancelling():  # otherwise a cancellation came from inside the store
+                raise
+            return self._note_failure(queue, batch, error)
+        self._remove(queue, batch)
+        return True
+
+    def _note_failure(self, queue: _Queue, batch: list[_Pending], error: BaseException) -> bool:
+        """Decides what becomes of a batch that could not be written, and returns whether to go on with the queue."""
         if isinstance(error, Postponed):
             return False
         first = batch[0]
@@ -223,7 +228,7 @@ class Reporter:
 
 
 def _next_batch(queue: _Queue) -> list[_Pending]:
-    if queue.waiting[0].alone:
+    if queue.waiting[0].alone or len(queue.waiting) == 1:
         return [queue.waiting[0]]
     sizes = itertools.accumulate(pending.size for pending in itertools.islice(queue.waiting, _BATCH))
     return list(itertools.islice(queue.waiting, sum(size <= PIECE_BYTES for size in sizes) or 1))

@@ -46,7 +46,7 @@ def with_thinking_gathered(request: Request, model: ModelClient) -> Request:
     ]
     if request.continued or messages[-1].get("prefix"):
         messages[-1] = request.messages[-1]  # the model goes on from exactly this text
-    return request.with_body({**request.body, "messages": messages})
+    return request if messages == request.messages else request.with_fields(messages=messages)
 
 
 async def with_keep_variable(request: Request, model: ModelClient) -> Request:

@@ -62,9 +62,10 @@ def with_calls_fitted(messages: list[Json], syntax: Syntax | None) -> list[Json]
                 if isinstance(call.get("id"), str):
                     new_ids[call["id"]].append(new["id"])
             index += len(calls)
-            fitted.append({**message, "tool_calls": new_calls})
+            fitted.append(message if new_calls == calls else {**message, "tool_calls": new_calls})
         elif isinstance(answered := message.get("tool_call_id"), str) and (ids := new_ids.get(answered)):
-            fitted.append({**message, "tool_call_id": ids.popleft() if len(ids) > 1 else ids[0]})
+            new_id = ids.popleft() if len(ids) > 1 else ids[0]
+            fitted.append(message if new_id == answered else {**message, "tool_call_id": new_id})
         else:
             fitted.append(message)
     return fitted
@@ -73,8 +74,8 @@ def with_calls_fitted(messages: list[Json], syntax: Syntax | None) -> list[Json]
 def _fitted_call(call: Json, syntax: Syntax | None, index: int) -> Json:
     if not (function := function_of(call)):
         return call
-    if isinstance(arguments := function.get("arguments"), str):
+    if isinstance(arguments := function.get("arguments"), str) and not is_json_object(arguments):
         call = {**call, "function": {**function, "arguments": as_arguments(arguments)}}
-    if isinstance(call.get("id"), str):
+    if syntax and syntax.call_id != "any" and isinstance(call.get("id"), str):
         call = {**call, "id": fitted_id(call["id"], syntax, function["name"], index)}
     return call

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import pairwise
 
 from middleware.calls.draft import MAX_HELD
@@ -74,6 +73,7 @@ class Output:
         self._endings: list[Event] = []
         self._journal: list[Json] = []
         self._continued: set[int] = set()  # the choices for which an engine has taken the prompt's ids
+        self._call_rules: CallRules | None = None  # all the choices share these
         self._started = False
 
     @property
@@ -109,7 +109,9 @@ class Output:
         view = request.view if traits.has_ids or not request.view.ids else replace(request.view, ids=False)
         stops = StopRules(self.plan.stops, request.stops, request.min_tokens)
         journal = Journal(index) if self.journaled else None
-        calls = self._call_rules if request.has_tools else None
+        if request.has_tools and self._call_rules is None:
+            self._call_rules = self._new_call_rules()
+        calls = self._call_rules
         # A call that the proxy parses need not be held to be continued, unless a grammar applies to it.
         continues_calls = bool(start.table.syntax and calls and not calls.constrained)
         rules = self._gate_rules(traits, continues_calls=continues_calls)
@@ -162,10 +164,14 @@ class Output:
         return next((index for index in range(self.plan.request.n) if index not in ended), None)
 
     def usage(self) -> Usage:
-        completion = self.uncounted + sum(choice.tokens for choice in self.choices.values())
-        thinking = min(sum(choice.thinking_tokens for choice in self.choices.values()), completion)
-        engine = self.engine_usage
-        return Usage(self.prompt_tokens, completion, thinking, engine.cached_tokens, self.estimated, engine.extra)
+        usage = Usage(self.prompt_tokens, self.uncounted)
+        usage.cached_tokens, usage.extra = self.engine_usage.cached_tokens, self.engine_usage.extra
+        for choice in self.choices.values():
+            usage.completion_tokens += choice.tokens
+            usage.reasoning_tokens += choice.thinking_tokens
+            usage.estimated |= choice.estimated
+        usage.reasoning_tokens = min(usage.reasoning_tokens, usage.completion_tokens)
+        return usage
 
     def thinking_end(self, choice: Choice) -> ThinkingEnd | None:
         """Returns why a choice's thinking ended. A budget that the reserve has set or lowered counts as the reserve."""
@@ -227,8 +233,7 @@ class Output:
         broken = (not self.plan.request.could_be_arguments(call.tool, arguments) for call, arguments in calls)
         return any(choice.called for choice in choices) and any(broken)
 
-    @cached_property
-    def _call_rules(self) -> CallRules:
+    def _new_call_rules(self) -> CallRules:
         request = self.plan.request
         tools, hold = Tools.of(request.body), STREAMED_HOLD if request.stream and not self.plan.hold_calls else MAX_HELD
         constrained = tools.need_grammar or request.has_structural_tag

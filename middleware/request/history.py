@@ -12,6 +12,8 @@ HistoryField = Literal["reasoning_content", "thinking", "tool_plan", "content[].
 def with_thinking(field: HistoryField, message: Json, thinking: str) -> Json:
     """Returns a copy of an assistant's message with the thinking in `field`, and under the two usual names."""
     message = {**message, "reasoning_content": thinking, "reasoning": thinking}
+    if field == "reasoning_content":
+        return message
     text = text_of(message)
     if field == "content[].thinking":
         parts = [{"type": "thinking", "thinking": thinking}, *([{"type": "text", "text": text}] if text else [])]

@@ -173,12 +173,12 @@ class Request:
     def packed(self, packer: Packer) -> Self:
         """Returns the request with its prompt packed. That of every request which is made from it is packed too."""
         body = packer.pack_large(self._with_prompt_packed(self.body, packer), but=_READ_FIELDS)
-        for question in (count_calls, _ends_with_result):  # or the first token would wait for the messages to be parsed
-            fact_of(body["messages"], question)
         size = parsed_size(orjson.dumps(body, default=lambda _: None))
         return replace(self, body=body, packer=packer, size=size)
 
     def with_body(self, body: Json) -> "Request":
+        if body is self.body:
+            return self
         body = self._with_prompt_packed(body, self.packer) if self.packer else body
         return Request(body, self.view, self.stream, self.n, self.controls, packer=self.packer, size=self.size)
 
@@ -206,7 +206,11 @@ class Request:
         return request.with_fields(seed=self.seed + index if self.seed + self.n <= _MAX_SEED else self.seed - index)
 
     def _with_prompt_packed(self, body: Json, packer: Packer) -> Json:
-        return body | {name: packer.pack(body[name], self.body.get(name)) for name in _PROMPT_FIELDS if body.get(name)}
+        body = body | {name: packer.pack(body[name], self.body.get(name)) for name in _PROMPT_FIELDS if body.get(name)}
+        # The messages are still parsed now. Later, the first token would have to wait until they were parsed again.
+        fact_of(body["messages"], count_calls)
+        fact_of(body["messages"], _ends_with_result)
+        return body
 
 
 def _ends_with_result(messages: list[Json]) -> bool:

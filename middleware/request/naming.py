@@ -7,9 +7,7 @@ several. They are listed from the most exact to the loosest, and the first that 
 import hashlib
 import re
 import zlib
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -27,8 +25,7 @@ _MAX_LINES = 256
 _MAX_DEPTH = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Name:
+class Name(NamedTuple):
     """One key under which a turn's thinking is stored.
 
     If it has `lines`, the key does not depend on the question. The record then holds the checksums of the question's
@@ -58,28 +55,44 @@ class Question:
         self.first = first  # the conversation's first question, or None if this is the first
         self.asked = asked  # the latest user messages that have no turn of the assistant's between them
         self.own = own  # the last user message so far that has more in it than an agent's notes
+        self._exact = ""
+        self._without_notes = ""
+        self._lines: frozenset[str] | None = None
 
-    @cached_property
+    @property
     def exact(self) -> str:
         """The digest of the last user message, with nothing left out but the whitespace around it."""
-        last = self.asked[-1] if self.asked else {}
-        return _digest([text_of(last).strip(), _media(last)])
+        if not self._exact:
+            last = self.asked[-1] if self.asked else {}
+            self._exact = _digest([text_of(last).strip(), _media(last)])
+        return self._exact
 
-    @cached_property
+    @property
     def without_notes(self) -> str:
         """The digest of what the user last wrote, with an agent's notes left out."""
+        if not self._without_notes:
+            self._without_notes = self._digest_without_notes()
+        return self._without_notes
+
+    @property
+    def lines(self) -> frozenset[str]:
+        """The checksums of the question's lines and images. The set is empty if there are too many to store."""
+        if self._lines is None:
+            self._lines = self._checksums()
+        return self._lines
+
+    def _digest_without_notes(self) -> str:
         text = text_of(self.own)
         if self.asked and self.own is self.asked[-1] and not _may_have_notes(text):
             return self.exact  # hashing a long question is a good part of a short request's cost
         return _digest([_without_notes(text), _media(self.own)])
 
-    @cached_property
-    def lines(self) -> frozenset[str]:
-        """The checksums of the question's lines and images. The set is empty if there are too many to store."""
-        texts = (_without_notes(text_of(message)).encode() for message in self.asked)
-        lines = [line for text in texts for line in map(bytes.strip, text.split(b"\n", _MAX_LINES * 4)) if line]
-        lines += (_digest(part).encode() for message in self.asked for part in _media(message))
-        checksums = set(map(zlib.crc32, lines))
+    def _checksums(self) -> frozenset[str]:
+        checksums: set[int] = set()
+        for message in self.asked:
+            lines = _without_notes(text_of(message)).encode().split(b"\n", _MAX_LINES * 4)
+            lines += [_digest(part).encode() for part in _media(message)]
+            checksums.update(map(zlib.crc32, filter(None, map(bytes.strip, lines))))
         return frozenset(map(str, checksums) if len(checksums) <= _MAX_LINES else ())
 
 
@@ -172,7 +185,7 @@ def _is_only_notes(message: Json) -> bool:
 
 
 def _may_have_notes(text: str) -> bool:
-    return "</" in text
+    return "/" in text and "</" in text  # one character is found much faster than two
 
 
 def _without_notes(text: str) -> str:
@@ -198,7 +211,11 @@ def _media(message: Json) -> list[Json]:
 
 def _random_end(call_id: object) -> str | None:
     """Returns the random end of an engine's id, which survives a change of its prefix, punctuation or case."""
-    end = _PUNCTUATION.sub("", call_id).lower()[-16:] if isinstance(call_id, str) else ""
+    if not isinstance(call_id, str):
+        return None
+    if _RANDOM_END.fullmatch(call_id[-16:]):  # it is as the engine made it
+        return call_id[-16:]
+    end = _PUNCTUATION.sub("", call_id).lower()[-16:]
     return end if _RANDOM_END.fullmatch(end) else None
 
 

@@ -148,7 +148,8 @@ async def _with_call_or_answer(request: Request, model: Abilities, policy: Polic
 async def _with_format(request: Request, model: Abilities, format: Format, policy: Policy) -> Plan:
     plan, asked_by = _limits(request, model, policy)
     request = plan.request
-    plan = replace(plan, describes_turn=model.describes_turn(request), start_from_ids=model.loses_calls(request))
+    if request.has_tools:
+        plan = replace(plan, describes_turn=model.describes_turn(request), start_from_ids=model.loses_calls(request))
     tool_grammar = await model.tool_grammar(request) if _thinking_is_on(request, model) else ToolGrammar.ALLOWS_THINKING
     has_grammar = plan.binds_answer or tool_grammar is not ToolGrammar.ALLOWS_THINKING
     if not (plan.may_cut or has_grammar or request.stops or model.loses_thinking(request)):

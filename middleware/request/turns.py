@@ -45,9 +45,11 @@ def positions_to_store(request: Request, rendering: Rendering) -> frozenset[Posi
 
 def rendered_turns(messages: list[Json], rendering: Rendering) -> list[int]:
     """Returns the index of each turn whose thinking the template would render."""
-    last_user = max((at for at, message in enumerate(messages) if message.get("role") == "user"), default=-1)
-    answers = (at for at, each in enumerate(messages) if each.get("role") == "assistant" and not each.get("tool_calls"))
-    last_answer = max(answers, default=-1)
+    turns = [at for at, message in enumerate(messages) if message.get("role") == "assistant"]
+    if not (turns and rendering.positions):
+        return []
+    last_user = max([at for at, message in enumerate(messages) if message.get("role") == "user"], default=-1)
+    last_answer = max([at for at in turns if not messages[at].get("tool_calls")], default=-1)
 
     def position(at: int) -> Position:
         if not messages[at].get("tool_calls"):
@@ -57,7 +59,6 @@ def rendered_turns(messages: list[Json], rendering: Rendering) -> list[int]:
             return Position.CURRENT_CALL
         return Position.UNANSWERED_CALL if at > last_answer else Position.EARLIER_CALL
 
-    turns = (at for at, message in enumerate(messages) if message.get("role") == "assistant")
     return [at for at in turns if position(at) in rendering.positions]
 
 

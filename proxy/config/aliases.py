@@ -12,6 +12,7 @@ from middleware.apis.chat.decode import decode
 from middleware.errors import ApiError
 from middleware.request.controls import CONTROL_FIELDS
 from middleware.request.preset import Preset
+from proxy.config import globs
 from proxy.config.table import Table
 
 _Number = Annotated[float, Field(allow_inf_nan=False)]
@@ -79,7 +80,7 @@ class Alias(Table):
 
     @property
     def is_glob(self) -> bool:
-        return any(character in self.name for character in "*?[")
+        return globs.is_glob(self.name)
 
     @property
     def preset(self) -> Preset:

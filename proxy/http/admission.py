@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import re
-import uuid
+import secrets
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
@@ -65,13 +65,17 @@ async def before_headers(request: web.Request, response: web.StreamResponse) -> 
 
 def refuse_unread(method: str, path: str, error: Exception) -> web.Response:
     """Logs and answers a request that failed before it could reach `around`, mostly because it is not valid HTTP."""
-    record, api = RequestRecord(uuid.uuid4().hex, method if method in hdrs.METH_ALL else "", None), _api_at(path)
+    record, api = RequestRecord(_new_id(), method if method in hdrs.METH_ALL else "", None), _api_at(path)
     told = as_api_error(error, record)
     response = json_response(api.error_body(told), api.statuses.get(told.status, told.status))
     response.headers.update({"X-Request-Id": record.request_id, "Server": "thinkproxy"})
     record.status = response.status
     write_record(record, _level(record))
     return response
+
+
+def _new_id() -> str:
+    return secrets.token_hex(16)
 
 
 def _route_of(request: web.Request) -> str | None:
@@ -93,7 +97,7 @@ def _api_at(path: str) -> Api:
 
 def _new_record(request: web.Request, route: str | None) -> RequestRecord:
     given = request.headers.get("X-Request-Id", "")
-    record = RequestRecord(given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex, request.method, route)
+    record = RequestRecord(given if _REQUEST_ID.fullmatch(given) else _new_id(), request.method, route)
     if trace := _TRACEPARENT.match(request.headers.get("traceparent", "")):
         record.traceparent = trace.group()
     return record

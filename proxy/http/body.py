@@ -11,7 +11,7 @@ from aiohttp import web
 
 from backends.dialects.guarded import is_guarded
 from middleware.errors import ApiError
-from middleware.packed import count_containers, parsed_size
+from middleware.packed import count_commas, count_containers, parsed_size
 from middleware.request.coercion import coerced
 from middleware.types import Json
 from proxy.budget import PER_STREAM, Hold
@@ -49,7 +49,7 @@ async def json_body(http: web.Request) -> AsyncIterator[Received]:
         raw = (await _receive(http, service, hold)).removeprefix(codecs.BOM_UTF8)
         async with service.budget.parsing if len(raw) > _LARGE else contextlib.nullcontext():
             containers = count_containers(raw)
-            if (values := containers + raw.count(b",")) > MAX_VALUES:
+            if (values := containers + count_commas(raw)) > MAX_VALUES:
                 message = f"The request body has more than {MAX_VALUES:,} commas and brackets."
                 raise ApiError(413, "body_too_complex", message)
             size = parsed_size(raw, values)
@@ -112,7 +112,7 @@ async def _receive(http: web.Request, service: Service, hold: Hold) -> bytes:
         # A body that cannot fit is refused before it arrives. But only bytes that have arrived take room from others.
         service.budget.check(PER_STREAM + _COPIES * announced)
     try:
-        async with asyncio.timeout(settings.upload_timeout):
+        async with asyncio.timeout(None if http.content.is_eof() else settings.upload_timeout):
             while part := await http.content.readany():
                 parts.append(part)
                 size += len(part)

@@ -115,7 +115,7 @@ async def _decode(http: web.Request, caller: Caller, received: Received) -> Stor
         may_store=settings.store_responses and store.available,
         raw_thinking=settings.responses_thinking == "content",
         history=history,
-        restore=_restores(http),
+        restore=_flag(http, "X-Restore-Thinking", default=True),
         preset=alias.preset if (alias := settings.alias_for(body.get("model"))) else None,
     )
     request = replace(api.decode(body, options), size=received.size)
@@ -157,14 +157,13 @@ async def _stream_resumably(http: web.Request, caller: Caller, stored: StoredReq
 
 
 def _asks_to_be_resumable(http: web.Request, request: Request) -> bool:
-    value = http.headers.get("X-Resumable", "false").strip().lower()
-    if value not in ("true", "false"):
-        raise invalid("X-Resumable", "must be true or false")
-    if value == "true" and not request.stream:
+    if not _flag(http, "X-Resumable", default=False):
+        return False
+    if not request.stream:
         raise invalid("X-Resumable", 'needs `"stream": true`')
-    if value == "true" and http.app[SERVICE].settings.stateless:
+    if http.app[SERVICE].settings.stateless:
         raise invalid("X-Resumable", "needs `--redis` on a proxy with several workers")
-    return value == "true"
+    return True
 
 
 def _reasoning_field(http: web.Request) -> ReasoningField | None:
@@ -174,8 +173,10 @@ def _reasoning_field(http: web.Request) -> ReasoningField | None:
     return cast(ReasoningField, value) if value else None
 
 
-def _restores(http: web.Request) -> bool:
-    value = http.headers.get("X-Restore-Thinking", "true").strip().lower()
+def _flag(http: web.Request, header: str, *, default: bool) -> bool:
+    if header not in http.headers:
+        return default
+    value = http.headers[header].strip().lower()
     if value not in ("true", "false"):
-        raise invalid("X-Restore-Thinking", "must be true or false")
+        raise invalid(header, "must be true or false")
     return value == "true"

@@ -1,8 +1,5 @@
 """Runs the life of one request, whichever API it came through. However it goes, it ends in `serve`."""
 
-import asyncio
-import contextlib
-
 from backends.errors import EngineError, TextOnly
 from backends.model import ModelClient
 from backends.requests import calls, context, fitting
@@ -19,6 +16,7 @@ from proxy.budget import PER_STREAM, Hold
 from proxy.caller import Caller
 from proxy.config.policy import policy_for
 from proxy.lifecycle.generation import Generation
+from proxy.lifecycle.heartbeat import Heartbeat
 from proxy.lifecycle.memory import Memory
 from proxy.lifecycle.reply import Outlet, Reply
 from proxy.lifecycle.resumable import Resumable
@@ -72,7 +70,8 @@ class Exchange:
             return await self._serve()
 
     async def _serve(self) -> ApiError | None:
-        heartbeat = asyncio.create_task(self._keep_alive()) if self._request.stream else None
+        outlet, seconds = self._reply.outlet, self._settings.heartbeat
+        heartbeat = Heartbeat(outlet, seconds, self._send_heartbeat) if self._request.stream else None
         try:
             try:
                 if self._resumable and self._resumable.background:  # its client waits only until the stream exists
@@ -83,7 +82,7 @@ class Exchange:
                 await self._memory.store()
             finally:
                 if heartbeat:
-                    heartbeat.cancel()
+                    heartbeat.stop()
                 self._memory.end()
                 self._routing.close()
             await self._reply.end([*output.take_endings(), Ended(output.usage(), output.reports())])
@@ -192,11 +191,7 @@ class Exchange:
         await self._generation.run(model, self._inherited)
         return output
 
-    async def _keep_alive(self) -> None:
-        """Sends a heartbeat whenever the stream is quiet, since load balancers and clients would give up on it."""
-        with contextlib.suppress(ConnectionError):
-            while True:
-                await self._reply.wait_until_quiet(self._settings.heartbeat)
-                choice = self._generation.output.open_choice() if self._generation else 0
-                if choice is not None:
-                    await self._reply.send_heartbeat(choice)
+    async def _send_heartbeat(self) -> None:
+        choice = self._generation.output.open_choice() if self._generation else 0
+        if choice is not None:
+            await self._reply.send_heartbeat(choice)

@@ -24,7 +24,7 @@ from middleware.output.replay import Replay
 from middleware.request.model import Request
 from middleware.request.switching import effort_of
 from middleware.split.splitter import Splitter
-from proxy.lifecycle.handover import Handover, measure_closing
+from proxy.lifecycle.handover import Handover, measure_closing, needs_recount
 from proxy.lifecycle.leg import Leg
 from proxy.lifecycle.pipeline import IdsIgnored, Pipeline
 from proxy.lifecycle.reply import Reply
@@ -128,6 +128,8 @@ class Generation:
                     await self._run_apart(model, recovering=True)
                     return
         for choice in self._choices(indexes):
+            if not (choice.layout or needs_recount(choice, self.output)):
+                continue
             try:
                 async with self._watching(model, ()):
                     handover = Handover(choice, model, self.output)
@@ -178,8 +180,11 @@ class Generation:
                     await self._run_leg(model, indexes, leg, span)
             except IdsIgnored:
                 model.profile.note_ids_ignored()
+            choice = self.output.choices[indexes[0]]
+            if choice.finish and not choice.interrupted:
+                break
             async with self._watching(model, indexes):
-                leg = await self._following_leg(model, request, self.output.choices[indexes[0]])
+                leg = await self._following_leg(model, request, choice)
         await self._send(self._choices(indexes))
 
     async def _following_leg(self, model: ModelClient, request: Request, choice: Choice) -> EngineRequest | None:

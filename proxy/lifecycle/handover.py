@@ -46,6 +46,19 @@ def _why_closed(cause: Cause, *, over: bool, ended_turn: bool) -> ThinkingEnd:
     return ThinkingEnd.END_OF_TURN if ended_turn or cause is Cause.NO_ANSWER else ThinkingEnd.MODEL
 
 
+def needs_recount(choice: Choice, output: Output) -> bool:
+    """Whether a finished choice's count of thinking tokens may be wrong. After one leg with ids, it mostly is not."""
+    return bool(choice.causes) or not (choice.traits.has_ids and _is_exact(choice) and _has_every_id(choice, output))
+
+
+def _has_every_id(choice: Choice, output: Output) -> bool:
+    return not output.uncounted and choice.knows_all_ids and choice.tokens > 0
+
+
+def _is_exact(choice: Choice) -> bool:
+    return choice.reader.splitter.exact and choice.traits.evidence is not Evidence.TEXT
+
+
 class Handover:
     """Acts on one choice, with the help of one model. It has no state of its own."""
 
@@ -140,11 +153,9 @@ class Handover:
     async def settle_count(self) -> None:
         """Makes a finished choice's count of thinking tokens as exact as the evidence allows."""
         choice, model, table = self._choice, self._model, self._table
-        has_ids = not self._output.uncounted and choice.knows_all_ids and choice.tokens > 0
-        exact = choice.reader.splitter.exact and choice.traits.evidence is not Evidence.TEXT
-        if choice.traits.has_ids and exact and has_ids and not choice.causes:
+        if not needs_recount(choice, self._output):
             return
-        estimate = None
+        has_ids, exact, estimate = _has_every_id(choice, self._output), _is_exact(choice), None
         with contextlib.suppress(ApiError):  # the reply is complete, so it is not failed for its count
             same_ids = has_ids and choice.traits.vocabulary == model.profile.fingerprint
             if same_ids and table.recountable and model.profile.tokenizes:

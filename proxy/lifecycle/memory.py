@@ -23,6 +23,8 @@ from proxy.service import Service
 from proxy.telemetry.record import RequestRecord
 from state.store import Miss, Report, Unavailable
 
+_PHASES = tuple(Phase)
+
 
 class Memory:
     """Restores a request's earlier thinking, and reports its generation to the store while it runs and at its end."""
@@ -134,7 +136,7 @@ class Memory:
         status = {
             "request_id": self._request_id,
             "model": self._model_name,
-            "phase": min(phases, key=list(Phase).index).value,
+            "phase": min(phases, key=_PHASES.index).value,
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "reasoning_tokens": usage.reasoning_tokens,

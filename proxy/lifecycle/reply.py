@@ -1,6 +1,5 @@
 """Sends one request's events to its client, through the encoder of the client's API."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,8 +8,6 @@ from middleware.errors import ApiError
 from middleware.events import Event, Failed
 from middleware.request.model import Request
 from middleware.types import Json
-
-_CHECKS = 3  # how often a stream is looked at in each heartbeat interval
 
 
 class Outlet(Protocol):
@@ -86,11 +83,3 @@ class Reply:
             return error
         await self.end([*events, Failed(error)])
         return None
-
-    async def wait_until_quiet(self, seconds: float) -> None:
-        """Returns once nothing has been sent for that long. It polls, so that no token has to read the clock."""
-        quiet = 0
-        while quiet < _CHECKS:
-            writes = self.outlet.writes
-            await asyncio.sleep(seconds / _CHECKS)
-            quiet = quiet + 1 if writes == self.outlet.writes else 0

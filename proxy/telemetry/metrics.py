@@ -73,12 +73,13 @@ class _ModelSeries:
 
 
 _series_of = functools.cache(_ModelSeries)
+_requests_of = functools.cache(REQUESTS.labels)
 
 
 def observe(record: RequestRecord) -> None:
     """Adds a request that has ended to the counters and histograms."""
     model = record.served_model or ""
-    REQUESTS.labels(record.route or "", model, record.status, record.error or "").inc()
+    _requests_of(record.route or "", model, record.status, record.error or "").inc()
     if record.caller:
         CALLER_REQUESTS.labels(record.caller, model, record.status).inc()
     if record.not_resumable:

@@ -1,9 +1,19 @@
 """Writes a stream of SSE events straight to a client's socket."""
 
 import asyncio
+from typing import cast
 
 import aiohttp
 from aiohttp import web
+from aiohttp.http import StreamWriter
+
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class _Response(web.StreamResponse):
+    """Keeps its headers until the first write, so that both reach the client in one packet."""
+
+    _send_headers_immediately = False
 
 
 class ClientStream:
@@ -13,8 +23,7 @@ class ClientStream:
     """
 
     def __init__(self, request: web.Request) -> None:
-        self.response = web.StreamResponse(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-        self.response.content_type = "text/event-stream"
+        self.response = _Response(headers=_HEADERS)
         self.writes = 0
         self._request = request
         self._protocol = request.protocol
@@ -49,8 +58,9 @@ class ClientStream:
                 self._transport, early, self._early = self._request.transport, b"".join(self._early), []
                 if self._transport is None:
                     raise ConnectionResetError
-                if early:
-                    self.send(early)
+                await cast(StreamWriter, self._request.writer).write(
+                    early, drain=False
+                )  # even no bytes send the headers
 
     async def drain(self) -> None:
         """Sends any bytes that were held, and waits until the client can take more."""

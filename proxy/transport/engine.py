@@ -29,6 +29,8 @@ class EngineStream(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._inner = asyncio.Protocol()  # aiohttp's protocol, once it has been replaced
         self._waiter: asyncio.Future[bool] | None = None  # what `run` waits for, while it runs
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None  # the next check for silence
         self._heard = False  # bytes have arrived since the last check for silence
         self._between_chunks = False  # aiohttp's parser is known to be at a chunk boundary
 
@@ -50,21 +52,28 @@ class EngineStream(asyncio.Protocol):
 
         Raises `Silent` if the engine sends nothing for `silence` seconds, and raises any error of `feed` too.
         """
-        waiter: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._waiter, quiet = waiter, 0
+        waiter: asyncio.Future[bool] = self._loop.create_future()
+        self._waiter = waiter
         try:
             self._pull()
-            while not waiter.done():
-                if quiet >= _CHECKS:
-                    raise errors.Silent(silence)
-                self._heard = False
-                await asyncio.wait([waiter], timeout=silence / _CHECKS)
-                quiet = 0 if self._heard else quiet + 1
-            return waiter.result()
+            if not waiter.done():
+                self._check_silence(silence, 0)
+            return await waiter
         finally:
             self._waiter = None
-            if waiter.done():
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+            if waiter.done() and not waiter.cancelled():
                 waiter.exception()  # this marks an error as seen, even if we were cancelled in the same instant
+
+    def _check_silence(self, silence: float, quiet: int) -> None:
+        """Ends `run` if too many checks in a row have found that nothing came. `quiet` counts them."""
+        quiet, self._heard = 0 if self._heard else quiet, False
+        if quiet < _CHECKS:
+            self._timer = self._loop.call_later(silence / _CHECKS, self._check_silence, silence, quiet + 1)
+        elif self._waiter and not self._waiter.done():
+            self._waiter.set_exception(errors.Silent(silence))
 
     def data_received(self, data: bytes) -> None:
         """Feeds the bytes of one read, and bypasses aiohttp's parser if they are whole HTTP chunks.

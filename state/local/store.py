@@ -42,7 +42,7 @@ class LocalStore:
         found = []
         for turn in turns:
             if (thought := self._shelf.get((scope, "turn", turn))) is not None:
-                self._shelf.renew((scope, "turn", turn))
+                self._shelf.touch((scope, "turn", turn))
             found.append(thought.decode() if isinstance(thought, bytes) else thought or Miss.ABSENT)
         return found
 

@@ -122,6 +122,12 @@ def test_an_effort_in_the_messages_apis_own_field_replaces_the_default():
     assert MESSAGES.decode(body, Options(preset=Preset("m", {"reasoning_effort": "low"}, {}))).controls.effort == "high"
 
 
+async def test_an_alias_with_a_bracket_that_is_not_closed_is_no_glob_and_is_listed():
+    async with scripted(settings={"aliases": [{"name": "fast[1m", "model": "tiny-think"}]}) as client:
+        listed = (await (await client.get("/v1/models")).json())["data"]
+        assert [model["id"] for model in listed] == ["tiny-think", "fast[1m"]
+
+
 async def test_aliases_are_listed_and_relayed():
     async with scripted(settings=SETTINGS) as client:
         listed = (await (await client.get("/v1/models")).json())["data"]

@@ -6,8 +6,11 @@ from middleware.packed import encoded
 from middleware.types import Json
 
 
-class _Text(list[str]):
+class _Text:
     """Holds the fragments of a string, which are joined once, at the end."""
+
+    def __init__(self) -> None:
+        self.fragments: list[str] = []
 
 
 class Fold:
@@ -62,8 +65,8 @@ def _append(whole: Json, part: Json) -> None:
         if isinstance(value, str):
             if not isinstance(old, _Text):
                 old = whole[name] = _Text()
-            old.append(value)
-        elif isinstance(value, list) and type(old) is list:
+            old.fragments.append(value)
+        elif isinstance(value, list) and isinstance(old, list):
             old += value
         elif isinstance(value, dict):
             if not isinstance(old, dict):
@@ -76,7 +79,7 @@ def _append(whole: Json, part: Json) -> None:
 def _joined(fields: Json) -> Json:
     for name, value in fields.items():
         if isinstance(value, _Text):
-            fields[name] = "".join(value)
+            fields[name] = "".join(value.fragments)
         elif isinstance(value, dict):
             _joined(value)
     return fields
