@@ -10,7 +10,9 @@ from hypothesis import settings
 
 from tests.support.redis_servers import redis_cluster, redis_server
 
-pytest.register_assert_rewrite("tests.support.apis", "tests.support.harness", "tests.support.history")
+pytest.register_assert_rewrite(
+    "tests.support.apis", "tests.support.harness", "tests.support.history", "tests.support.lanes"
+)
 
 pytest_plugins = ["tests.support.every_api"]
 collect_ignore = (

@@ -45,13 +45,16 @@ class Stencil:
         """Returns the client's bytes for some texts, each of which is already escaped for a JSON string."""
         return self._head + self._between.join(texts) + self._tail if self._head else b""
 
-    def fill_with_tokens(self, texts: list[bytes], logprobs: list[bytes], ids: list[bytes]) -> bytes:
-        """Returns the client's bytes for steps that have logprobs or ids too. Their texts may be empty.
+    def fill_one(self, text: bytes) -> bytes:
+        """Returns what `fill` would for a single text."""
+        return self._head + text + self._tail if self._head else b""
 
-        A step's logprobs are a JSON array, and its ids are the inside of one. This kind of stencil shows neither.
+    def fill_with_tokens(self, text: bytes, logprobs: bytes, ids: bytes) -> bytes:
+        """Returns the client's bytes for a step whose text may be empty, with whatever the sample had of the rest.
+
+        The logprobs are a JSON array, and the ids are the inside of one. This kind of stencil shows neither.
         """
-        texts = [text for text in texts if text]
-        return self.fill(texts) if texts else b""
+        return self.fill_one(text) if text else b""
 
 
 NOTHING_TO_SEND = Stencil(b"", b"")

@@ -32,7 +32,7 @@ from middleware.output.transcript import Transcript
 from middleware.request.plan import Plan
 from middleware.split.readers import StreamTraits
 from middleware.split.splitter import Splitter
-from middleware.steps import Evidence, Step
+from middleware.steps import Evidence
 from middleware.types import Json
 
 # These are the bytes for a prompt's id, a character, a piece of text and a logprob, with the copies made at the end.
@@ -146,9 +146,9 @@ class Output:
             events.insert(0, Started(self.prompt_tokens, may_think=choice.table.format is not None))
         return events
 
-    def note_carried(self, journal: Journal, steps: list[Step]) -> None:
-        """Adds steps to the stored journal as soon as the fast lane has made their bytes."""
-        self._journal += [journal.entry_for(step) for step in steps]
+    def note_carried(self, entry: Json) -> None:
+        """Takes the journal's entry for a step, as soon as the fast lane has made that step's bytes."""
+        self._journal.append(entry)
 
     def take_endings(self) -> list[Event]:
         endings, self._endings = self._endings, []

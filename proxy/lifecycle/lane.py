@@ -4,6 +4,7 @@ A lane takes only chunks that cannot change any state, except by adding text and
 back in bulk, so that the choice can read them later. Any other chunk closes the lane. `lane_rules.py` opens one.
 """
 
+from itertools import takewhile
 from operator import add
 
 import orjson
@@ -20,6 +21,7 @@ from middleware.steps import CallFragment, Step
 
 MARGIN = 32  # the lane stops this many tokens before a budget's gate would start to hold them
 _LOG_BYTES = 16 << 10  # once the log is this long, the choice should read it
+_BACKSLASH = ord("\\")
 _join_lines = b"\n".join  # the log has a line for each of the first four items of a match
 
 
@@ -40,30 +42,60 @@ class Lane:
         self.choice = choice
         self.unread = 0  # how many chunks have passed that the choice has not read
         self.full = False  # the choice should read them now
-        self._match = shape
+        self._match_all, self._match_one = shape
         self._rules = rules
         self._stencil = stencil
         self._like = like
         self._output = output
         self._chunks = chunks
-        self._shows_tokens = shows_tokens(like, choice)
-        self._only_text = not (self._shows_tokens or rules.in_string or choice.journal)
+        self._only_text = not (shows_tokens(like, choice) or choice.journal)
+        self._in_string = rules.in_string
         self._waiting = b""  # newlines that a marker would make padding, or the backslash of an unfinished escape
         self._log = bytearray()
         self._logprob_bytes = 0  # how much of the log they take
-        self._room = choice.gate.room(choice.reader) - MARGIN
+        self._room = 0  # how many tokens a budget left when the log began
+        self._full_at = 0  # the log is not full up to this length
         self._journaled = chunks.count(like.index)  # the running count at the end of the journal
         # The gate looks for loops only in what the choice has read.
         self._log_bytes = loops.INTERVAL if choice.gate.rules.stop_loops and choice.reader.thinking else _LOG_BYTES
 
+    def carry_one(self, data: bytes) -> bytes | None:
+        """Returns the client's bytes if `data` is one ordinary chunk and the log has room for it, and otherwise None.
+
+        Most reads are that, so this does what `carry` would with as little code as possible.
+        """
+        found = self._match_one(data)
+        if found is None:
+            return None
+        match: Match = found.groups(b"")  # type: ignore[assignment]
+        waiting = self._waiting
+        if match[2] or not data.isascii() or (self._in_string and (waiting or _BACKSLASH in match[0])):
+            if not self._fit(matches := [match], data):
+                return None
+            match = matches[0]
+        lines = _join_lines(match)
+        if len(self._log) + len(lines) > self._full_at:
+            return None
+        self._log += lines
+        self.unread += 1
+        if not self._only_text:
+            return self._pass_with_tokens(match)
+        if not match[0]:
+            self._waiting += match[1]
+            return b""
+        self._waiting = match[1]
+        return self._stencil.fill_one(waiting + match[0])
+
     def carry(self, data: bytes) -> tuple[bytes, bytes]:
         """Returns the client's bytes for the ordinary chunks at the start of `data`, and the rest of `data`."""
-        matches = self._match(data)
+        matches = self._match_all(data)
         rest = matches.pop()[4] if matches[-1][4] else b""
-        if not (self._only_text and data.isascii()) and (fit := self._fit(matches, data)) < len(matches):
+        if (fit := self._fit(matches, data)) < len(matches):
             matches, rest = matches[:fit], data.split(EVENT_END, fit)[-1]
         if not self._add_to_log(matches):
             return b"", data
+        if not self._only_text:
+            return b"".join([self._pass_with_tokens(match) for match in matches]), rest
         texts, waiting = [], self._waiting
         for text, end, _, _, _ in matches:
             if text:
@@ -71,12 +103,8 @@ class Lane:
                 waiting = end
             else:
                 waiting += end
-                if self._shows_tokens:
-                    texts.append(b"")
         self._waiting = waiting
-        if self._only_text:
-            return self._stencil.fill(texts) if texts else b"", rest
-        return self._fill_and_journal(texts, matches), rest
+        return self._stencil.fill(texts) if texts else b"", rest
 
     def take_steps(self) -> list[Step]:
         """Returns all that has passed as a few steps, which the choice must read before the lane is used again."""
@@ -84,7 +112,7 @@ class Lane:
             return []
         lines = bytes(self._log).split(b"\n")[:-1]
         self._log.clear()
-        self.unread, self.full, self._logprob_bytes = 0, False, 0
+        self.unread, self.full, self._logprob_bytes, self._full_at = 0, False, 0, 0
         texts, logprobs, numbers = list(map(add, lines[0::4], lines[1::4])), lines[2::4], lines[3::4]
         # The last chunk with text, and those after it, go one by one, because the general path treats them specially.
         last = next((at for at in reversed(range(len(texts))) if texts[at]), 0)
@@ -102,10 +130,8 @@ class Lane:
     def _fit(self, matches: list[Match], data: bytes) -> int:
         """Returns how many of the matches pass the checks that a pattern cannot make."""
         rules, fit = self._rules, len(matches)
-        try:
-            data.decode()
-        except UnicodeDecodeError as error:  # the general path refuses the chunk at fault, unless it is only unfinished
-            fit = min(fit, data.count(EVENT_END, 0, error.start))
+        if not (data.isascii() or _is_utf8(data)):  # the general path refuses the chunk at fault, or waits for its end
+            fit = min(fit, len(list(takewhile(_is_utf8, data.split(EVENT_END)))))
         if rules.in_string:
             fit = min(fit, splice.fit_escapes(matches, self._waiting))
         if rules.has_logprobs:  # without ids, the general path gives each logprob a step of its own
@@ -120,6 +146,7 @@ class Lane:
             return False
         if not log:
             self._room = self.choice.gate.room(self.choice.reader) - MARGIN
+            self._full_at = min(self._log_bytes, self._room // 2)
         size = len(log) + len(lines)
         if self._rules.has_logprobs:
             self._logprob_bytes += sum([len(match[2]) for match in matches])
@@ -131,21 +158,23 @@ class Lane:
         self.full = size > self._log_bytes or 2 * most_tokens > self._room
         return True
 
-    def _fill_and_journal(self, texts: list[bytes], matches: list[Match]) -> bytes:
-        """Returns the client's bytes. Their steps enter the journal now, since it must end where those bytes do."""
-        if journal := self.choice.journal:
-            self._output.note_carried(journal, [self._journaled_step(match) for match in matches])
-        if self._shows_tokens:
-            return self._stencil.fill_with_tokens(texts, [each[2] for each in matches], [each[3] for each in matches])
-        return self._stencil.fill(texts) if texts else b""
+    def _pass_with_tokens(self, match: Match) -> bytes:
+        """Returns the client's bytes for a chunk whose tokens the client or the journal wants, besides its text.
 
-    def _journaled_step(self, match: Match) -> Step:
+        Its step enters the journal now, since the journal must end where the stored bytes do.
+        """
         text, end, logprobs, numbers, _ = match
-        step = self._step(text + end, [logprobs], [numbers])
-        if not step.ids:
-            step.tokens = max(int(numbers) - self._journaled, 0)
-            self._journaled += step.tokens
-        return step
+        if journal := self.choice.journal:
+            step = self._step(text + end, [logprobs], [numbers])
+            if not step.ids:
+                step.tokens = max(int(numbers) - self._journaled, 0)
+                self._journaled += step.tokens
+            self._output.note_carried(journal.entry_for(step))
+        if text:
+            text, self._waiting = self._waiting + text, end
+        else:
+            self._waiting += end
+        return self._stencil.fill_with_tokens(text, logprobs, numbers)
 
     def _step(self, escaped: bytes, logprobs: list[bytes], numbers: list[bytes]) -> Step:
         """Returns one step for several chunks. If their `numbers` are not ids, it lacks its count of tokens."""
@@ -179,3 +208,11 @@ def with_arguments(fragment: CallFragment, arguments: str) -> CallFragment:
 def _unescaped(text: bytes) -> str:
     result: str = orjson.loads(b'"%b"' % text)
     return result
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

@@ -66,14 +66,17 @@ class _EscapingStencil(Stencil):
         self._inner = inner
 
     def fill(self, texts: list[bytes]) -> bytes:
-        return self._inner.fill(_escaped(texts))
+        return self._inner.fill(list(map(_escaped, texts)))
 
-    def fill_with_tokens(self, texts: list[bytes], logprobs: list[bytes], ids: list[bytes]) -> bytes:
-        return self._inner.fill_with_tokens(_escaped(texts), logprobs, ids)
+    def fill_one(self, text: bytes) -> bytes:
+        return self._inner.fill_one(_escaped(text))
+
+    def fill_with_tokens(self, text: bytes, logprobs: bytes, ids: bytes) -> bytes:
+        return self._inner.fill_with_tokens(_escaped(text), logprobs, ids)
 
 
-def _escaped(texts: list[bytes]) -> list[bytes]:
-    return [text.replace(b"\\", b"\\\\").replace(b'"', b'\\"') for text in texts]
+def _escaped(text: bytes) -> bytes:
+    return text.replace(b"\\", b"\\\\").replace(b'"', b'\\"')
 
 
 def _for_text(

@@ -90,6 +90,9 @@ class Leg:
     def _feed(self, data: bytes) -> bool:
         """Handles one read from the engine's socket. Returns true if the request's task has something to do."""
         pipeline = self._pipeline
+        if (lane := pipeline.lane) is not None and (sent := lane.carry_one(data)) is not None:
+            self._client.heard = True
+            return self._outlet.send(sent) if sent else False
         try:
             sent = pipeline.feed(data)
         except Exception:

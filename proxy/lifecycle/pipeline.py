@@ -60,7 +60,7 @@ class Pipeline:
         self._events: list[Event] = []
         self._unsent: list[bytes] = []
 
-        self._lane: Lane | None = None
+        self.lane: Lane | None = None  # the owner may offer it each read first, which spares a call
         self._lanes_left = _FRUITLESS_LANES if request.has_plain_chunks else 0
         self._sample: tuple[Json, Step] | None = None  # the last chunk, if it had a single step
 
@@ -71,12 +71,12 @@ class Pipeline:
 
     def unread_tokens(self) -> tuple[int, int]:
         """Estimates the completion and thinking tokens that the lane has carried and the choice has not read yet."""
-        lane = self._lane
+        lane = self.lane
         return (lane.unread, lane.unread * lane.choice.reader.thinking) if lane else (0, 0)
 
     def feed(self, data: bytes) -> bytes:
         """Takes any part of the engine's stream, and returns what the client is to get for it."""
-        if lane := self._lane:
+        if lane := self.lane:
             sent, data = lane.carry(data)
             if not (data or lane.full):
                 self.only_lane = True
@@ -86,11 +86,11 @@ class Pipeline:
         while data:
             self.close_lane()
             data = self._feed_general(data)
-            if self._lane and data:
-                sent, data = self._lane.carry(data)
+            if self.lane and data:
+                sent, data = self.lane.carry(data)
                 self._unsent.append(sent)
-        if self._lane and self._lane.full:
-            self._read_lane(self._lane)
+        if self.lane and self.lane.full:
+            self._read_lane(self.lane)
         return self.take_unsent()
 
     def feed_whole(self, body: bytes) -> bytes:
@@ -111,8 +111,8 @@ class Pipeline:
         return b"".join(unsent)
 
     def close_lane(self) -> None:
-        if lane := self._lane:
-            self._lane = None
+        if lane := self.lane:
+            self.lane = None
             self._lanes_left -= 1
             self._read_lane(lane)
 
@@ -126,7 +126,7 @@ class Pipeline:
         if end > 1 and payloads and self._sample and self._last and self._may_open_lane(self._sample[1], self._last):
             self._encode()  # the stencil must see the encoder as the client has it
             sample = lane_rules.Sample(payloads[-1], self._sample[0], self._sample[1])
-            self._lane = lane_rules.open_lane(sample, self._last, self._output, self._request.chunks, self._encoder)
+            self.lane = lane_rules.open_lane(sample, self._last, self._output, self._request.chunks, self._encoder)
         return rest
 
     def _may_open_lane(self, step: Step, choice: Choice) -> bool:

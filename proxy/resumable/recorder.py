@@ -23,6 +23,7 @@ from state.streams import Batch, Inheritance, Receipt, Status, Verdict
 # This is added to the ids of SSE events that were not stored. No stream gets so far, so none can resume from one.
 UNSAVED = 10**12
 _SPACING = 0.04  # seconds between batches
+_BEAT = 0.02  # batches are stored at multiples of this many seconds, so that the store can take many streams' at once
 _TICK = 0.5  # seconds between renewals of the lease, when there is nothing to store
 _MAX_PENDING = 1 << 20
 # These name why a stream is not resumable, in its header, its log line and the metric.
@@ -108,9 +109,10 @@ class Recorder:
         Unless the stream `needs_reader`, it goes on for as long as the store takes its batches.
         """
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_TICK):
-                    await self._wake.wait()
+            if not self._wake.is_set():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_TICK):
+                        await self._wake.wait()
             self._wake.clear()
             if self._pending or self._batches:
                 ending = self.ended
@@ -125,7 +127,7 @@ class Recorder:
                 return None
             if self._unattended():
                 return await self._abandon(take_progress)
-            await asyncio.sleep(_SPACING if self.saving and not self.ended else 0)
+            await asyncio.sleep(_SPACING - time.monotonic() % _BEAT if self.saving and not self.ended else 0)
 
     async def release(self) -> None:
         """Gives up the lease, so that the next replica need not wait for it."""
@@ -190,8 +192,9 @@ class Recorder:
             if not client.writes:
                 client.response.headers["X-Not-Resumable"] = self.not_resumable or ""
         client.send(data)
-        with contextlib.suppress(ConnectionError):
-            await client.open()
+        if not client.response.prepared:
+            with contextlib.suppress(ConnectionError):
+                await client.open()
 
     def _note_reader(self, unread_seconds: float) -> None:
         self._attended = max(self._attended, time.monotonic() - unread_seconds)
@@ -221,4 +224,4 @@ def cancelled() -> ApiError:
 
 def _numbered(events: list[bytes], before: int) -> bytes:
     """Returns the SSE events joined, each with its `id` line. The first one follows the id `before`."""
-    return b"".join(b"id: %d\n%b\n\n" % pair for pair in enumerate(events, before + 1))
+    return b"".join([b"id: %d\n%b\n\n" % pair for pair in enumerate(events, before + 1)])

@@ -146,10 +146,10 @@ class EngineStream(asyncio.Protocol):
 
 def _whole_chunks(data: bytes) -> bytes | None:
     """Returns the payload of `data` if it is nothing but whole HTTP chunks, none of them the body's last."""
+    size, _, rest = data.partition(b"\r\n")
+    if size == b"%x" % (len(rest) - 2):  # one chunk is the usual case, and has its own code as it runs for every token
+        return rest[:-2] if rest[-2:] == b"\r\n" else None
     parts = data.split(b"\r\n")
-    if len(parts) == 3:  # one chunk is the usual case, and has its own code because it runs for every token
-        size, payload, rest = parts
-        return payload if size == b"%x" % len(payload) and not rest else None
     payloads = parts[1::2]
     sizes = b"%x\r\n" * len(payloads) % tuple(map(len, payloads))
     return b"".join(payloads) if len(parts) % 2 and b"\r\n".join(parts[::2]) == sizes and all(payloads) else None

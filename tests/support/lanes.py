@@ -113,7 +113,7 @@ async def on_both_paths(client, *arguments, **fields):
         reply = await client.chat(*arguments, **fields)
     with watch(lane=False) as general:
         expected = await client.chat(*arguments, **fields)
-    assert reply.error is None and not general.carried
+    assert (reply.error, general.carried) == (None, 0)
     assert comparable(reply.raw).splitlines() == comparable(expected.raw).splitlines()
     assert fast.state.splitlines() == general.state.splitlines()
     return reply, fast.carried

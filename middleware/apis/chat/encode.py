@@ -63,9 +63,8 @@ class _TokenStencil(Stencil):
         self._with_text = _pattern(chunk)
         self._textless = _pattern(textless)
 
-    def fill_with_tokens(self, texts: list[bytes], logprobs: list[bytes], ids: list[bytes]) -> bytes:
-        steps = zip(texts, logprobs, ids, strict=True)
-        return b"".join([(self._with_text if step[0] else self._textless) % step for step in steps])
+    def fill_with_tokens(self, text: bytes, logprobs: bytes, ids: bytes) -> bytes:
+        return (self._with_text if text else self._textless) % (text, logprobs, ids)
 
 
 def _pattern(chunk: bytes) -> bytes:

@@ -58,6 +58,10 @@ class _NumberedStencil(Stencil):
         self._sequence.next += len(texts)
         return b"".join([pattern % (text, number) for number, text in enumerate(texts, first)])
 
+    def fill_one(self, text: bytes) -> bytes:
+        self._sequence.next += 1
+        return self._pattern % (text, self._sequence.next - 1)
+
 
 class ResponsesEncoder(BlockEncoder):
     """Encodes one response."""

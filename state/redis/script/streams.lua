@@ -1,4 +1,4 @@
--- Keeps resumable streams. ARGV[3] to ARGV[6] are a batch's SSE events, journal, checkpoint and request.
+-- Keeps resumable streams.
 
 -- Returns the named fields of the stream that the operation is about.
 local function stream_fields(...)
@@ -45,8 +45,8 @@ local function keep_stream(size)
 end
 
 -- Adds a batch to a stream, once, and renews its owner's lease. Returns a verdict and the time since the last read.
-function operations.append()
-  local stream, events, request = key('stream', args.name), ARGV[3], ARGV[6]
+local function append(events, journal, checkpoint, request)
+  local stream = key('stream', args.name)
   local status, owner, batches, read_at = stream_fields('status', 'owner', 'batches', 'read_at')
   local size = tonumber(redis.call('HGET', key('sizes', 'stream'), args.name) or args.entry_bytes)
   local unread = now - (read_at or 0)
@@ -62,7 +62,7 @@ function operations.append()
     redis.call('HSET', stream, 'v', args.format)
     forget('stream', args.name) -- it may have expired
     batches, size = 0, args.entry_bytes + #request
-    local whole = size + #events + #ARGV[4] + (args.session and args.owned_bytes or 0)
+    local whole = size + #events + #journal + (args.session and args.owned_bytes or 0)
     if whole > args.limit then
       return { 'too_large', unread }
     elseif not admit(whole) then
@@ -80,9 +80,9 @@ function operations.append()
     return { 'gone', unread }
   end
   if events ~= '' and args.number == tonumber(batches) then
-    redis.call('HSET', stream, 'events:' .. batches, events, 'journal:' .. batches, ARGV[4], 'checkpoint', ARGV[5])
+    redis.call('HSET', stream, 'events:' .. batches, events, 'journal:' .. batches, journal, 'checkpoint', checkpoint)
     redis.call('HSET', stream, 'batches', batches + 1, 'last_event', args.last_event)
-    size = size + #events + #ARGV[4]
+    size = size + #events + #journal
   end
   if size > args.limit then
     forget('stream', args.name)
@@ -91,6 +91,23 @@ function operations.append()
   redis.call('HSET', stream, 'status', args.status, 'lease', now + args.lease)
   keep_stream(size)
   return { 'stored', unread }
+end
+
+-- ARGV[3] to ARGV[6] are the batch's SSE events, journal, checkpoint and request.
+function operations.append()
+  return append(unpack(ARGV, 3, 6))
+end
+
+-- Adds a batch to each of several streams that exist already. Each batch has its first three parts in ARGV.
+-- Returns the receipts as JSON, which is quicker to read than nested replies. A damaged stream has false for one.
+function operations.append_each()
+  local receipts = {}
+  for n, batch in ipairs(args.batches) do
+    args.name, args.owner, args.number, args.last_event, args.status, args.lease = unpack(batch)
+    local ok, receipt = attempt(append, ARGV[3 * n], ARGV[3 * n + 1], ARGV[3 * n + 2], '')
+    receipts[n] = ok and receipt
+  end
+  return cjson.encode(receipts)
 end
 
 -- Deletes a stream for its owner, who has a batch that is too large to send. A mark of cancellation stays.
