@@ -54,6 +54,8 @@ class Backend:
         self._checked = False  # a health check has ended
         self._checking: asyncio.Task[bool] | None = None
         self.load = 0  # requests in flight
+        self.silent_requests = 0  # those that the engine answers only at their end
+        self.cuts_silence = False  # a gateway before the engine has been seen to give up on such a request
         self._probe = probe
         self._max_age = max_age
         self.models: dict[str, ModelCard] = {}
@@ -188,6 +190,25 @@ class Backend:
         """Has the engine generate one token for a plain question, and raises its error if it does not."""
         body = orjson.dumps({**PLAIN, "model": model, "max_tokens": 1})
         await self.client.read(await self.client.generate(CHAT, body, headers), 1 << 20)
+
+    async def shows_progress(self, headers: Headers) -> bool:
+        """Whether the engine says that it generates, which it does even if a new request would wait in its queue."""
+        if not (path := self.dialect and self.dialect.progress_path):
+            return False
+        try:
+            await self.client.read(await self.client.generate(path, None, headers), 1 << 20)
+        except ApiError:
+            return False
+        return True
+
+    async def is_working(self, model: str, headers: Headers) -> bool:
+        """Whether the engine shows progress, or else generates one token."""
+        try:
+            if not await self.shows_progress(headers):
+                await self.ask_for_one_token(model, headers)
+        except ApiError as error:
+            return error.status == 429  # it is full
+        return True
 
     async def takes_unlisted(self, model: str, headers: Headers) -> bool:
         """Whether the engine serves a name that it does not list, which is tested by asking for one token.

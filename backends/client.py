@@ -24,6 +24,7 @@ _IDLE_SECONDS = 2  # both engines close an idle connection after 5
 _STALE_SECONDS = 0.25
 _STALE_RETRIES = 3  # one is too few, since connections that went idle together are closed together
 _CONNECT_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 60
 _ASK_SECONDS = 30
 _MAX_ERROR_BODY = 1 << 20
 
@@ -37,12 +38,21 @@ def base_url(url: str) -> str:
 def new_session() -> aiohttp.ClientSession:
     """Returns an HTTP session for engine requests, with no limit on its connections or on a request's total time."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, socket_factory=_new_socket),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),  # one caller's cookies must not be sent for another
         skip_auto_headers=("Accept-Encoding",),
         read_bufsize=16 << 10,  # a slow client's stream buffers up to twice this much from the engine
     )
+
+
+def _new_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Returns a socket with TCP keep-alive, or a NAT or load balancer could silently drop it during a whole reply."""
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):  # macOS lacks it
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS)
+    return connection
 
 
 class EngineClient:
@@ -60,8 +70,11 @@ class EngineClient:
         """Counts a lost connection, after which the backend probes its models again in the background."""
         self.losses += 1
 
-    async def open(self, path: str, body: Body, headers: Headers) -> aiohttp.ClientResponse:
-        """Sends a request, and returns once the reply's headers are in. It is a GET if there is no body."""
+    async def open(self, path: str, body: Body, headers: Headers, *, patient: bool = False) -> aiohttp.ClientResponse:
+        """Sends a request, and returns once the reply's headers are in. It is a GET if there is no body.
+
+        With `patient`, it is for the caller to limit the wait.
+        """
         if body is not None:
             headers = {**headers, "Content-Type": "application/json"}
         method, retries = "GET" if body is None else "POST", _STALE_RETRIES
@@ -69,7 +82,7 @@ class EngineClient:
         while True:
             began = time.monotonic()
             try:
-                async with asyncio.timeout(self.silence):
+                async with asyncio.timeout(None if patient else self.silence):
                     return await self._session.request(
                         method, self.url + path, data=data, headers=headers, allow_redirects=False
                     )
@@ -91,9 +104,11 @@ class EngineClient:
             except aiohttp.ClientError:
                 raise errors.Malformed("something that is not HTTP") from None
 
-    async def generate(self, path: str, body: Body, headers: Headers) -> aiohttp.ClientResponse:
+    async def generate(
+        self, path: str, body: Body, headers: Headers, *, patient: bool = False
+    ) -> aiohttp.ClientResponse:
         """Sends a request as `open` does, but raises the engine's error if the status is not 200."""
-        response = await self.open(path, body, headers)
+        response = await self.open(path, body, headers, patient=patient)
         if response.status != 200:
             raise await self.error_of(response)
         return response

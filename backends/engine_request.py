@@ -22,6 +22,8 @@ class EngineRequest:
     may_echo: bool = False  # the prompt must be checked before any text is believed
     prompt_length: int | None = None  # this is set if the prompt is given as ids
     forced_state: StateName | None = None  # the splitter starts the leg here, whatever came before
+    could_stream: bool = False  # it is not streamed only to spare the engine, and its reply lacks the prompt's ids
+    abortable: bool = False  # it is not streamed, and has an id of the proxy's by which it can be aborted
 
     @property
     def streamed(self) -> bool:

@@ -172,6 +172,8 @@ class Outliers:
     async def _hangs_alone(self, backend: Backend) -> bool:
         """Whether a silent backend hangs while another works."""
         first = next(iter(self._waiters[backend].values()))
+        if backend.healthy and backend.silent_requests:
+            self._start("listen", backend, lambda: self._listen(backend, first.caller))
         if backend.healthy and await self._result(backend, first.caller) not in _BAD:
             return False
         # A frozen engine holds the requests with wrong keys too, so the first key may prove nothing.
@@ -184,6 +186,13 @@ class Outliers:
             and await self._find_better(backend, list(callers.values())[-_MOST_KEYS:], enough)
             and not backend.client.heard
         )
+
+    async def _listen(self, backend: Backend, caller: Headers) -> None:
+        """Asks an engine if it generates. One that is full of whole replies sends nothing, and keeps a test waiting."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._hang_timeout / 2):
+                if await backend.shows_progress(backend.credential or caller):
+                    backend.client.heard = True
 
     async def _find_better(self, backend: Backend, callers: Sequence[Headers], enough: Collection[Result]) -> bool:
         """Returns whether another backend of the same model works while this one does not, and lets that one back."""

@@ -44,6 +44,8 @@ class Capabilities:
     has_ids: bool = False
     has_counts: bool = False
     has_final_ids: bool = False
+    whole_has_ids: bool = False  # the flags that ask for those work in a reply that is not streamed too
+    takes_interval: bool = False  # a request's `stream_interval` sets the size of its steps
     details_prompt: bool = False  # usage tells of cached tokens
     splits: bool = False  # its reasoning parser cannot be bypassed
     parses_thinking: bool = False  # it has a reasoning parser, so a grammar waits for the end of the thinking

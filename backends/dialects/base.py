@@ -19,6 +19,7 @@ class Dialect(ABC):
 
     name: str  # a model's `owned_by` begins with this
     version_path: str
+    progress_path: str | None  # this answers 200 once the engine has generated anything, and waits in no queue
     complete_since: str  # the oldest release with every feature
     checks_model: bool  # it refuses a model that it does not list
     batch_detokenize: bool  # its /detokenize takes several runs of ids at once
@@ -49,6 +50,10 @@ class Dialect(ABC):
     def prepare_for_cut(self, body: Json) -> None:
         """Adds to `body` what is needed to get a stream's final ids after ending it early."""
         return
+
+    def prepare_for_abort(self, body: Json) -> bool:
+        """Adds to `body` what `abort_for` needs, and returns whether the request can then be aborted."""
+        return False
 
     def abort_for(self, body: Json) -> tuple[str, Json] | None:
         """Returns the path and the body that end this request while its stream stays open, if the engine has them."""

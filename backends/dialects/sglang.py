@@ -15,6 +15,7 @@ from middleware.types import Json
 class Sglang(Dialect):
     name = "sglang"
     version_path = "/server_info"
+    progress_path = "/health_generate"
     complete_since = "SGLang 0.5.20"
     checks_model = False
     batch_detokenize = True
@@ -60,6 +61,13 @@ class Sglang(Dialect):
     def prepare_for_cut(self, body: Json) -> None:
         # An abort matches by prefix, so all ids have one length.
         body.update(return_input_ids_in_sglext=True, rid=uuid.uuid4().hex)
+
+    def prepare_for_abort(self, body: Json) -> bool:
+        # Several choices get ids of the engine's own, and a client's id may begin another request's.
+        if body.get("rid") is not None or body.get("n") not in (None, 1):
+            return False
+        body["rid"] = uuid.uuid4().hex
+        return True
 
     def abort_for(self, body: Json) -> tuple[str, Json] | None:
         return None if body.get("rid") is None else ("/abort_request", {"rid": body["rid"]})

@@ -14,6 +14,7 @@ from middleware.types import Json
 class Vllm(Dialect):
     name = "vllm"
     version_path = "/version"
+    progress_path = None
     complete_since = "vLLM 0.27"
     checks_model = True
     batch_detokenize = False

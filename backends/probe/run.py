@@ -68,6 +68,7 @@ async def probe(
         profile.fingerprint = await vocabulary.fingerprint(tokenizer, profile.token_ids)
     if await verify.reads_only_guided_fields(trials, profile):
         profile.capabilities = replace(profile.capabilities, guided_fields=True)
+    profile.capabilities = await verify.verify_coarse_steps(trials, profile.capabilities)
     await limits.find_limits(trials, profile, first.prompt_tokens + profile.capabilities.uncounted_prompt)
     profile.doubtful = trials.doubtful
     return profile

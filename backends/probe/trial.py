@@ -125,11 +125,12 @@ class Trials:
         return await self._run("/v1/completions", {"prompt": prompt, "max_tokens": 1})
 
     async def _run(self, path: str, fields: Json) -> Trial:
-        """Sends a streamed engine request, and collects the whole reply. Raises if the generation did not finish."""
+        """Sends an engine request, streamed by default, and collects its reply. Raises if it did not finish."""
         body = {"model": self.model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         body = {name: value for name, value in {**body, **fields}.items() if value is not None}
         response = await self.client.generate(path, to_pieces(body), self.headers)
-        events = SseReader().feed(await self.client.read(response, 16 << 20))
+        reply = await self.client.read(response, 16 << 20)
+        events = SseReader().feed(reply) if body["stream"] else [reply]
 
         trial, reader = Trial(), ChunkReader(asked={})
         for chunk in (reader.read(data) for data in events if data != b"[DONE]"):

@@ -13,6 +13,7 @@ from middleware.types import Json
 
 _EXTRA_TOKENS = 8
 _REPEATS = 4
+_INTERVAL = 64  # more tokens than a trial has
 
 
 async def verify_stream(trials: Trials, profile: Profile) -> Capabilities:
@@ -71,6 +72,19 @@ async def verify_legs(trials: Trials, profile: Profile, prompt: list[int]) -> No
         takes_bias=takes_bias,
         uncounted_prompt=uncounted if profile.ids_on_chat else 0,
     )
+
+
+async def verify_coarse_steps(trials: Trials, capabilities: Capabilities) -> Capabilities:
+    """Returns the capabilities, with the way in which a request can get many tokens at a time and all their ids."""
+    if capabilities.has_ids:
+        trial = await trials.optional({"stream_interval": _INTERVAL})
+        # The first token comes at once, and the rest of so short a reply in one more step.
+        joined = trial is not None and not trial.lost_ids and sum(bool(step.ids) for step in trial.steps) <= 2
+        return replace(capabilities, takes_interval=joined)
+    if capabilities.has_final_ids:
+        trial = await trials.optional({"stream": False, "stream_options": None, "max_tokens": 1})
+        return replace(capabilities, whole_has_ids=bool(trial and trial.final_ids))
+    return capabilities
 
 
 async def reads_only_guided_fields(trials: Trials, profile: Profile) -> bool:

@@ -9,6 +9,7 @@ from backends.model import ModelClient
 from backends.probe.standin import switches_of
 from backends.requests.calls import for_raw_calls, for_rest_of_turn
 from backends.requests.first import chat_request
+from backends.requests.steps import coarsened
 from backends.samples import QUESTION
 from backends.stream.chunks import ChunkReader
 from backends.stream.prompt_ids import joined
@@ -64,7 +65,7 @@ async def next_request(
         leg = await _from_ids(model, request, prompt, choice, room, past_thinking=past_thinking)
     if request.constrained and past_thinking:
         leg.forced_state = StateName.PLAIN  # all that follows is the constrained answer, whatever tags it holds
-    return leg
+    return coarsened(leg, model, plan, request)
 
 
 def repeated_request(model: ModelClient, request: Request) -> EngineRequest:

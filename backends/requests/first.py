@@ -5,6 +5,7 @@ from backends.engine_request import EngineRequest
 from backends.model import ModelClient
 from backends.profile import Profile
 from backends.requests.calls import for_raw_calls
+from backends.requests.steps import coarsened, may_be_whole
 from backends.stream.chunks import ChunkReader
 from middleware.formats.table import StateName
 from middleware.request.history import moved_to
@@ -22,10 +23,11 @@ def first_request(model: ModelClient, plan: Plan, request: Request) -> EngineReq
         request = (
             plan.until_answer(request, model.profile.table) if plan.ends_with_thinking else request.unconstrained()
         )
-    first = chat_request(request, model.profile, model.token_text, may_cut=plan.may_cut)
+    whole = may_be_whole(model, plan, request)
+    first = chat_request(request, model.profile, model.token_text, may_cut=plan.may_cut, prefer_whole=whole)
     if has_grammar and not (model.profile.capabilities.parses_thinking or plan.defer_grammar):
         first.forced_state = StateName.PLAIN  # the grammar binds from the first token, so there is no thinking
-    return first
+    return coarsened(first, model, plan, request)
 
 
 async def first_prompt(model: ModelClient, plan: Plan, request: Request) -> list[int]:
@@ -43,10 +45,13 @@ async def first_prompt(model: ModelClient, plan: Plan, request: Request) -> list
     return await model.prompt_ids(first)
 
 
-def chat_request(request: Request, profile: Profile, token_text: TokenText, *, may_cut: bool = False) -> EngineRequest:
+def chat_request(
+    request: Request, profile: Profile, token_text: TokenText, *, may_cut: bool = False, prefer_whole: bool = False
+) -> EngineRequest:
     """Returns a chat request that asks for the best evidence that the engine has.
 
-    With `may_cut`, it also asks for all that is needed if the proxy ends it early.
+    With `may_cut`, it also asks for all that is needed if the proxy ends it early. With `prefer_whole`, it is not
+    streamed even if it could be.
     """
     capabilities, dialect = profile.capabilities, profile.capabilities.dialect
     body = capabilities.own_grammar(for_raw_calls(request, profile))
@@ -54,7 +59,8 @@ def chat_request(request: Request, profile: Profile, token_text: TokenText, *, m
         body = {name: value for name, value in body.items() if name not in dialect.unstreamable(body)}
     engine_parses_calls = request.has_tools and not profile.syntax_for(request)
     better_whole = (capabilities.drops_ids and request.view.ids) or (profile.garbles_calls and engine_parses_calls)
-    streamed = request.stream or not (dialect.unstreamable(body) or (better_whole and not may_cut))
+    can_stream = request.stream or not (dialect.unstreamable(body) or (better_whole and not may_cut))
+    streamed = can_stream and not prefer_whole
 
     has_ids = capabilities.has_ids or ((capabilities.has_final_ids or capabilities.drops_ids) and not streamed)
     has_counts = capabilities.has_counts and streamed and not has_ids
@@ -75,11 +81,12 @@ def chat_request(request: Request, profile: Profile, token_text: TokenText, *, m
     if capabilities.drops_ids and streamed:
         body.pop("return_token_ids", None)
     elif capabilities.asks_for_ids:
-        body.update(dialect.stream_flags if streamed else dialect.whole_flags)
+        body.update(dialect.stream_flags if can_stream else dialect.whole_flags)
         if engine_splits:
             dialect.keep_parser(body)
     if may_cut and capabilities.has_final_ids:
         dialect.prepare_for_cut(body)
+    abortable = not streamed and dialect.prepare_for_abort(body)
     if profile.history_field not in (None, "reasoning_content"):
         body["messages"] = [moved_to(profile.history_field, message) for message in request.messages]
 
@@ -116,4 +123,6 @@ def chat_request(request: Request, profile: Profile, token_text: TokenText, *, m
         ),
         profile.table_for(request, atoms=evidence is not Evidence.TEXT),
         may_echo,
+        could_stream=can_stream and not streamed,
+        abortable=abortable,
     ).packed(request.packer)

@@ -68,7 +68,7 @@ class ChunkReader:
             chunk = self._chunk(fields)
             chunk.prompt_ids = prompt or (_ids(chunk.prompt_ids) if chunk.prompt_ids else None)
             return chunk
-        except (ValueError, TypeError, AttributeError, KeyError, OverflowError):
+        except (ValueError, TypeError, AttributeError, LookupError, OverflowError):
             raise errors.Malformed("something that is not a chat completion") from None
 
     def count(self, index: int) -> int:
@@ -96,6 +96,8 @@ class ChunkReader:
             if "prompt_token_ids" in choice:
                 asked = ("return_token_ids", "return_prompt_token_ids")
                 chunk.prompt_ids = self._take(choice, "prompt_token_ids", *asked)
+            if chunk.output_ids and "message" in choice:  # a whole reply is one step, and these are its ids
+                choice["token_ids"] = chunk.output_ids[choice.get("index", 0)]
             step = self._step(choice, chunk.usage)
             chunk.steps += _by_token(step) if step.logprobs and step.ids is None else (step,)
         return chunk
@@ -113,7 +115,9 @@ class ChunkReader:
         thinking = delta.pop("reasoning_content", None), delta.pop("reasoning", None)
         calls, logprobs = delta.pop("tool_calls", None), choice.pop("logprobs", None)
         finish = choice.pop("finish_reason", None)
-        ids = choice.pop("token_ids", None) or choice.pop("response_token_ids", None)
+        ids = choice.pop("token_ids", None)
+        if whole or not ids:
+            ids = choice.pop("response_token_ids", None) or ids
         step = Step(
             index=_check(choice.pop("index", 0), int),
             text=_check(delta.pop("content", None) or "", str),

@@ -13,6 +13,7 @@ from middleware.formats.table import MarkerTable
 from middleware.request.abilities import Abilities, ToolGrammar
 from middleware.request.controls import Controls
 from middleware.request.model import GRAMMAR_FIELDS, Request
+from middleware.request.pace import EACH_TOKEN, Pace, Patience, pace_for
 from middleware.request.switches import nearest
 from middleware.request.switching import switched
 from middleware.split.splitter import Splitter
@@ -34,6 +35,7 @@ class Policy:
     hold_tool_calls: bool = False
     stop_loops: bool = False
     sampling: Mapping[bool, Mapping[str, object]] = field(default_factory=dict)  # defaults, by whether the model thinks
+    patience: Patience | None = None  # without it, the engine is always asked for each token
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,7 @@ class Plan:
     may_fail_over: bool = False  # another backend serves the model
     hold_calls: bool = False  # the operator wants tool calls sent only when they are complete
     has_final_ids: bool = False  # the engine gives the output's ids at the end of a stream
+    pace: Pace = EACH_TOKEN
 
     @property
     def may_cut(self) -> bool:
@@ -92,15 +95,34 @@ class Plan:
         return request.without_fields("min_tokens").with_fields(stop_token_ids=[*request.stop_tokens, *closers])
 
 
-async def make_plan(request: Request, model: Abilities, policy: Policy, *, may_fail_over: bool = False) -> Plan:
+async def make_plan(
+    request: Request, model: Abilities, policy: Policy, *, may_fail_over: bool = False, in_session: bool = False
+) -> Plan:
     """Returns the plan for a request, or raises a 400 that names a control which cannot be honoured."""
     plan = await _with_call_or_answer(request, model, policy) or await _plan_for(request, model, policy)
     if policy.sampling:
         plan = _with_sampling_defaults(plan, model, policy)
-    if not (may_fail_over or policy.hold_tool_calls or model.has_final_ids):
+    pace = EACH_TOKEN
+    if policy.patience and not request.stream:
+        pace = _pace(plan, model, policy.patience, in_session=in_session, in_pool=may_fail_over)
+    if not (may_fail_over or policy.hold_tool_calls or model.has_final_ids) and pace is EACH_TOKEN:
         return plan
     hold_calls, has_final_ids = policy.hold_tool_calls, model.has_final_ids
-    return replace(plan, may_fail_over=may_fail_over, hold_calls=hold_calls, has_final_ids=has_final_ids)
+    return replace(plan, may_fail_over=may_fail_over, hold_calls=hold_calls, has_final_ids=has_final_ids, pace=pace)
+
+
+def _pace(plan: Plan, model: Abilities, patience: Patience, *, in_session: bool, in_pool: bool) -> Pace:
+    budgets = [] if plan.budget is None else [plan.budget]
+    if plan.reserve and (limit := model.output_limit(plan.request)):
+        budgets.append(limit - plan.reserve)
+    return pace_for(
+        patience,
+        in_session=in_session,
+        in_pool=in_pool,
+        budget=min(budgets, default=None),
+        may_cut=plan.may_cut,
+        cuts_anywhere=bool(plan.stops) or plan.defer_grammar,
+    )
 
 
 def _with_sampling_defaults(plan: Plan, model: Abilities, policy: Policy) -> Plan:

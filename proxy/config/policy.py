@@ -1,5 +1,6 @@
 """Works out the operator's policy for one model, from its entry in the config and the general settings."""
 
+from middleware.request.pace import Patience
 from middleware.request.plan import Policy
 from proxy.config.settings import Settings
 
@@ -20,4 +21,5 @@ def policy_for(settings: Settings, model: str, callers_cap: int | None = None) -
         stop_loops=settings.stop_loops if rule.stop_loops is None else rule.stop_loops,
         hold_tool_calls=settings.hold_tool_calls,
         sampling={on: values.model_dump(exclude_none=True) for on, values in sampling.items() if values},
+        patience=Patience(settings.engine_timeout, settings.hang_timeout) if settings.coarse_steps else None,
     )

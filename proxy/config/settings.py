@@ -210,6 +210,7 @@ class Settings(Table):
     stream_ttl: Seconds = Field(600, description="Seconds that a resumable stream is kept after its end.")
 
     engine_timeout: Seconds = Field(1800, description="Seconds that an engine may stay silent on a request.")
+    coarse_steps: bool = Field(True, description="Ask the engine for many tokens at a time if a reply is not streamed.")
     probe_max_age: Seconds = Field(600, description="Seconds before a model is probed again.")
     max_body_mb: int = Field(64, ge=1, description="The largest request body, in MiB.")
     max_streams: int = Field(10_000, ge=1, description="Requests that each worker may have open.")

@@ -52,6 +52,7 @@ class Exchange:
         self._settings = service.settings
         self._budget = service.budget
         self._max_budget = caller.max_budget
+        self._in_session = bool(caller.session)
         self._request = request
         self._keeps_reply = request.keeps_reply
         self._record = record
@@ -171,7 +172,9 @@ class Exchange:
         request = context.within_context(await fitting.with_messages_fitted(request, model), model.profile)
         policy = policy_for(self._settings, model.profile.model, self._max_budget)
         skipped = await calls.prepare(model, request)
-        plan = await make_plan(request, ModelAbilities(model), policy, may_fail_over=self._routing.has_spare)
+        plan = await make_plan(
+            request, ModelAbilities(model), policy, may_fail_over=self._routing.has_spare, in_session=self._in_session
+        )
         if plan.defer_grammar and plan.request.constrained:
             await model.check_grammar(request.with_body(calls.for_raw_calls(plan.request, model.profile)))
         self._record.skipped = ",".join(plan.skipped + skipped) or None

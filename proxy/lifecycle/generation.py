@@ -29,6 +29,7 @@ from proxy.lifecycle.leg import Leg
 from proxy.lifecycle.pipeline import IdsIgnored, Pipeline
 from proxy.lifecycle.reply import Reply
 from proxy.lifecycle.routing import Routing
+from proxy.lifecycle.whole import SilenceCut
 from proxy.telemetry.record import RequestRecord
 from proxy.telemetry.tracing.base import LegSpan
 
@@ -113,6 +114,8 @@ class Generation:
                     leg = await (self._recover if recovering else self._open)(model, request, indexes)
                 await self._run_legs(model, request, indexes, leg)
                 break
+            except SilenceCut:
+                self.output.forget_choices()  # they begin again, and the backend is now asked for a stream
             except ApiError as error:
                 choices = self._choices(indexes)
                 await self._send(choices)
@@ -142,7 +145,7 @@ class Generation:
         """Returns the first leg. If its stream will not begin with the prompt's ids, the choices begin here."""
         first = first_request(model, self._plan, request)
         self._evidence = self._evidence or first.traits.evidence.value
-        if self._plan.start_from_ids or not first.traits.has_ids:
+        if self._plan.start_from_ids or first.could_stream or not first.traits.has_ids:
             await self._begin(model, request, indexes, first)
         if self._plan.start_from_ids:
             return await self._next_leg(model, request, self.output.choices[indexes[0]])

@@ -16,6 +16,7 @@ from middleware.output.output import Output
 from middleware.packed import to_pieces
 from proxy.lifecycle.pipeline import Pipeline
 from proxy.lifecycle.reply import Outlet
+from proxy.lifecycle.whole import WholeReply
 from proxy.telemetry.record import RequestRecord
 from proxy.transport.engine import EngineStream
 
@@ -52,6 +53,9 @@ class Leg:
 
         `watching` takes the size of the request, and gives a block that fails if the engine is found to hang.
         """
+        if not self._request.streamed:
+            await self._run_whole(headers, watching)
+            return
         body = to_pieces(self._request.body)
         async with watching(len(body) if isinstance(body, bytes) else body.size):
             response = await self._client.generate(self._request.path, body, headers)
@@ -60,6 +64,24 @@ class Leg:
                 self._request.forget_ids()
                 self._output.note_continued(self._pipeline.choices[0].index)
             await self._take(response)
+
+    async def _run_whole(self, headers: Headers, watching: Callable[[int], AbstractAsyncContextManager[None]]) -> None:
+        """Runs a request that is not streamed. If its client leaves, the tokens so far are still counted."""
+        pipeline, body = self._pipeline, to_pieces(self._request.body)
+        with WholeReply(self._request, self._model, body, headers) as reply:
+            data = None
+            try:
+                async with watching(len(body) if isinstance(body, bytes) else body.size):
+                    data = await reply.body()
+                    self._send(pipeline.feed_whole(data))
+                    await self._catch_up()
+            except asyncio.CancelledError:
+                if data is None and (data := await reply.abort()):
+                    with contextlib.suppress(ApiError, TimeoutError):
+                        async with asyncio.timeout(_WIND_DOWN):
+                            pipeline.feed_abandoned(data)
+                            await self._catch_up()
+                raise
 
     async def _take(self, response: aiohttp.ClientResponse) -> None:
         client, pipeline = self._client, self._pipeline

@@ -98,6 +98,13 @@ class Pipeline:
         self._unread.append(body)
         return self.proceed()
 
+    def feed_abandoned(self, body: bytes) -> None:
+        """Takes a whole reply that the proxy has aborted because its client left, so that its tokens are counted."""
+        self._chunk = self._request.chunks.read(body)
+        for step in self._chunk.steps:
+            step.finish = None if step.finish is FinishReason.ABORT else step.finish
+        self.proceed()
+
     def proceed(self) -> bytes:
         """Goes on once the text for `question` has been fetched, and returns what the client is to get."""
         self.question = None

@@ -196,7 +196,7 @@ async def test_an_interrupted_generation_is_a_failure():
     async with scripted("sglang") as client:
         await client.chat()
         answering(client.engine, {"choices": [{"index": 0, "delta": {}, "finish_reason": "server_interrupted"}]})
-        assert (await client.chat()).error["code"] == "engine_aborted"
+        assert (await client.chat(stream=True)).error["code"] == "engine_aborted"
 
 
 async def test_a_budget_with_tools_on_a_stream_that_has_no_running_usage():

@@ -88,7 +88,7 @@ async def test_the_lane_agrees_with_the_general_path(dialect, seed, redis):
     model = harmony_model() if kind == "harmony" else Model(tokenizer=tokenizer)
     opener, closer = (ANALYSIS, NEXT + FINAL) if kind == "harmony" else ("<think>", "</think>")
     options = {"step": rng.choice([1, 1, [1, 3, 2]]), "reasoning_parser": kind == "think" and rng.random() < 0.5}
-    settings = {"exact_text": seed % 5 == 4, "remember": seed % 2 == 0, **shared(redis)}
+    settings = {"exact_text": seed % 5 == 4, "remember": seed % 2 == 0, "coarse_steps": False, **shared(redis)}
 
     async with scripted(dialect, model, settings=settings, **options) as client:
         await client.chat()
@@ -122,7 +122,8 @@ async def test_arguments_take_the_lane_whoever_parses_them(dialect, parsers, see
     arguments = [f'{{"city": "{code(rng)}", "days": [1, "x y"]}}' for _ in range(2)]
     calls = (f'<tool_call>\n{{"name": "get_weather", "arguments": {each}}}\n</tool_call>' for each in arguments)
     options = {"tool_parser": parsers in ("tools", "both"), "reasoning_parser": parsers in ("reasoning", "both")}
-    async with scripted(dialect, settings=shared(redis), step=[1, 1, 2] if seed % 3 == 2 else 1, **options) as client:
+    options["settings"] = {"coarse_steps": False, **shared(redis)}
+    async with scripted(dialect, step=[1, 1, 2] if seed % 3 == 2 else 1, **options) as client:
         await client.chat(WEATHER, tools=TOOLS)
         client.engine.model.reply = thinker("Hm.", "\n".join(calls))
         client.engine.intercept = repeater = Repeater(client)

@@ -235,6 +235,7 @@ async def test_long_arguments_take_the_lane_and_give_the_same_bytes(dialect, see
     rng = random.Random(seed)
     city = (" a" * 200 + prose(rng)).replace("\0", "")
     options = {"step": rng.choice([1, [1, 3, 2]]), "reasoning_parser": seed % 4 > 1}
+    options["settings"] = {"coarse_steps": False}
     async with scripted(dialect, calling(("xml", "json")[seed % 2], city), **options) as client:
         await client.chat()
         client.engine.intercept = Repeater(client)

@@ -55,7 +55,7 @@ async def test_a_client_that_leaves_aborts_the_engine(dialect, stream, path, log
             writer.write(raw_request(chat_body(stream=stream, prompt=SUM), path=path))
         await until(lambda: engine.generations[before:] and engine.generations[-1].tokens)
         writer.close()
-        await until(lambda: engine.generations[-1].aborted)
+        await until(lambda: engine.generations[-1].aborted and log[-1].get("status") == 499)
         assert (log[-1]["status"], log[-1]["error"]) == (499, "client_left")
 
 

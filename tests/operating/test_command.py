@@ -52,7 +52,7 @@ async def test_one_log_line_a_request_with_no_secrets(dialect):
         "model": "tiny-think",
         "backend": engine.url,
         "format": "think",
-        "evidence": "ids" if dialect == "vllm" else "counts",
+        "evidence": "ids",
         "status": 200,
         "finish_reason": "stop",
         "prompt_tokens": reply.usage["prompt_tokens"],

@@ -37,6 +37,10 @@ TRACED = {"traceparent": f"00-{TRACE}-{PARENT}-01"}
 ENDPOINT = "OTEL_EXPORTER_OTLP_ENDPOINT"
 
 
+def last_leg(engine):
+    return [request for request in engine.requests if request.path == "/v1/chat/completions"][-1]
+
+
 @pytest.fixture
 async def receiver(monkeypatch):
     """A receiver to which every proxy that starts from now on sends its spans, at the latest when it stops."""
@@ -126,7 +130,7 @@ async def test_odd_values_cost_neither_the_request_nor_its_span(receiver):
     async with scripted() as client:
         headers = {"traceparent": "00-nonsense", "tracestate": "a=b"}
         assert (await client.chat(seed=2**64 - 1, headers=headers)).status == 200
-        assert "tracestate" not in client.engine.requests[-1].headers
+        assert "tracestate" not in last_leg(client.engine).headers
         await client.chat(model="m" * 5000)
     odd, long = receiver.requests
     assert odd.parent == "" and "gen_ai.request.seed" not in odd.attributes and receiver.legs_of(odd)
@@ -222,7 +226,7 @@ async def test_a_takeover_goes_on_in_the_same_trace(receiver, redis):
 async def test_the_sampler_follows_the_caller_and_the_variables(receiver, monkeypatch):
     async with scripted() as client:
         await client.chat(headers={"traceparent": f"00-{TRACE}-{PARENT}-00"})
-        _, trace, parent, flags = client.engine.requests[-1].headers["traceparent"].split("-")
+        _, trace, parent, flags = last_leg(client.engine).headers["traceparent"].split("-")
         assert (trace, int(flags, 16) & 1) == (TRACE, 0) and parent != PARENT
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_traceidratio")
     monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0")

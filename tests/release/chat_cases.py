@@ -193,7 +193,10 @@ CASES = {
     "unknown model": Case(fields={"model": "absent"}, dialects=VLLM, status=404),
     "engine's 400": Case(fields={"temperature": -1}, status=400, shows="temperature"),
     "engine's 400, schema": Case(fields={"structured_outputs": {"json": {"type": "no-such-type"}}}, status=400),
-    "failover": Case(kind="pair", engine={"fail_after": (20, "error")}, shows='"finish_reason":"stop"'),
+    # Outside a session, SGLang would not stream a whole reply, which would then start again and fail again.
+    "failover": Case(
+        headers=SESSION, kind="pair", engine={"fail_after": (20, "error")}, shows='"finish_reason":"stop"'
+    ),
     "engine fails": Case(engine={"fail_after": (5, "error")}, modes=STREAM, shows="has failed"),
-    "engine fails, whole": Case(engine={"fail_after": (5, "error")}, modes=("whole",), status=500),
+    "engine fails, whole": Case(headers=SESSION, engine={"fail_after": (5, "error")}, modes=("whole",), status=500),
 }

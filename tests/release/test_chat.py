@@ -65,7 +65,7 @@ class Proxies:
 
 async def _send(client, body, case):
     async with client.post(CHAT, body, case.headers) as response:
-        text = (await response.read()).decode()
+        text = (raw := await response.read()).decode()
     if case.cuts and body.get("stream"):
         # The proxy holds steps back before a cut, and which chunk then carries these fields of vLLM's varies.
         text = re.sub(',"(prompt_text|kv_transfer_params)":null', "", text)
@@ -74,6 +74,11 @@ async def _send(client, body, case):
     log = {key: "some" if key in varying or key.endswith("_ms") else value for key, value in line.items()}
     log = {key: value for key, value in log.items() if key not in ADDED_TO_LOG}
     headers = {name: masked(value) for name, value in response.headers.items() if name != "Date"}
+    if body["model"].endswith("sglang") and not body.get("stream"):
+        # The release had SGLang stream such a reply. One that comes whole has ids, and the engine's `metadata`.
+        text = re.sub(r'"metadata":{"weight_version":.*?}]},', "", text)
+        headers["Content-Length"] = str(int(headers["Content-Length"]) == len(raw))
+        log["evidence"] = "ids" if log.get("evidence") == "counts" else log.get("evidence")
     return Reply(response.status, headers, masked(text), log)
 
 

@@ -21,6 +21,8 @@ class Fold:
         self._choices: dict[int, Json] = {}
 
     def add(self, chunk: Json) -> None:
+        if earlier := chunk.get("sglext") and self._reply.get("sglext"):  # its members may come in different chunks
+            chunk["sglext"] = {**earlier, **chunk["sglext"]}
         _overlay(self._reply, chunk)
         for part in chunk["choices"]:
             choice = self._choices.setdefault(part["index"], {"index": part["index"], "message": {}})

@@ -23,6 +23,7 @@ class StreamTraits:
     unwanted: Collection[str] = ()  # atoms whose text is there only because we asked for special tokens
     printed: set[int] = field(default_factory=set)  # atoms seen to have text, in streams like this one
     vocabulary: str = ""  # a fingerprint of the tokenizer that its ids belong to
+    coarse: bool = False  # the proxy has asked for long steps, which it does only if the engine parses no calls
 
 
 class Reader:

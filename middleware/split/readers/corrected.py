@@ -77,6 +77,8 @@ class CorrectedReader(EngineReader):
             return self._read_without_counting(step)
         ids, atoms = step.ids or (), self.splitter.table.by_id
         last_atom = None if atoms.keys().isdisjoint(ids) else max(at for at, token in enumerate(ids) if token in atoms)
+        if self._traits.coarse and self._is_too_coarse(step, ids):
+            return self._take_over_by_ids(step, decode=True)
         if self._is_mislabelled(step, ids) or (last_atom is not None and self._has_odd_marker(step, ids)):
             if not self._traits.lagging:
                 return self._take_over_by_ids(step)
@@ -106,6 +108,22 @@ class CorrectedReader(EngineReader):
         history.add(step, spans)
         return spans
 
+    def _is_too_coarse(self, step: Step, ids: Sequence[int]) -> bool:
+        """Whether the engine's two fields may not show how a long step of the thinking was written.
+
+        Some parsers take a spelled tag for a marker if a step holds all of it. The step then has an answer though no
+        marker came, or its text still has a tag, which may be the real one. And the fields lose the order of a step
+        that has more markers than one thought needs.
+        """
+        splitter, table = self.splitter, self.splitter.table
+        if table.format is None or not (splitter.thinking or splitter.undecided):
+            return False
+        if table.by_id.keys().isdisjoint(ids):
+            return splitter.thinking and bool(step.text)
+        markers, text = table.format.start + table.format.end, step.thinking + step.text
+        count = sum(table.by_id[token].text in markers for token in ids if token in table.by_id)
+        return count > (1 if splitter.thinking else 2) or any(marker in text for marker in markers)
+
     def _is_mislabelled(self, step: Step, ids: Sequence[int]) -> bool:
         """Whether the engine gave thinking as answer text, as it may if an earlier turn of the prompt has a closer."""
         text, table = step.text.lstrip(), self.splitter.table
@@ -127,8 +145,11 @@ class CorrectedReader(EngineReader):
         tool_ids = splitter.table.tool_ids
         return any(token in tool_ids and to is Channel.THINKING for token, to in zip(ids, channels, strict=False))
 
-    def _take_over_by_ids(self, step: Step) -> list[Span]:
-        """Starts a reader of raw output in the state that the ids have led to, and has it read `step`."""
+    def _take_over_by_ids(self, step: Step, *, decode: bool = False) -> list[Span]:
+        """Starts a reader of raw output in the state that the ids have led to, and has it read `step`.
+
+        With `decode`, that reader does not use the engine's text.
+        """
         splitter, fields, said, spans = self.splitter.with_reading(self._reading), self._fields, self.said.copy(), []
         agreed = splitter.thinking == fields.thinking
         splitter.after_marker, splitter.newlines = (fields.after_marker, fields.newlines) if agreed else (True, 0)
@@ -140,7 +161,8 @@ class CorrectedReader(EngineReader):
         atoms = [token for token in step.ids or () if token in splitter.table.by_id]
         # Some parsers drop text where two markers share a step, and after a tool opener all of it. But only the
         # engine's text is free of the calls that its tool parser has taken.
-        if self._reading.tools or (len(atoms) <= 1 and splitter.table.tool_ids.isdisjoint(atoms)):
+        is_intact = len(atoms) <= 1 and splitter.table.tool_ids.isdisjoint(atoms)
+        if not decode and (is_intact or self._reading.tools):
             raw = RefilledReader(splitter, self._traits, said)
             raw.continue_run(self._run, start)
         else:

@@ -58,6 +58,7 @@ class Engine:
     ids: bool = True  # False ignores the flags that ask for ids
     counts: bool = True  # False ignores continuous_usage_stats
     ids_on_chat: bool = True  # False ignores prompt ids on the chat route
+    intervals: bool = True  # False ignores a request's stream_interval
     context: int = None  # 131,072 tokens unless given
     keepalive: float = None  # seconds of silence before an SSE comment
     idle_timeout: float = 5  # seconds before an idle connection is closed; read at start

@@ -50,6 +50,10 @@ class Sglang(Exchange):
         match method, path:
             case "GET", "/health" | "/ready":
                 return ""
+            case "GET", "/health_generate":
+                if engine.fail_after and not engine.fail_after[0]:
+                    raise Refusal("The engine generates nothing.", 503)
+                return ""
             case "GET", "/model_info":
                 return info
             case "GET", "/server_info":

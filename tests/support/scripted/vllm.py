@@ -144,7 +144,7 @@ class Vllm(Exchange):
         return super().tokens(index, gate)
 
     def sizes(self):
-        if interval := self.body.get("stream_interval"):
+        if interval := self.engine.intervals and self.body.get("stream_interval"):
             return itertools.chain([1], (max(size, interval) for size in super().sizes()))
         return super().sizes()
 
