@@ -21,6 +21,7 @@ from middleware.steps import CallFragment, Step
 
 MARGIN = 32  # the lane stops this many tokens before a budget's gate would start to hold them
 _LOG_BYTES = 16 << 10  # once the log is this long, the choice should read it
+_MOST_DEFERRED = 8  # chunks; more than this with no text are not just the parts of a character
 _BACKSLASH = ord("\\")
 _join_lines = b"\n".join  # the log has a line for each of the first four items of a match
 
@@ -51,6 +52,10 @@ class Lane:
         self._only_text = not (shows_tokens(like, choice) or choice.journal)
         self._in_string = rules.in_string
         self._waiting = b""  # newlines that a marker would make padding, or the backslash of an unfinished escape
+        # The gate holds steps that have no text, and a lost engine discards them. So their tokens may be neither sent
+        # nor journaled until text follows, and their chunks stay here as if they had not arrived.
+        self._deferred = b""
+        self._unplaced: list[Match] = []  # such chunks, whose tokens go out with the text that has now come
         self._log = bytearray()
         self._logprob_bytes = 0  # how much of the log they take
         self._room = 0  # how many tokens a budget left when the log began
@@ -68,6 +73,8 @@ class Lane:
         if found is None:
             return None
         match: Match = found.groups(b"")  # type: ignore[assignment]
+        if not self._only_text and (self._deferred or not _has_text(match)):
+            return None
         waiting = self._waiting
         if match[2] or not data.isascii() or (self._in_string and (waiting or _BACKSLASH in match[0])):
             if not self._fit(matches := [match], data):
@@ -88,12 +95,20 @@ class Lane:
 
     def carry(self, data: bytes) -> tuple[bytes, bytes]:
         """Returns the client's bytes for the ordinary chunks at the start of `data`, and the rest of `data`."""
+        data, self._deferred = self._deferred + data, b""
         matches = self._match_all(data)
         rest = matches.pop()[4] if matches[-1][4] else b""
-        if (fit := self._fit(matches, data)) < len(matches):
+        fit = self._fit(matches, data)
+        may_defer = not rest and fit == len(matches)
+        while fit and not (self._only_text or _has_text(matches[fit - 1])):
+            fit -= 1
+        if fit < len(matches):
+            may_defer &= len(matches) - fit <= _MOST_DEFERRED
             matches, rest = matches[:fit], data.split(EVENT_END, fit)[-1]
-        if not self._add_to_log(matches):
+        if matches and not self._add_to_log(matches):
             return b"", data
+        if may_defer:
+            self._deferred, rest = rest, b""
         if not self._only_text:
             return b"".join([self._pass_with_tokens(match) for match in matches]), rest
         texts, waiting = [], self._waiting
@@ -139,11 +154,9 @@ class Lane:
         return fit
 
     def _add_to_log(self, matches: list[Match]) -> bool:
-        """Logs some chunks, unless there are none or the general path must take them. Returns whether it did."""
+        """Logs some chunks, unless the general path must take them. Returns whether it did."""
         log = self._log
         lines = _join_lines(matches[0]) if len(matches) == 1 else b"".join(map(_join_lines, matches))
-        if not lines:
-            return False
         if not log:
             self._room = self.choice.gate.room(self.choice.reader) - MARGIN
             self._full_at = min(self._log_bytes, self._room // 2)
@@ -170,6 +183,13 @@ class Lane:
                 step.tokens = max(int(numbers) - self._journaled, 0)
                 self._journaled += step.tokens
             self._output.note_carried(journal.entry_for(step))
+        if not (text or end):
+            self._unplaced.append(match)
+            return b""
+        if self._unplaced:
+            matches, self._unplaced = [*self._unplaced, match], []
+            logprobs = _joined([each[2] for each in matches])
+            numbers = b",".join([each[3] for each in matches])
         if text:
             text, self._waiting = self._waiting + text, end
         else:
@@ -187,7 +207,7 @@ class Lane:
         else:
             step.text = text
         if like.logprobs:
-            step.logprobs = orjson.loads(b"[%b]" % b",".join([each[1:-1] for each in logprobs]))
+            step.logprobs = orjson.loads(_joined(logprobs))
         if like.ids:
             ids: list[int] = orjson.loads(b"[%b]" % b",".join(numbers))
             step.ids, step.tokens = ids, len(ids)
@@ -203,6 +223,15 @@ def with_arguments(fragment: CallFragment, arguments: str) -> CallFragment:
     """Returns a piece of a call that is like `fragment` but for its arguments."""
     fields = fragment.fields
     return CallFragment.from_fields({**fields, "function": {**fields["function"], "arguments": arguments}})
+
+
+def _has_text(match: Match) -> bool:
+    return bool(match[0] or match[1])
+
+
+def _joined(arrays: list[bytes]) -> bytes:
+    """Returns one JSON array for several, none of which is empty."""
+    return b"[%b]" % b",".join([array[1:-1] for array in arrays])
 
 
 def _unescaped(text: bytes) -> str:

@@ -113,8 +113,8 @@ def _for_engine_call(
 
 
 def _rules(step: Step, choice: Choice, characters: frozenset[str], strings: frozenset[str]) -> splice.Rules:
-    # The gate holds a step with no text, and a lost engine discards it. Nothing of it may be sent or stored before.
-    needs_text = shows_tokens(step, choice) or choice.journal is not None
+    # The lane sends the tokens of a step that has no text along with the next text, as the general path mostly does.
+    needs_text = shows_tokens(step, choice) and (choice.reader.counts_at_once or not step.ids)
     return splice.Rules(
         choice.traits.has_ids,
         splice.Banned(characters, strings, frozenset(choice.table.by_id)),

@@ -16,9 +16,11 @@ from backends.stream.prompt_ids import without_prompt
 from backends.stream.splice import Banned, Rules, shape_of
 from proxy.config import catalogue
 from proxy.transport.engine import EngineStream
+from tests.contract.test_failover import broken
 from tests.core.support import OPENINGS
 from tests.support.harness import CHAT, TOOLS, WEATHER, Client, answering, heartbeats, read_reply, scripted, sent, until
 from tests.support.lanes import Repeater, on_both_paths, watch
+from tests.support.pools import pair
 from tests.support.replicas import RESUMABLE, shared
 from tests.support.scripted import Model, Tokenizer, thinker
 from tests.support.scripted.harmony import ANALYSIS, FINAL, NEXT, harmony_model
@@ -104,6 +106,31 @@ async def test_the_lane_agrees_with_the_general_path(dialect, seed, redis):
                 _, carried = await on_both_paths(client, stream=True, **each)
                 assert carried or (may_stay_shut and "logprobs" in each), each
             await on_both_paths(client, **rng.choice([request, with_extras]))
+
+
+@pytest.mark.parametrize("parser", [False, True])
+@pytest.mark.parametrize("paced", [False, True])
+async def test_divided_characters_stay_in_the_lane(dialect, parser, paced, redis):
+    text = "a 🦜鹦鹉\n🎉 b" * 20
+    async with scripted(dialect, settings=shared(redis), reasoning_parser=parser) as client:
+        await client.chat()
+        client.engine.model.reply = thinker(text, text)
+        client.engine.intercept = repeater = Repeater(client)
+        repeater.paced = paced
+        for request in ({}, resumable({}), *extras_for("vllm")[-2:] * (dialect == "vllm" and not parser)):
+            reply, carried = await on_both_paths(client, stream=True, **request)
+            assert reply.split == (text, text) and carried > [*repeater.streams.values()][-1].count(b"\n\n") - 20
+
+
+@pytest.mark.parametrize("parser", [False, True])
+async def test_no_id_goes_out_twice_if_the_engine_is_lost_inside_a_character(parser):
+    def options():
+        return {"model": Model(reply=thinker("a b c 🦜 d", "e")), "reasoning_parser": parser}
+
+    async with pair(["vllm", "vllm"], options) as client:
+        unbroken = await client.chat(stream=True, return_token_ids=True)
+        for at in range(5, 10):
+            assert (await broken(client, at, stream=True, return_token_ids=True)).choices == unbroken.choices
 
 
 def code(rng):

@@ -51,6 +51,11 @@ class Reader:
         """Returns how many tokens have been read but have no channel yet."""
         return self.splitter.textless
 
+    @property
+    def counts_at_once(self) -> bool:
+        """Whether a token gets its channel in its own step, even if that step has no text."""
+        return False
+
     def at_rest(self) -> Splitter | None:
         """Returns the splitter that places text, if text with no marker in it would now go straight through.
 

@@ -51,6 +51,10 @@ class CorrectedReader(EngineReader):
     def unplaced(self) -> int:
         return self._raw.unplaced if self._raw else super().unplaced
 
+    @property
+    def counts_at_once(self) -> bool:
+        return self._by_ids and not self._raw
+
     def at_rest(self) -> Splitter | None:
         return self._raw.at_rest() if self._raw else super().at_rest()
 

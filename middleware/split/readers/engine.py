@@ -43,6 +43,10 @@ class EngineReader(Reader):
     def thinking(self) -> bool:
         return self.splitter.thinking if self._by_ids else self._fields.thinking
 
+    @property
+    def counts_at_once(self) -> bool:
+        return self._by_ids
+
     def at_rest(self) -> Splitter | None:
         counter = self.splitter
         if self._by_ids and (counter.thinking != self._fields.thinking or counter.state.otherwise):
