@@ -1,8 +1,10 @@
-FROM python:3.12-slim AS build
+# The full image has the C compiler that mypyc needs. Compiling takes a few minutes; COMPILED=false skips it.
+FROM python:3.12 AS build
+ARG COMPILED=true
 WORKDIR /src
 COPY . .
 RUN python -m venv /opt/thinkproxy \
-    && /opt/thinkproxy/bin/pip install --no-cache-dir -c constraints.txt '.[otel]'
+    && HATCH_BUILD_HOOK_ENABLE_MYPYC=$COMPILED /opt/thinkproxy/bin/pip install --no-cache-dir -c constraints.txt '.[otel]'
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin thinkproxy

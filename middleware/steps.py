@@ -87,5 +87,5 @@ class Span:
         return self.channel is not Channel.THINKING and bool(self.tool or self.text.strip())
 
 
-def logprob_entry(token: str, logprob: float) -> Json:
+def logprob_entry(token: str, logprob: float | None) -> Json:
     return {"token": token, "logprob": logprob, "bytes": list(token.encode())}

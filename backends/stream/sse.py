@@ -7,6 +7,13 @@ EVENT_END = b"\n\n"  # as both engines write it
 LAST_DATA = b"[DONE]"  # an engine's stream ends with an SSE event that has only this
 
 
+def first_event_end(data: bytes) -> int:
+    """Returns where the first SSE event in some bytes ends, or 0 if it does not."""
+    # A search for one byte is many times quicker than one for two, which matters for a line with a prompt's ids.
+    end = data.find(EVENT_END, start) if (start := data.find(b"\n")) >= 0 else -1
+    return end + len(EVENT_END) if end >= 0 else 0
+
+
 class SseReader:
     """Extracts the data of each SSE event from bytes that may be cut anywhere."""
 
@@ -23,7 +30,7 @@ class SseReader:
         is_one_line = received.find(b"\n") == len(received) - 2 and not (self._line or self._data)
         if is_one_line and received.startswith(b"data: {") and received.endswith(b"}\n\n"):  # this is the usual read
             return [received[6:-2]]
-        lines: list[bytes | bytearray] = [*received.split(b"\n")]
+        lines: list[bytes | bytearray] = [*received.split(b"\n")] if b"\n" in received else [received]
         rest = lines.pop()
         if lines and self._line:
             self._line += lines[0]

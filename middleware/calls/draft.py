@@ -4,6 +4,7 @@ from copy import copy
 from typing import Self
 
 import orjson
+from mypy_extensions import mypyc_attr
 
 from middleware.calls.history import is_json_object
 from middleware.calls.literals import Malformed
@@ -12,6 +13,7 @@ from middleware.steps import Channel, Span
 MAX_HELD = 1 << 20  # characters of one call
 
 
+@mypyc_attr(serializable=True)  # without this, the compiled class cannot be copied
 class Draft:
     """Keeps a call back until it is complete or its arguments have grown long.
 

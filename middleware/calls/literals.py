@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 import orjson
+from mypy_extensions import mypyc_attr
 
 _MAX_DEPTH = 256
 _MAX_WORD = 512  # characters in a number or a bare key
@@ -47,6 +48,7 @@ def escaped(text: str) -> str:
 
 
 @dataclass(slots=True)
+@mypyc_attr(serializable=True)  # without this, the compiled class cannot be copied
 class Literal:
     """Reads one value. No field is changed in place, so a shallow copy is a checkpoint."""
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
+from mypy_extensions import mypyc_attr
+
 from middleware.calls.draft import MAX_HELD, Draft
 from middleware.calls.history import new_call_id
 from middleware.calls.literals import Literal, Malformed, escaped
@@ -59,6 +61,7 @@ class Passage(NamedTuple):
     held: bool = False  # nothing goes out before the reply's end
 
 
+@mypyc_attr(serializable=True)  # without this, the compiled class cannot be copied
 class CallParser:
     """Reads the answer of one choice.
 

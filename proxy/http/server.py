@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from middleware import is_compiled
 from proxy import chores, signals
 from proxy.config import reloading, review
 from proxy.config.settings import Settings, SettingsError
@@ -101,9 +102,8 @@ async def serve(settings: Settings, load: Callable[[], Settings], listener: sock
         # A full garbage collection stalls every stream, so it skips what start-up made, and runs less often.
         gc.freeze()
         gc.set_threshold(10_000)
-        log.info(
-            "listening", url=url_of(listener), pid=os.getpid(), backends=[backend.url for backend in settings.backends]
-        )
+        backends = [backend.url for backend in settings.backends]
+        log.info("listening", url=url_of(listener), pid=os.getpid(), backends=backends, compiled=is_compiled())
         await stop.wait()
         if parent:
             loop.remove_reader(parent.sentinel)

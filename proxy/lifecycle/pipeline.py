@@ -8,7 +8,7 @@ from backends.engine_request import EngineRequest
 from backends.profile import Profile
 from backends.stream.chunks import Chunk
 from backends.stream.prompt_ids import compact
-from backends.stream.sse import EVENT_END, LAST_DATA, SseReader
+from backends.stream.sse import LAST_DATA, SseReader, first_event_end
 from middleware.apis.base import Encoder
 from middleware.events import EngineFields, Event, FinishReason, Usage
 from middleware.output.choice import Choice
@@ -125,12 +125,12 @@ class Pipeline:
 
     def _feed_general(self, data: bytes) -> bytes:
         """Takes one SSE event down the general path, and opens a lane behind it if it can. Returns the rest."""
-        end = data.find(EVENT_END) + len(EVENT_END) if self._lanes_left > 0 and not self.question else 0
-        data, rest = (data[:end], data[end:]) if end > 1 else (data, b"")
+        end = first_event_end(data) if self._lanes_left > 0 and not self.question else 0
+        data, rest = (data[:end], data[end:]) if end else (data, b"")
         self._unread += (payloads := self._sse.feed(data))
         if not self.question:
             self._apply_unread()
-        if end > 1 and payloads and self._sample and self._last and self._may_open_lane(self._sample[1], self._last):
+        if end and payloads and self._sample and self._last and self._may_open_lane(self._sample[1], self._last):
             self._encode()  # the stencil must see the encoder as the client has it
             sample = lane_rules.Sample(payloads[-1], self._sample[0], self._sample[1])
             self.lane = lane_rules.open_lane(sample, self._last, self._output, self._request.chunks, self._encoder)

@@ -11,6 +11,7 @@ from proxy.cycles import drop_frames
 
 # The number of checks for silence in each timeout. Checking at intervals spares each token a look at the clock.
 _CHECKS = 8
+_LONG_READ = 64 << 10  # such a read is mostly part of one chunk, which aiohttp's parser copies without searching it
 
 
 class EngineStream(asyncio.Protocol):
@@ -82,7 +83,7 @@ class EngineStream(asyncio.Protocol):
         only after it has returned the same payload as ours for one read, which proves that it is.
         """
         self._heard = True
-        payload, waiter = _whole_chunks(data), self._waiter
+        payload, waiter = _whole_chunks(data) if len(data) < _LONG_READ else None, self._waiter
         if payload and self._between_chunks and waiter and not waiter.done():
             try:
                 if self._feed(payload):

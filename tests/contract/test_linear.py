@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import proxy
+from middleware import is_compiled
 from tests.support.harness import answering, assistant, bearer, scripted, user
 
+pytestmark = pytest.mark.skipif(is_compiled(), reason="calls inside compiled code cannot be counted")
 OURS = tuple(str(Path(proxy.__file__).parent.with_name(name)) for name in ("proxy", "backends", "middleware", "state"))
 
 

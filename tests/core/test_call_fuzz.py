@@ -7,6 +7,7 @@ import re
 import orjson
 import pytest
 
+from middleware import is_compiled
 from middleware.calls.draft import MAX_HELD
 from middleware.calls.parser import STREAMED_HOLD, Copying
 from middleware.calls.patterns import Pattern
@@ -130,6 +131,7 @@ def test_a_passage_says_what_the_parser_does_with_more_text(name):
     assert seen - {Copying.TEXT}
 
 
+@pytest.mark.skipif(is_compiled(), reason="calls inside compiled code cannot be counted")
 @pytest.mark.parametrize("run", ["<", "[", "{", " ", "\n", "\\", "7", "a call", "its start", "its end"])
 @pytest.mark.parametrize("name", ["hermes", "mistral", "gemma4", "qwen_xml", "glm"])
 def test_no_long_run_is_held_or_read_again_and_again(name, run, monkeypatch):

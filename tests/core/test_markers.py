@@ -263,9 +263,9 @@ def test_an_opener_inside_a_call_that_the_engine_holds_back_is_not_thinking(evid
 )
 def test_the_count_of_a_held_step_tells_a_spelled_closer(held, tokens, real):
     steps = [Step(text="<think>", tokens=1), Step(text="a", tokens=1), Step(text=held, tokens=tokens)]
-    assert Scripted(THINK, Evidence.COUNTS, stops=["</think>never"]).read(steps).choice.reader.thinking != real
+    assert Scripted(THINK, Evidence.COUNTS, stops=("</think>never",)).read(steps).choice.reader.thinking != real
     steps[1] = Step(text="a b", tokens=2)  # from an engine that sends several tokens a step, the count proves nothing
-    assert not Scripted(THINK, Evidence.COUNTS, stops=["</think>never"]).read(steps).choice.reader.thinking
+    assert not Scripted(THINK, Evidence.COUNTS, stops=("</think>never",)).read(steps).choice.reader.thinking
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma4", "harmony"])

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,15 @@ asyncio.run(start())
 
 def run(*command, **options):
     return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+
+def test_no_module_that_is_compiled_has_a_cached_property():
+    """mypyc accepts one, and then computes it on every use."""
+    hook = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]["hooks"]
+    for pattern in hook["mypyc"]["include"]:
+        files = list(ROOT.glob(pattern[1:] + "**/*.py" * pattern.endswith("/")))
+        assert files, pattern
+        assert not [file for file in files if "cached_property" in file.read_text()]
 
 
 @pytest.mark.slow

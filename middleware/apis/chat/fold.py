@@ -78,7 +78,7 @@ def _append(whole: Json, part: Json) -> None:
             whole[name] = value
 
 
-def _joined(fields: Json) -> Json:
+def _joined(fields: dict[Any, Any]) -> Json:
     for name, value in fields.items():
         if isinstance(value, _Text):
             fields[name] = "".join(value.fragments)

@@ -5,6 +5,8 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Self
 
+from mypy_extensions import mypyc_attr
+
 from middleware.events import FinishReason
 from middleware.formats.table import Atom, MarkerTable
 from middleware.split.splitter import Splitter
@@ -26,6 +28,7 @@ class StreamTraits:
     coarse: bool = False  # the proxy has asked for long steps, which it does only if the engine parses no calls
 
 
+@mypyc_attr(serializable=True)  # without this, the compiled class cannot be copied
 class Reader:
     """Reads a stream that has no ids, and takes each tag that arrives whole in one step for real.
 

@@ -7,6 +7,8 @@ from copy import copy
 from dataclasses import replace
 from typing import Self
 
+from mypy_extensions import mypyc_attr
+
 from middleware.formats.table import StateName
 from middleware.split.readers.base import StreamTraits
 from middleware.split.readers.decoding import DecodingReader
@@ -14,6 +16,7 @@ from middleware.split.splitter import Splitter
 from middleware.steps import Channel, Span, Step
 
 
+@mypyc_attr(serializable=True)  # without this, the compiled class cannot be copied
 class History:
     """Records a stream's ids, and how much of its text and how many of its tokens have been passed on."""
 
