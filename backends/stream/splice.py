@@ -5,7 +5,7 @@ Nearly all chunks of a stream are like that, and one regular expression reads th
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import orjson
@@ -26,16 +26,9 @@ _INSIDE_STRING = re.compile(rb'(?:[^\\]++|\\\\(?:[bfnrt/]|\\["\\]))*+((?:\\\\)?)
 # A match describes one chunk. It holds the chunk's text (still escaped as JSON), any end of that text which has to wait
 # for more, the array of its logprobs if it has any, its ids or its token count, and an empty fifth item.
 Match = tuple[bytes, bytes, bytes, bytes, bytes]
-
-
-class Shape(NamedTuple):
-    """Matches the chunks that have one layout."""
-
-    # This takes bytes of a stream, and returns a match for each chunk at their start that fits. If bytes are left over,
-    # a last match holds only them, as its fifth item.
-    match_all: Callable[[bytes], list[Match]]
-    # This takes bytes that may be just one such chunk. The groups are those of a match.
-    match_one: Callable[[bytes], re.Match[bytes] | None]
+# A shape's `findall` takes bytes of a stream, and returns a match for each chunk at their start that fits. If bytes are
+# left over, a last match holds only them, as its fifth item.
+Shape = re.Pattern[bytes]
 
 
 class Banned(NamedTuple):
@@ -128,8 +121,7 @@ def _compile(head: bytes, before: bytes, tail: bytes, rules: Rules) -> Shape:
     number = b"(%b%b)" % (ordinary, _zero_or_more(b"," + ordinary)) if rules.has_ids else rb"(\d{1,9}+)"
     end = re.escape(tail).replace(re.escape(b"#"), rb"\d++").replace(b"@", number)
     end = end.replace(b"\0", rb"(\[\{[^\n]*\}\])") if rules.has_logprobs else b"()" + end
-    chunk = rb"data: %b%b%b\n\n" % (start, delta, end)
-    return Shape(re.compile(chunk + b"|(.+)", re.DOTALL).findall, re.compile(chunk + b"()").fullmatch)
+    return re.compile(rb"data: %b%b%b\n\n|(.+)" % (start, delta, end), re.DOTALL)
 
 
 def _text_pattern(rules: Rules) -> bytes:

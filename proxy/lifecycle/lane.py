@@ -43,7 +43,7 @@ class Lane:
         self.choice = choice
         self.unread = 0  # how many chunks have passed that the choice has not read
         self.full = False  # the choice should read them now
-        self._match_all, self._match_one = shape
+        self._shape = shape
         self._rules = rules
         self._stencil = stencil
         self._like = like
@@ -69,11 +69,8 @@ class Lane:
 
         Most reads are that, so this does what `carry` would with as little code as possible.
         """
-        found = self._match_one(data)
-        if found is None:
-            return None
-        match: Match = found.groups(b"")  # type: ignore[assignment]
-        if not self._only_text and (self._deferred or not _has_text(match)):
+        match: Match = self._shape.fullmatch(data).groups(b"")  # type: ignore[assignment, union-attr]
+        if match[4] or (not self._only_text and (self._deferred or not _has_text(match))):
             return None
         waiting = self._waiting
         if match[2] or not data.isascii() or (self._in_string and (waiting or _BACKSLASH in match[0])):
@@ -96,7 +93,7 @@ class Lane:
     def carry(self, data: bytes) -> tuple[bytes, bytes]:
         """Returns the client's bytes for the ordinary chunks at the start of `data`, and the rest of `data`."""
         data, self._deferred = self._deferred + data, b""
-        matches = self._match_all(data)
+        matches = self._shape.findall(data)
         rest = matches.pop()[4] if matches[-1][4] else b""
         fit = self._fit(matches, data)
         may_defer = not rest and fit == len(matches)

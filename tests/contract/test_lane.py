@@ -289,8 +289,7 @@ def test_only_what_could_matter_closes_the_lane(text, token, fits):
     banned = Banned(frozenset("B"), frozenset({"</think>", "◁think▷"}), frozenset({4}))
     shape = shape_of(event("Hi", 1, created=9), "Hi", Rules(True, banned, newlines_apart=True))
     data = b"data: %b\n\n" % event(text, token, created=10)
-    assert bool(shape.match_one(data)) == fits
-    assert shape.match_all(data) == [(text.encode(), b"", b"", b"7", b"") if fits else (b"", b"", b"", b"", data)]
+    assert shape.findall(data) == [(text.encode(), b"", b"", b"7", b"") if fits else (b"", b"", b"", b"", data)]
 
 
 @pytest.mark.every_api(quick=False)
