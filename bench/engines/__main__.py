@@ -24,7 +24,7 @@ _HEADER = """\
 |---|---|---|--:|--:|--:|--:|--:|"""
 _NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 _SENTENCES = 16  # of thinking in each reply
-_STEP_SECONDS = 0.015  # a front end that falls behind joins tokens, and so would seem cheaper for each
+_STEP_SECONDS = 0.006  # a front end that falls behind joins tokens, and so would seem cheaper for each
 
 
 class Cost(NamedTuple):
@@ -66,10 +66,14 @@ class Setup:
 
 @contextlib.contextmanager
 def started(name: str, *, parsers: bool) -> Iterator[Setup]:
-    """Runs the engine on one core, and the proxy on another."""
+    """Runs the engine on one core, and the proxy and the client on another.
+
+    A write that wakes a reader on another core costs more, so the engine must have such a reader in both cases.
+    """
     rig = import_module("tests.engines.rig")  # it has no type annotations
     os.sched_setaffinity(0, {LOAD_CORE})
     with rig.serve_puppet(name, tool_parser=parsers, reasoning_parser=parsers, step_seconds=_STEP_SECONDS) as engine:
+        os.sched_setaffinity(0, {GATEWAY_CORE})
         port = free_port()
         command = [sys.executable, "-c", "from proxy.cli import main; main()", "serve", "--backend", engine.url]
         with running([*command, "--port", port], port, GATEWAY_CORE, {"PYTHONPATH": str(ROOT)}) as proxy:
