@@ -112,6 +112,10 @@ async def make_plan(
 
 
 def _pace(plan: Plan, model: Abilities, patience: Patience, *, in_session: bool, in_pool: bool) -> Pace:
+    # In a long step, nothing shows whether a stop string comes after `min_tokens`. Nor can the tokens up to it be
+    # counted if it begins or ends with a newline, since newlines may be held back or be padding.
+    if any(plan.request.min_tokens or stop != stop.strip("\n") for stop in plan.stops):
+        return EACH_TOKEN
     budgets = [] if plan.budget is None else [plan.budget]
     if plan.reserve and (limit := model.output_limit(plan.request)):
         budgets.append(limit - plan.reserve)

@@ -97,6 +97,46 @@ async def test_the_engines_parsers_change_nothing(dialect, tool_parser, api):
             await ask(**fields)
 
 
+async def test_a_spelled_closer_is_not_taken_for_one_that_is_a_stop_token(dialect):
+    async with scripted(dialect) as client:
+        await client.chat()
+        model = client.engine.model
+        model.reply = "<think>\na b </\0think> c d</think>\n\nYes."
+        reply = await client.chat(stop_token_ids=[model.tokenizer.ids["</think>"]])
+        assert reply.split == ("a b </think> c d", "")
+
+
+@pytest.mark.parametrize("parser", [False, True])
+@pytest.mark.parametrize(
+    ("answer", "fields"),
+    [
+        ("a b\n\nc d e f", {"stop": ["\n\n"]}),
+        ("Q a\nQ b c d", {"stop": ["\nQ"]}),
+        ("a X b c d e f X g h i j k l m n X o", {"stop": [" X"], "min_tokens": 12}),
+    ],
+)
+async def test_a_stop_string_ends_a_reply_at_the_same_token(answer, fields, parser):
+    engine = Engine("vllm", reasoning_parser=parser)
+    async with both_ways(engine) as ask:
+        for words in range(1, 9):
+            engine.model.reply = f"<think>{' a' * words}</think>\n\n{answer}"
+            await ask(**fields)
+
+
+async def test_a_whole_reply_with_many_markers_needs_one_question_at_most():
+    cities = [f"a city with the number {number}" for number in range(40)]
+    calls = [
+        f'<tool_call>\n{{"name": "get_weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>' for city in cities
+    ]
+    async with scripted("sglang") as client:
+        await client.chat(WEATHER, tools=TOOLS)
+        client.engine.model.reply = "<think>\na\n</think>\n\n" + "\n".join(calls) + "\nI wrote </\0tool_call> there."
+        client.engine.requests.clear()
+        reply = await client.chat(WEATHER, tools=TOOLS)
+        assert reply.calls == [["get_weather", f'{{"city": "{city}"}}'] for city in cities]
+        assert [request.path for request in client.engine.requests] == [CHAT, "/detokenize"]
+
+
 @pytest.mark.parametrize("parser", [False, True])
 async def test_an_ordinary_request_asks_the_engine_nothing_else(dialect, parser):
     async with scripted(dialect, reasoning_parser=parser, settings={"remember": False}) as client:

@@ -2,12 +2,76 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Self
 
 from middleware.formats.table import TAG, Atom
 from middleware.split.readers.base import Reader, StreamTraits
 from middleware.split.splitter import Splitter
+from middleware.split.token_text import NeedsText
 from middleware.steps import Span, Step
+
+_MANY_ATOMS = 16
+
+
+class _Unread:
+    """Holds the ids and the text of a step that are still to be placed. It copies little, as a step can be long."""
+
+    def __init__(self, ids: list[int], text: str, atoms: dict[int, Atom], ends_turn: bool) -> None:
+        self.ids = ids
+        self.first = 0  # the index of the first unread id
+        self._text = text
+        self._start = 0  # where the unread text begins
+        self._atoms = atoms
+        self._places = [at for at, token in enumerate(ids) if token in atoms]
+        self._passed = 0  # how many of those atoms have been placed
+        self._stop_token = ids[-1] if ends_turn and ids else None
+        # For each atom, this says how many more times its text is still to come than its id.
+        self._surplus = {token: text.count(atoms[token].text) for token in {ids[at] for at in self._places}}
+        for at in self._places:
+            self._surplus[ids[at]] -= 1
+
+    @property
+    def length(self) -> int:
+        return len(self._text) - self._start
+
+    def text(self, start: int, end: int) -> str:
+        return self._text[self._start + start : self._start + end]
+
+    def next_atom(self) -> int | None:
+        """Returns how many ids come before the next atom, if there is one."""
+        return self._places[self._passed] - self.first if self._passed < len(self._places) else None
+
+    def find(self, atom: Atom, *, printed: bool) -> int | None:
+        """Returns the place of the next atom, if a search for its text can be trusted to find that.
+
+        A spelled tag takes at least two tokens. Only in a step of three or more can it therefore be mistaken for the
+        text of an atom that the engine does not print. An engine may leave out the text of any token at which it stops.
+        """
+        is_sure = len(self.ids) - self.first <= 2 or (printed and atom.id != self._stop_token)
+        if not is_sure or self._surplus[atom.id]:
+            return None
+        place = self._text.find(atom.text, self._start)
+        return place - self._start if place >= 0 else None
+
+    def pass_atom(self, characters: int) -> None:
+        """Moves past the next atom, and past so many characters."""
+        passed, at = self.text(0, characters), self._places[self._passed]
+        for token in self._surplus:
+            self._surplus[token] += (token == self.ids[at]) - passed.count(self._atoms[token].text)
+        self._start += len(passed)
+        self.first, self._passed = at + 1, self._passed + 1
+
+    def runs_if_many(self, earlier: Sequence[int]) -> list[list[int]]:
+        """Returns the ordinary ids before each unread atom, if there are many atoms. `earlier` ids join the first run.
+
+        A step is read again after each question to the engine, so those runs are best decoded all at once.
+        """
+        places = self._places[self._passed :]
+        if len(places) <= _MANY_ATOMS:
+            return []
+        later = [self.ids[start + 1 : end] for start, end in pairwise(places)]
+        return [[*earlier, *self.ids[self.first : places[0]]], *later]
 
 
 class IdReader(Reader):
@@ -69,24 +133,25 @@ class IdReader(Reader):
         `final` says that no more text will come. `complete` says that no stop string has cut the end of the text off.
         """
         atoms = self.splitter.table.by_id
-        run, place = self._run, self._place
+        run, place, unread = self._run, self._place, _Unread(ids, text, atoms, complete)
         pieces: list[tuple[str, int]] = []
         seen: list[tuple[Atom, bool]] = []
-        while (at := next((n for n, token in enumerate(ids) if token in atoms), None)) is not None:
-            atom, late = atoms[ids[at]], place is not None
+        while (at := unread.next_atom()) is not None:
+            atom, late = atoms[ids[unread.first + at]], place is not None
             if place is None:
-                place = self._locate(atom, ids, at, text, run)
-            rest = text[place:]
+                place = self._locate(atom, unread, at, run)
+            rest = unread.text(place, place + len(atom.text))
             undecided = len(rest) < len(atom.text) and atom.text.startswith(rest)
             if undecided and not final:
-                self._lagging |= place > len(text)
+                self._lagging |= place > unread.length
                 break
-            shown = rest.startswith(atom.text)
+            shown = rest == atom.text
             self._lagging |= late and shown
-            pieces += (text[:place], at), (atom.symbol, 1)
+            pieces += (unread.text(0, place), at), (atom.symbol, 1)
             seen.append((atom, shown))
-            text = rest[len(atom.text) :] if shown or (undecided and self._lagging and not complete) else rest
-            ids, run, place = ids[at + 1 :], array("I"), None
+            unread.pass_atom(place + len(rest) if shown or (undecided and self._lagging and not complete) else place)
+            run, place = array("I"), None
+        ids, text = ids[unread.first :], unread.text(0, unread.length)
 
         for atom, shown in seen:  # nothing below raises `NeedsText`, so the state may change from here on
             self._show(atom, shown and atom.text not in self._traits.unwanted)
@@ -102,24 +167,26 @@ class IdReader(Reader):
             self._run_start = len(self.said)
         self._push(ready, len(ordinary), out)
 
-    def _locate(self, atom: Atom, ids: list[int], at: int, text: str, run: Sequence[int]) -> int:
-        """Returns the place in `text` of the atom `ids[at]`. It lies past the end if the text has not got that far.
+    def _locate(self, atom: Atom, unread: _Unread, at: int, run: Sequence[int]) -> int:
+        """Returns the place in the unread text of the next atom. It lies past the end if the text has not got that far.
 
-        `run` holds the ordinary ids that came before `ids`, since the last atom.
+        `at` unread ids come before the atom. `run` holds the ordinary ids before those, since the last atom.
         """
         if not (run or at):
             return 0
         if not self._lagging:
-            if not text:
+            if not unread.length:
                 return 0
-            # A spelled tag takes at least two tokens. Only in a step of three or more can it therefore be mistaken
-            # for the text of an atom that the engine does not print.
-            printed = len(ids) <= 2 or atom.id in self._traits.printed
-            if printed and text.count(atom.text) == ids.count(atom.id):
-                return text.index(atom.text)
+            if (found := unread.find(atom, printed=atom.id in self._traits.printed)) is not None:
+                return found
+        try:
+            decoded = self._traits.token_text.of([*run, *unread.ids[unread.first : unread.first + at]])[0]
+        except NeedsText:
+            self._traits.token_text.of(*unread.runs_if_many(run))
+            raise
         given = self.text(self._run_start) if run else ""
-        seen, place = given + text, 0
-        for n, part in enumerate(TAG.split(self._traits.token_text.of([*run, *ids[:at]])[0])):
+        seen, place = given + unread.text(0, len(decoded)), 0
+        for n, part in enumerate(TAG.split(decoded)):
             here = seen[place : place + len(part)]
             # The decoding holds special tokens that the stream may have left out.
             if n % 2 == 0 or here == part or (self._lagging and part.startswith(here)):
