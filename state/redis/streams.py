@@ -66,6 +66,9 @@ class RedisStreams:
             for each in group:
                 if not each.receipt.done():
                     each.receipt.set_exception(copy(error))
+        finally:  # the run itself may have been cancelled, as it is when the connection closes
+            for each in group:
+                each.receipt.cancel()
 
     async def _append_each(self, scope: str, group: list[_Waiting]) -> list[Receipt | None]:
         batches, blobs = [], list[bytes]()

@@ -7,6 +7,7 @@ import pytest
 
 from state.redis.connection import Connection
 from state.redis.store import RedisStore
+from state.redis.streams import RedisStreams
 from state.store import Limits, Rejected, Unavailable
 from state.streams import Batch, Verdict
 from tests.support.redis_servers import redis_server
@@ -68,3 +69,13 @@ async def test_every_writer_learns_of_an_outage():
             for task in [asyncio.create_task(second(streams, name)) for name in NAMES]:
                 with pytest.raises(Unavailable):
                     await task
+
+
+async def test_no_writer_waits_for_a_run_that_was_cancelled():
+    async def cancelled(*_):
+        raise asyncio.CancelledError
+
+    streams = RedisStreams(cancelled, Limits())
+    tasks = [asyncio.create_task(second(streams, name)) for name in NAMES]
+    await asyncio.wait(tasks, timeout=1)
+    assert all(task.cancelled() for task in tasks)
