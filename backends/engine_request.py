@@ -30,6 +30,11 @@ class EngineRequest:
         return bool(self.body["stream"])
 
     @property
+    def is_coarse(self) -> bool:
+        """Whether the proxy has asked for many tokens at a time, and could have asked for single ones."""
+        return self.could_stream or self.traits.coarse
+
+    @property
     def has_plain_chunks(self) -> bool:
         """Whether the stream's chunks will all be for one choice."""
         return self.streamed and self.body.get("n") in (None, 1)

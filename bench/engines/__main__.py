@@ -98,6 +98,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if not os.path.isdir(os.environ.get("TEST_TEMPLATES", "")):
+        parser.error("TEST_TEMPLATES must name a folder of public chat templates; see docs/testing.md")
     print(f"Microseconds of CPU for each token, with {load.AT_ONCE} requests at a time.\n\n{_HEADER}", flush=True)
     for name in [options.engine] if options.engine else _NAMES:
         for parsers in [options.parsers] if options.parsers else ("on", "off"):

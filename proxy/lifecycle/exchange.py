@@ -1,5 +1,7 @@
 """Runs the life of one request, whichever API it came through. However it goes, it ends in `serve`."""
 
+from dataclasses import replace
+
 from backends.errors import EngineError, TextOnly
 from backends.model import ModelClient
 from backends.requests import calls, context, fitting
@@ -11,11 +13,12 @@ from middleware.output.journal import Progress
 from middleware.output.output import Output
 from middleware.request import results
 from middleware.request.model import Request
+from middleware.request.pace import EACH_TOKEN
 from middleware.request.plan import Plan, make_plan
 from proxy.budget import PER_STREAM, Hold
 from proxy.caller import Caller
 from proxy.config.policy import policy_for
-from proxy.lifecycle.generation import Generation
+from proxy.lifecycle.generation import Generation, StepUnreadable
 from proxy.lifecycle.heartbeat import Heartbeat
 from proxy.lifecycle.memory import Memory
 from proxy.lifecycle.reply import Outlet, Reply
@@ -191,7 +194,11 @@ class Exchange:
         )
         self._generation = Generation(output, self._routing, self._reply, self._record)
         memory.follow(self._generation)
-        await self._generation.run(model, self._inherited)
+        try:
+            await self._generation.run(model, self._inherited)
+        except StepUnreadable:
+            self._reply.start_again()
+            return await self._run_plan(replace(plan, pace=EACH_TOKEN), model, transcribed=transcribed)
         return output
 
     async def _send_heartbeat(self) -> None:

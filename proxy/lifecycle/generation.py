@@ -34,6 +34,10 @@ from proxy.telemetry.record import RequestRecord
 from proxy.telemetry.tracing.base import LegSpan
 
 
+class StepUnreadable(Exception):
+    """The engine would not decode the ids that place a marker in a long step. Single tokens need no such help."""
+
+
 class Generation:
     """Runs the legs of one output.
 
@@ -211,6 +215,10 @@ class Generation:
         self._running.add(pipeline)
         try:
             await Leg(request, model, pipeline, self._reply.outlet, self.output, self._record).run(headers, watching)
+        except ApiError as error:
+            if pipeline.question and request.is_coarse and not isinstance(error, errors.Hung):
+                raise StepUnreadable from error
+            raise
         finally:
             self._running.discard(pipeline)
             span.note_output(pipeline.choices, pipeline.usage)

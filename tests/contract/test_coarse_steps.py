@@ -137,6 +137,21 @@ async def test_a_whole_reply_with_many_markers_needs_one_question_at_most():
         assert [request.path for request in client.engine.requests] == [CHAT, "/detokenize"]
 
 
+@pytest.mark.every_api
+@pytest.mark.parametrize("status", [404, 500])
+async def test_a_reply_is_not_lost_if_the_engine_will_not_decode_a_long_step(dialect, status):
+    async def refuse(request, _):
+        return web.json_response({}, status=status) if request.path == "/detokenize" else None
+
+    async with scripted(dialect) as client:
+        await client.chat()
+        engine = client.engine
+        engine.model.reply, engine.intercept = f"<think>\na </\0think>{' b' * 20}\n</think>\n\nYes.", refuse
+        reply = await client.chat()
+        assert (reply.error, reply.split) == (None, (f"a </think>{' b' * 20}", "Yes."))
+        assert sent(engine)["stream"] and "stream_interval" not in sent(engine)
+
+
 @pytest.mark.parametrize("parser", [False, True])
 async def test_an_ordinary_request_asks_the_engine_nothing_else(dialect, parser):
     async with scripted(dialect, reasoning_parser=parser, settings={"remember": False}) as client:

@@ -10,7 +10,7 @@ from proxy.config import sources
 from proxy.config.catalogue import Catalogue
 from proxy.config.settings import SettingsError
 from tests.contract.test_failover import broken, said
-from tests.contract.test_lane import extras_for, prose
+from tests.contract.test_lane import extras_for, prose, resumable
 from tests.faults import Reader
 from tests.support.harness import (
     SCHEMA,
@@ -231,16 +231,17 @@ async def test_another_proxy_takes_a_stream_over_inside_a_call(dialect, redis):
 
 @pytest.mark.every_api
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
-async def test_long_arguments_take_the_lane_and_give_the_same_bytes(dialect, seed):
+async def test_long_arguments_take_the_lane_and_give_the_same_bytes(dialect, seed, redis):
     rng = random.Random(seed)
     city = (" a" * 200 + prose(rng)).replace("\0", "")
     options = {"step": rng.choice([1, [1, 3, 2]]), "reasoning_parser": seed % 4 > 1}
-    options["settings"] = {"coarse_steps": False}
+    options["settings"] = {"coarse_steps": False, **shared(redis)}
     async with scripted(dialect, calling(("xml", "json")[seed % 2], city), **options) as client:
         await client.chat()
         client.engine.intercept = Repeater(client)
-        reply, carried = await on_both_paths(client, stream=True, tools=TOOLS)
-        assert carried > 50 and cities(reply) == [city]
+        for request in ({}, resumable({})):
+            reply, carried = await on_both_paths(client, stream=True, tools=TOOLS, **request)
+            assert carried > 50 and cities(reply) == [city]
         await on_both_paths(client, tools=TOOLS)
         await on_both_paths(client, stream=True, tools=TOOLS, **rng.choice(extras_for(dialect)))
 
