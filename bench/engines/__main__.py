@@ -23,7 +23,6 @@ _HEADER = """\
 | Engine | Its parsers | Reply | Engine alone | Front end behind us | Proxy | Sum | Ratio |
 |---|---|---|--:|--:|--:|--:|--:|"""
 _NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
-_SENTENCES = 16  # of thinking in each reply
 _STEP_SECONDS = 0.006  # a front end that falls behind joins tokens, and so would seem cheaper for each
 
 
@@ -35,12 +34,12 @@ class Cost(NamedTuple):
 
 
 class Setup:
-    """One running engine with a proxy before it."""
+    """One running engine with a proxy in front of it."""
 
-    def __init__(self, engine: Any, proxy: Process, proxy_url: str) -> None:
+    def __init__(self, engine: Any, proxy: Process, proxy_url: str, sentences: int) -> None:
         self._engine, self._proxy, self._proxy_url = engine, proxy, proxy_url
-        self._body = self._request(_SENTENCES)
-        self._expected = asyncio.run(load.expectation(engine.url, self._body, _SENTENCES))
+        self._body = self._request(sentences)
+        self._expected = asyncio.run(load.expectation(engine.url, self._body, sentences))
         for url, stream in itertools.product((engine.url, proxy_url), (False, True)):
             asyncio.run(load.send_round(url, self._request(1), stream=stream))  # this warms both up
 
@@ -65,7 +64,7 @@ class Setup:
 
 
 @contextlib.contextmanager
-def started(name: str, *, parsers: bool) -> Iterator[Setup]:
+def started(name: str, sentences: int, *, parsers: bool) -> Iterator[Setup]:
     """Runs the engine on one core, and the proxy and the client on another.
 
     A write that wakes a reader on another core costs more, so the engine must have such a reader in both cases.
@@ -77,7 +76,7 @@ def started(name: str, *, parsers: bool) -> Iterator[Setup]:
         port = free_port()
         command = [sys.executable, "-c", "from proxy.cli import main; main()", "serve", "--backend", engine.url]
         with running([*command, "--port", port], port, GATEWAY_CORE, {"PYTHONPATH": str(ROOT)}) as proxy:
-            yield Setup(engine, proxy, f"http://127.0.0.1:{port}")
+            yield Setup(engine, proxy, f"http://127.0.0.1:{port}", sentences)
 
 
 def figures(setup: Setup, rounds: int, *, stream: bool) -> str:
@@ -86,7 +85,7 @@ def figures(setup: Setup, rounds: int, *, stream: bool) -> str:
     alone = statistics.median(direct.front_end for direct, _ in pairs)
     front_end = statistics.median(proxied.front_end for _, proxied in pairs)
     proxy = statistics.median(proxied.proxy for _, proxied in pairs)
-    return f"{alone:.0f} | {front_end:.0f} | {proxy:.0f} | {front_end + proxy:.0f} | {(front_end + proxy) / alone:.2f}"
+    return f"{alone:.1f} | {front_end:.1f} | {proxy:.1f} | {front_end + proxy:.1f} | {(front_end + proxy) / alone:.2f}"
 
 
 def main() -> None:
@@ -95,16 +94,19 @@ def main() -> None:
     parser.add_argument("--parsers", choices=["on", "off"], help="measure only with the engine's parsers on, or off")
     parser.add_argument("--reply", choices=["whole", "streamed"], help="measure only this kind of reply")
     parser.add_argument("--rounds", type=int, default=3, help="rounds for each figure (default: %(default)s)")
+    parser.add_argument(
+        "--sentences", type=int, default=16, help="sentences of 36 tokens in each thought (default: %(default)s)"
+    )
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(options.rounds, options.sentences) < 1:
+        parser.error("--rounds and --sentences must be at least 1")
     if not os.path.isdir(os.environ.get("TEST_TEMPLATES", "")):
         parser.error("TEST_TEMPLATES must name a folder of public chat templates; see docs/testing.md")
     print(f"Microseconds of CPU for each token, with {load.AT_ONCE} requests at a time.\n\n{_HEADER}", flush=True)
     for name in [options.engine] if options.engine else _NAMES:
         for parsers in [options.parsers] if options.parsers else ("on", "off"):
             try:
-                with started(name, parsers=parsers == "on") as setup:
+                with started(name, options.sentences, parsers=parsers == "on") as setup:
                     for reply in [options.reply] if options.reply else ("whole", "streamed"):
                         cells = figures(setup, options.rounds, stream=reply == "streamed")
                         print(f"| {_NAMES[name]} | {parsers} | {reply} | {cells} |", flush=True)
