@@ -30,7 +30,7 @@ def test_no_module_that_is_compiled_has_a_cached_property():
     """mypyc accepts one, and then computes it on every use."""
     hook = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]["hooks"]
     for pattern in hook["mypyc"]["include"]:
-        files = list(ROOT.glob(pattern[1:] + "**/*.py" * pattern.endswith("/")))
+        files = [file for file in ROOT.glob(pattern[1:] + "**/*" * pattern.endswith("/")) if file.suffix == ".py"]
         assert files, pattern
         assert not [file for file in files if "cached_property" in file.read_text()]
 
