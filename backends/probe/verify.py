@@ -125,13 +125,15 @@ def _has_lone_marker(trial: Trial, profile: Profile) -> bool:
 
 
 def _has_late_marker(trial: Trial, profile: Profile) -> bool:
-    """Whether a marker's text arrived in another step than its id."""
+    """Whether a step has a marker's text more often than its id.
+
+    An engine that sends the text late may also send it in its place, if it is busy and joins tokens into one step.
+    """
     markers = profile.table.by_id
     return any(
-        markers[token].text not in step.text and markers[token].text in trial.text
+        step.text.count(markers[token].text) > (step.ids or []).count(token)
         for step in trial.steps
-        for token in step.ids or ()
-        if token in markers
+        for token in markers.keys() & trial.ids
     )
 
 

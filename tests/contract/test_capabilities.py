@@ -7,6 +7,7 @@ from aiohttp import web
 
 from backends.probe.efforts import real_levels
 from backends.probe.template import Prompt
+from middleware.apis.chat.sse import DONE, frame
 from middleware.request.switches import EFFORTS
 from tests.support.harness import (
     CHAT,
@@ -280,3 +281,33 @@ async def test_check_notices_requests_with_tools_that_get_no_answer():
     async with Engine("vllm", Model(reply=reply), tool_parser=True) as engine:
         report = await checked(engine)
     assert not report["ok"] and "with tools ended with no answer" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_late"),
+    [
+        ([("", "<think>"), (" a<think>", " a")], True),
+        ([("<think> a", "<think> a"), (" b<think>", " b")], True),
+        ([("<think> a b<think>", "<think> a b")], True),
+        ([("<think> a", "<think> a"), (" b", " b")], False),
+    ],
+)
+async def test_late_markers_are_found_however_a_busy_engine_joins_its_steps(steps, is_late):
+    """Each step is a text and the script of its ids. vLLM sends Gemma 4's markers like this with only a tool parser."""
+    engine = Engine("vllm")
+    choices = [
+        {"index": 0, "delta": {"content": text}, "token_ids": engine.model.tokenizer.script(script)}
+        for text, script in steps
+    ]
+    choices[-1]["finish_reason"] = "length"
+
+    async def trial(request, body):
+        if request.path != CHAT or body.get("max_tokens") != 12 or "skip_special_tokens" in body:
+            return None
+        events = b"".join(frame({"choices": [choice]}) for choice in choices)
+        return web.Response(body=events + DONE, content_type="text/event-stream")
+
+    engine.intercept = trial
+    async with engine, proxy_before(engine) as client:
+        await client.chat(stream=True)
+        assert sent(engine).get("skip_special_tokens", True) is not is_late
