@@ -1,4 +1,4 @@
-# docs/kubernetes.md says how to apply this, and which secret to create first.
+# docs/guides/kubernetes.md says how to apply this, and which secret to create first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: thinkproxy

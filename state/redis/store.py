@@ -1,4 +1,4 @@
-"""Implements the store that any number of proxies share. docs/sessions.md describes its records."""
+"""Implements the store that any number of proxies share. docs/redis.md describes its records."""
 
 import contextlib
 import time

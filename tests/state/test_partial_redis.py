@@ -67,7 +67,7 @@ async def restores(client):
 
 
 def rules_in_the_manual():
-    return re.search(r"ACL SETUSER thinkproxy on >PASSWORD (.*?)```", (ROOT / "docs/sessions.md").read_text(), re.S)[1]
+    return re.search(r"ACL SETUSER thinkproxy on >PASSWORD (.*?)```", (ROOT / "docs/redis.md").read_text(), re.S)[1]
 
 
 def test_the_manual_lists_every_command_of_the_script():

@@ -13,7 +13,7 @@ RESOURCES = [each for name in KUSTOMIZATION["resources"] for each in yaml.safe_l
 # The manual's command creates these keys. Each one's value is made from its name.
 SECRET = {
     key: f"secret-{key}-".ljust(32, "0")
-    for key in re.findall(r"--from-literal=([\w-]+)=", (ROOT / "docs/kubernetes.md").read_text())
+    for key in re.findall(r"--from-literal=([\w-]+)=", (ROOT / "docs/guides/kubernetes.md").read_text())
 }
 
 
