@@ -61,7 +61,9 @@ class KeyRefused(NotDelivered):
     """The engine refused the key that the operator configured for it."""
 
     def __init__(self) -> None:
-        super().__init__(502, "backend_key_refused", "The engine refuses the proxy's key for it.")
+        super().__init__(
+            502, "backend_key_refused", "The engine refuses the API key that the proxy has for it (`backend_key`)."
+        )
 
 
 class NoSuchModel(NotDelivered):
@@ -90,7 +92,7 @@ class Silent(BackendFailed):
     """The engine sent nothing for longer than the proxy waits."""
 
     def __init__(self, seconds: float) -> None:
-        super().__init__(504, "engine_timeout", f"The engine sent nothing for {seconds:g} s (`engine_timeout`).")
+        super().__init__(504, "engine_timeout", f"The engine sent nothing for {seconds:g} seconds (`engine_timeout`).")
 
 
 class Hung(BackendFailed):

@@ -55,7 +55,9 @@ class Budget:
         if time.perf_counter() >= self._next_measuring:
             self.measure()
         if self.held - already + size > limit:
-            message = f"Open requests leave too little of {self.limit / MIB:.0f} MiB (`memory_mb`). Try again."
+            message = (
+                f"Other requests are using the proxy's {self.limit / MIB:.0f} MiB of memory (`memory_mb`). Try again."
+            )
             raise ApiError(503, "memory_full", message)
 
 

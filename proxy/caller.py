@@ -46,7 +46,7 @@ class Caller:
         """Raises a 403 error unless `may_use` is true."""
         if not self.may_use(model, alias, served):
             asked = f"the model that serves `{(alias or model or '')[:256]}`" if model else "the default model"
-            message = f"The caller `{self.name}` may not use {asked}. GET /v1/models lists those that it may."
+            message = f"The caller `{self.name}` may not use {asked}. GET /v1/models lists the models it may use."
             raise ApiError(403, "model_not_allowed", message, param="model", kind="permission_error")
 
     def _lists(self, name: str | None) -> bool:

@@ -76,7 +76,8 @@ class Service:
         if self.draining:
             raise shutting_down()
         if (self._readers if reader else self.open_requests - self._readers) >= self.settings.max_streams:
-            raise ApiError(503, "too_many_streams", f"{self.settings.max_streams} requests are open (`max_streams`).")
+            message = f"The proxy is at its limit of {self.settings.max_streams} open requests (`max_streams`)."
+            raise ApiError(503, "too_many_streams", message)
         deadline = asyncio.timeout(None)
         self._readers += reader
         try:

@@ -42,7 +42,7 @@ async def find_own_calls(
     if profile.capabilities.dialect is VLLM:  # SGLang names its parsers
         offers = await offers_without_parser(trials, routed=bool(profile.format and profile.format.routed))
     if not offers:
-        return OwnCalls(grounds="the engine's tool parser is in charge")
+        return OwnCalls(grounds="the engine has its own tool parser")
     profile.capabilities = replace(profile.capabilities, parses_tools=False)
     offered = await find_offer(offers, profile, tokenizer, trials, plain_prompt)
     if offered is None:

@@ -15,13 +15,13 @@ from middleware.types import Json
 
 log = structlog.get_logger()
 
-PIN = "Pin a format under [[models]] in the config"
+PIN = "Set the model's `format` under [[models]] in the config"
 ADD_TOOL_PARSER = (
     "Set `tool_syntax` under [[models]] in the config, or start the engine with its --tool-call-parser; "
     "vLLM needs --enable-auto-tool-choice too."
 )
 _ADD_PARSER = "Start the engine with its --reasoning-parser."
-_TOKENIZE = "If a gateway stands before the engine, let /tokenize and /detokenize through it."
+_TOKENIZE = "If there is a gateway in front of the engine, let /tokenize and /detokenize through it."
 
 
 def finding(what: str, fix: str) -> Json:
@@ -31,7 +31,7 @@ def finding(what: str, fix: str) -> Json:
 def failure(error: ApiError) -> Json:
     """Returns the finding that explains why a probe failed."""
     if error.status in (401, 403) or isinstance(error, KeyRefused):
-        return finding("The engine wants a key, or refuses this one.", "Give its key with --backend-key.")
+        return finding("The engine needs an API key, or refuses this one.", "Give its key with --backend-key.")
     if isinstance(error, Unreachable) or error.status == 404:
         return finding(error.message, "Check that this is the URL of a running vLLM or SGLang server.")
     return finding(error.message, "See the engine's log.")
@@ -43,13 +43,15 @@ def problems(profile: Profile) -> Iterator[Json]:
     if format is None:
         return
     if profile.suspect:
-        what = f"The config pins {format.name}, but the model's markers are those of {profile.suspect}."
-        yield finding(what, "Correct the pin, or remove it.")
+        what = f"The config sets the format {format.name}, but the model's markers are those of {profile.suspect}."
+        yield finding(what, "Correct the model's `format`, or remove it.")
     if not (capabilities.splits or profile.renders or (profile.tokenizes and capabilities.has_ids)):
-        what = "The engine cannot show its prompts, so an unusual template variable can make a reply split wrongly."
+        what = "The proxy cannot see the engine's prompts, so an unusual template variable may make it split wrongly."
         yield finding(what, f"{_TOKENIZE} Or start the engine with its --reasoning-parser.")
     if format.engine_only and not capabilities.parses_thinking:
-        yield finding("This format's markers have no text.", _ADD_PARSER)
+        yield finding(
+            "This model's thinking markers have no text, so only the engine can split its output.", _ADD_PARSER
+        )
     if capabilities.joins and not (profile.renders and profile.ids_on_chat and capabilities.ids_on_completions):
         what = "The engine's parser removes the markers, so the thinking can arrive as part of the answer."
         yield finding(what, "Upgrade the engine." if capabilities.drops_ids else _ADD_PARSER)
@@ -71,8 +73,8 @@ def missing(profile: Profile) -> Iterator[Json]:
         what = f"The engine's {routes}, so there are no budgets, no remembered thinking and no schemas after thinking."
         yield finding(what, f"{upgrade}. {_TOKENIZE}")
     elif not profile.ids_on_chat:
-        lost = "requests with tools" if capabilities.ids_on_completions else "requests"
-        what = f"The chat route does not continue from token ids, so {lost} can have no budget and cannot fail over."
+        lost = "requests that need the engine's tool parser" if capabilities.ids_on_completions else "requests"
+        what = f"The engine's chat route cannot continue from token ids, so {lost} have no budgets and no failover."
         yield finding(what, f"{upgrade}, and use no router that rewrites requests for prefill and decode.")
     elif not capabilities.ids_on_completions and profile.evidence is Evidence.ENGINE and profile.format.routed:
         what = "/v1/completions does not work, so this model can have no budget and cannot fail over."
@@ -87,7 +89,7 @@ def missing(profile: Profile) -> Iterator[Json]:
         )
         yield finding(what, "Let those routes through to the engine, or start it with its --tool-call-parser.")
     if capabilities.drops_ids:
-        what = "The engine's reasoning parser drops the markers' token ids, so it splits, and counts are estimates."
+        what = "The engine's reasoning parser drops the markers' token ids, so thinking counts are estimates."
         yield finding(what, f"{upgrade}.")
     elif not (capabilities.has_ids or capabilities.has_final_ids):
         what = "The engine gives no token ids, so counts may be estimates."
@@ -105,12 +107,12 @@ def limits(profile: Profile) -> Iterator[Json]:
         what = "The template leaves a request's tools out of the prompt, so the model does not learn of them."
         yield finding(what, "Describe them in the system prompt, or give the engine a template that renders them.")
     if syntax and not syntax.style:
-        what = "The engine has no grammar for this tool syntax's arguments, so `strict` does not bind them."
+        what = "The engine has no grammar for this tool syntax's arguments, so `strict` has no effect on them."
         yield finding(what, "If xgrammar has a style for them, define the syntax with that `style`.")
     if format is None:
         if profile.suspect:
             what = "The vocabulary has thinking tags, but nothing shows that the model uses them, so nothing is split."
-            yield finding(what, f'If it does think: {PIN}, with format = "{profile.suspect}".')
+            yield finding(what, f'{PIN} to "{profile.suspect}" if it does think.')
         return
     # Nearly every model with plain <think> tags has these alternatives, and needs no pin.
     if profile.alternatives and format.name != "think":
@@ -119,12 +121,14 @@ def limits(profile: Profile) -> Iterator[Json]:
     if format.name == "inferred":
         yield finding(f"The tags {format.start[0]} and {format.end[0]} were inferred.", f"{PIN} if they are wrong.")
     if profile.evidence is Evidence.ENGINE:
-        what = "The engine's own parser splits the text, so a closer that the model only quotes may end the thinking."
-        yield finding(what, "Nothing needs to change.")
+        what = "The engine's own parser splits the text, so a closing tag that the model quotes may end the thinking."
+        yield finding(what, "Nothing needs to change, unless that happens often.")
     elif not profile.table.by_id or profile.evidence is Evidence.TEXT:
-        yield finding("Markers are matched as text, so a quoted closer ends the thinking.", "There is no fix.")
+        what = "The proxy has to find the markers by their text, so a closing tag that is quoted ends the thinking."
+        yield finding(what, "There is no fix.")
     if profile.renders and not (profile.switch and profile.switch.off is not None):
-        yield finding("The template has no known switch that turns thinking off.", "Off then means a budget of zero.")
+        what = "The chat template has no known variable that turns thinking off."
+        yield finding(what, "Nothing needs to change. The proxy turns thinking off with a budget of zero instead.")
     if profile.renders and not profile.history_field:
         what = "Earlier thinking does not reach the prompt: the template or the engine drops it."
         yield finding(what, "If the model was trained to see it, use a template that reads `reasoning_content`.")

@@ -65,18 +65,18 @@ class ModelAbilities:
     def why_no_cut(self, request: Request) -> str | None:
         profile = self._profile
         if not (profile.tokenizes and profile.renders):
-            return "the engine does not tokenize chats"
+            return "the engine's /tokenize route is missing, or cannot render a chat"
         if not profile.table.recountable or (profile.format and profile.format.engine_only):
-            return "this format's markers cannot be found among its tokens"
+            return "the proxy cannot find this model's thinking markers among its tokens"
         if option := self.option_in_one_piece(request):
-            return f"`{option}` needs the reply in one piece"
+            return f"`{option}` needs a non-streaming request to the engine, which the proxy cannot interrupt"
         if request.has_structural_tag:
-            return "a structural tag cannot be continued"
+            return "a request with a structural tag cannot go on after its thinking is cut"
         return None
 
     async def why_no_leg_with_media(self, request: Request, *, start_from_ids: bool) -> str | None:
         if start_from_ids or not await continuation.continues_by_message(self._model, request):
-            return "this model cannot be continued with its images"
+            return "with this model, a request that has images cannot go on after its thinking is cut"
         return None
 
     async def expected_start(self, request: Request) -> Splitter:

@@ -90,19 +90,19 @@ def check_portable(model: ModelClient, request: Request, choice: Choice) -> None
     if choice.called:
         raise CannotContinue("the client has seen part of a tool call (`hold_tool_calls` prevents that)")
     if choice.answered and request.constrained and not (choice.gate.rules.awaits_call and choice.parts.own_calls):
-        raise CannotContinue("the client has seen part of an answer whose grammar cannot be continued")
+        raise CannotContinue("the client has seen part of an answer, and its schema cannot be applied from there")
     if request.has_structural_tag:
-        raise CannotContinue("a structural tag cannot be continued")
+        raise CannotContinue("a structural tag cannot be applied from the middle of a reply")
     if choice.parts.own_calls or (choice.calls and choice.calls.busy):
         _check_calls_portable(model, request, choice)
     if not profile.tokenizes or format != profile.format:
-        raise Unsuited("no other backend has the same format and a tokenizer")
+        raise Unsuited("no other backend has the same thinking format and a /tokenize route")
     if choice.view.ids and choice.ids and (request.has_media or not has_ids):
-        raise Unsuited("the client has asked for token ids, which the other backend cannot go on with")
+        raise Unsuited("the client asked for token ids, and the other backend cannot continue from the same ids")
     if request.has_media and not (model.dialect.appends_continuation and not needs_completions(model, request)):
-        raise Unsuited("ids cannot carry its images")
+        raise Unsuited("the request has images, which cannot be sent to the other backend as token ids")
     if not has_ids and traits.evidence is Evidence.ENGINE and choice.thought and (format is None or format.routed):
-        raise Unsuited("the engine's parser kept the raw text to itself")
+        raise Unsuited("the lost engine's reasoning parser did not send the model's raw output")
 
 
 def _check_calls_portable(model: ModelClient, request: Request, choice: Choice) -> None:
@@ -143,7 +143,7 @@ def _why_not_on_completions(model: ModelClient, request: Request) -> str | None:
         return "this engine does not continue from token ids"
     needs_parser = request.forces_tool or (request.has_tools and not (profile.format and profile.format.routed))
     if needs_parser and not profile.syntax_for(request):
-        return "this engine does not continue from token ids with its tool parser"
+        return "this engine cannot use its tool parser when it continues from token ids"
     return None
 
 
@@ -197,7 +197,7 @@ async def _from_ids(
     ids, last = joined(prompt, choice.ids), [*prompt[-16:], *choice.ids[-16:]][-16:]
     (ending,) = await model.resolve(lambda: model.token_text.of(last))
     if model.dialect.echoes_broken_prompt and ending.endswith(BROKEN):
-        raise CannotContinue("its text ends in U+FFFD")
+        raise CannotContinue("the output so far ends in U+FFFD, which would make this engine repeat the prompt")
     if BROKEN in ending:
         request = request.with_fields(skip_special_tokens=False)  # see `Vllm.avoid_echo`
 

@@ -201,7 +201,7 @@ def _without_format(request: Request, model: Abilities) -> Plan:
     controls = request.controls
     by_effort = controls.effort is not None and controls.on_field not in _SWITCH_FIELDS
     if model.refuses_chat and controls.hide:
-        raise _refusal("include_reasoning", "the engine refused the probe, so the thinking cannot be found")
+        raise _refusal("include_reasoning", "the engine refuses a plain chat, so the proxy cannot find the thinking")
     if model.may_think_unseen:
         asked = [controls.budget is not None and controls.budget_field, _demand_for_answer(controls)]
         if name := next(filter(None, [*asked, not by_effort and controls.on_field]), None):
@@ -302,7 +302,7 @@ def _with_one_leg(plan: Plan, cap: int | None, uncuttable: str | None) -> Plan:
     if cap is None or (request.max_tokens or cap + 1) <= cap:
         return plain
     if uncuttable:
-        raise _refusal("max_tokens", f"it must be at most the cap on thinking, {cap}, since {uncuttable}")
+        raise _refusal("max_tokens", f"it must be at most {cap}, which is the `max_budget`, because {uncuttable}")
     return replace(plain, budget=cap, ends_at_cut=True)
 
 
@@ -317,7 +317,7 @@ def _with_own_stops(plan: Plan, model: Abilities, format: Format) -> Plan:
     if len(stops) > MAX_STOPS or max(map(len, stops)) > MAX_STOP_LENGTH:
         raise invalid("stop", f"may hold {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
     if option := model.option_in_one_piece(request):
-        raise _refusal("stop", f"`{option}` needs the reply in one piece")
+        raise _refusal("stop", f"`{option}` needs a non-streaming request to the engine, which the proxy cannot stop")
     theirs = [stop for stop in stops if any(tag in stop for tag in format.tags) or (request.has_tools and "<" in stop)]
     request = request.with_fields(stop=theirs) if theirs else request.without_fields("stop")
     return replace(plan, request=request, stops=tuple(stop for stop in stops if stop not in theirs))

@@ -31,7 +31,9 @@ class References:
         name = ids.name_in(previous)
         stored = await self._responses.get(self._scope, name, history=True) if name and self._responses else None
         if stored is None:
-            message = "There is no such previous response for this key. It may have expired, or not have been stored."
+            message = (
+                "There is no such previous response for this API key. It may have expired, or not have been stored."
+            )
             raise ApiError(400, "previous_response_not_found", message, param="previous_response_id")
         if stored.running:
             raise invalid("previous_response_id", "names a response that has not ended yet")
@@ -75,5 +77,5 @@ class References:
 
 
 def _not_found(at: int) -> ApiError:
-    message = f"`input[{at}]` names no item that is stored for this key. It may have expired."
+    message = f"`input[{at}]` names no item that is stored for this API key. It may have expired."
     return ApiError(404, "item_not_found", message, param=f"input[{at}].id")

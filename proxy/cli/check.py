@@ -26,6 +26,18 @@ _REDIS_FIXES = {
     "OutOfMemoryError": "It is full. Raise its `maxmemory`, or lower `state_ttl`.",
     "TimeoutError": "Check its address and its load, or raise `redis_timeout`.",
 }
+_STATE_MEANINGS = {
+    "thinking": "the prompt opens the thinking",
+    "undecided": "the model may think or answer at once",
+    "answer": "the model answers at once",
+    "header": "the model first names the kind of its message",
+}
+_EVIDENCE_MEANINGS = {
+    "ids": "the proxy finds the markers by their token ids",
+    "counts": "the proxy finds the markers by their text and by token counts",
+    "engine": "the engine's reasoning parser finds the markers",
+    "text": "the proxy finds the markers by their text alone",
+}
 _STATES = {
     StateName.OPENED: "thinking",
     StateName.THINKING: "thinking",
@@ -160,7 +172,7 @@ def describe(report: Json) -> str:
     for backend in report["backends"]:
         lines += [backend["url"], *text.findings("PROBLEM", backend["problems"])]
         for model in backend["models"]:
-            lines += ["", f"  {model['model']}", *text.rows([*_rows(model), ("policy", _policy(model["policy"]))])]
+            lines += ["", f"  {model['model']}", *text.rows([*_rows(model), ("settings", _policy(model["policy"]))])]
             lines += text.findings("limit", model["limits"]) + text.findings("PROBLEM", model["problems"])
         lines.append("")
     if redis := report["redis"]:
@@ -177,20 +189,28 @@ def _policy(policy: Json) -> str:
     return f"{values}; from {policy['entry'] or 'the general settings'}"
 
 
+def _switch(switch: Json | None) -> str:
+    """Returns how the model's thinking is turned on and off, in words."""
+    if switch is None:
+        return "none"
+    off = "cannot turn it off" if switch["off"] is None else f"{text.value(switch['off'])} turns it off"
+    return f"{switch['name']}: {text.value(switch['on'])} turns thinking on, and {off}"
+
+
 def _rows(model: Json) -> list[tuple[str, str]]:
     """Returns the labels and values that are shown for a model. There are none if it has no usable profile."""
     if "engine" not in model:
         return []
-    switch, syntax, grounds = model["switch"], model["tool_syntax"], model["tool_syntax_from"]
+    syntax, grounds, field = model["tool_syntax"], model["tool_syntax_from"], model["history_field"]
     rows = [
         ("engine", f"{model['engine']} {model['version'] or '(version unknown)'}"),
         ("format", f"{model['format']}, from {model['format_from']}"),
         ("marker ids", "  ".join(f"{tag} {token}" for tag, token in model["marker_ids"].items()) or "none"),
-        ("starting state", model["starting_state"]),
-        ("switch", f"{switch['name']}: on {switch['on']!r}, off {switch['off']!r}" if switch else "none"),
-        ("efforts", ", ".join(model["efforts"]) or "all alike"),
-        ("history field", model["history_field"] or "none"),
-        ("evidence", model["evidence"]),
+        ("starting state", f"{model['starting_state']}: {_STATE_MEANINGS[model['starting_state']]}"),
+        ("switch", _switch(model["switch"])),
+        ("efforts", ", ".join(model["efforts"]) or "none: reasoning_effort does not change the prompt"),
+        ("history field", f"{field}: the template reads earlier thinking from it" if field else "none"),
+        ("evidence", f"{model['evidence']}: {_EVIDENCE_MEANINGS[model['evidence']]}"),
         ("tool syntax", f"{syntax}, from {grounds}" if syntax else f"none, since {grounds}"),
     ]
     if sample := model.get("sample"):

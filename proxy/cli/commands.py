@@ -47,7 +47,10 @@ def _settings(flags: dict[str, Any], path: str | None) -> Settings:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="thinkproxy")
 def main() -> None:
-    """Separate, count and control a model's thinking, in front of vLLM and SGLang."""
+    """A proxy in front of vLLM and SGLang that separates, counts and limits a model's thinking.
+
+    Start with `thinkproxy demo`, or with `thinkproxy serve --backend http://127.0.0.1:8000`.
+    """
 
 
 @main.command(cls=SettingsCommand)
@@ -55,8 +58,9 @@ def main() -> None:
 def serve(path: str | None, **flags: Any) -> None:
     """Run the proxy.
 
-    Each flag is also a THINKPROXY_* variable and a key in the file. Thinking budgets have no flag: they are set in the
-    file under [[models]], as below. It also holds [[aliases]] and [[callers]]. `thinkproxy config` shows what applies.
+    Only --backend is needed. Each flag can also be given as an environment variable or in the config file, so
+    --log-level is also THINKPROXY_LOG_LEVEL and the key log_level. Thinking budgets, [[aliases]] and [[callers]] have
+    no flags. This config file gives every model a thinking budget of 4,096 tokens:
 
     \b
         [[models]]
@@ -74,8 +78,8 @@ def serve(path: str | None, **flags: Any) -> None:
 def check(path: str | None, as_json: bool, **flags: Any) -> None:
     """Try the engines, Redis and the config, and report problems.
 
-    It shows what the proxy finds on each model and which settings apply to it, and tries a budget and a tool call.
-    It exits with 1 on a problem.
+    For each model, this shows what the proxy detects and which settings apply. It then sends a question, a request
+    with a thinking budget and a request with a tool. The exit status is 1 if it finds a problem.
     """
     logs.configure("error", "auto")
     settings = _settings(flags, path)
@@ -92,8 +96,9 @@ def check(path: str | None, as_json: bool, **flags: Any) -> None:
 def config(path: str | None, as_json: bool, names: tuple[str, ...], **flags: Any) -> None:
     """Validate the settings and show what applies, without an engine.
 
-    It shows each NAME of a model, alias or caller, or else every entry of the file. Secrets are hidden. It takes all
-    the flags and variables of `serve`. It exits with 2 if a setting is wrong, and with 1 if an entry can never apply.
+    Each NAME is a model, an alias or a caller to show. With no NAME, every entry of the config file is shown. Secrets
+    are hidden. The command takes all the flags and variables of `serve`. The exit status is 2 if a setting is wrong,
+    and 1 if an entry can never apply.
     """
     settings = sources.load(flags, os.environ, path)
     Catalogue(settings)
@@ -106,9 +111,9 @@ def config(path: str | None, as_json: bool, names: tuple[str, ...], **flags: Any
 @options()
 @click.option("--json", "as_json", is_flag=True, help="Print each format in the schema of the config file.")
 def formats(path: str | None, as_json: bool) -> None:
-    """List the reasoning formats.
+    """List the formats in which models mark their thinking.
 
-    They are the built-in ones, those of installed packages, and those of the file.
+    The list has the built-in formats, those of installed packages, and those of the config file.
     """
     known = Catalogue(sources.load({}, os.environ, path)).formats
     if as_json:
@@ -125,5 +130,9 @@ def formats(path: str | None, as_json: bool) -> None:
 @main.command()
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The proxy's port.  [default: a free one]")
 def demo(port: int) -> None:
-    """See the proxy at work in front of a mock engine. It needs no GPU, model or Redis."""
+    """Try the proxy in front of a mock engine, with no GPU, model or Redis.
+
+    The demo shows the split, a thinking budget, a tool call and the three APIs. It then keeps running, so that you can
+    send requests of your own.
+    """
     server.run(show(port))

@@ -15,8 +15,8 @@ _HEADINGS = {
     "backend": "Backends and listening",
     "api_key": "Access and routes",
     "reasoning_field": "Replies",
-    "wrap_up": "Thinking and tools (budgets are set under [[models]] in the file)",
-    "redis": "State",
+    "wrap_up": "Thinking and tools (budgets are set under [[models]] in the config file)",
+    "redis": "Stored state",
     "retries": "Failover and resuming",
     "engine_timeout": "Limits and timeouts",
     "log_level": "Logging",
@@ -71,7 +71,7 @@ def options(*names: str, hidden: bool = False) -> Callable[[F], F]:
             else:
                 option = click.option(flag, multiple=repeats, metavar=_metavar(name), help=text, hidden=hidden)
             command = option(command)
-        return click.option("--config", "path", metavar="FILE", help="A TOML file of settings.")(command)
+        return click.option("--config", "path", metavar="FILE", help="The config file, in TOML.")(command)
 
     return decorate
 

@@ -101,7 +101,7 @@ class Sampler:
     def _judge(self, subject: str, sample: Json) -> None:
         """Notes the signs of a wrong format in a sample: a missing answer, or a marker left in the answer."""
         if sample["finish_reason"] == "stop" and not (sample["content"].strip() or sample["tool_calls"]):
-            what = f"{subject} ended with no answer: its closer may not have been recognised."
+            what = f"{subject} ended with no answer. The proxy may have missed the tag that ends the thinking."
             self.problems.append(finding(what, f"{PIN}."))
         markers = (marker for each in built_in() for marker in each.end + each.answer_end + each.header_end)
         if marker := next((marker for marker in markers if " " not in marker and marker in sample["content"]), None):

@@ -53,10 +53,10 @@ def _chat_fields(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if name in _CLIENTS_OWN:
             raise ValueError(f"`{name}` can be set only by the client")
         if name in _MODELS_OWN:
-            raise ValueError(f"`{name}` is no request field; it is set for each model, under [[models]]")
+            raise ValueError(f"`{name}` is not a request field; it is set for each model, under [[models]]")
         close = [_CHATS_NAMES[name]] if name in _CHATS_NAMES else difflib.get_close_matches(name, known, 1, 0.88)
         if close and name not in known:
-            raise ValueError(f"`{name}` is no request field; did you mean {close[0]}?")
+            raise ValueError(f"`{name}` is not a request field; did you mean {close[0]}?")
     try:
         sampling = Sampling.model_validate({name: fields[name] for name in fields.keys() & Sampling.model_fields})
         decode({**fields, "messages": [{"role": "user", "content": ""}]}, Options())

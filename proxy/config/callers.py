@@ -72,7 +72,7 @@ def check_distinct(callers: Sequence[NamedCaller], api_keys: Sequence[str]) -> N
     names, holders = set[str](), dict.fromkeys(map(digest_of, api_keys), "api_key")
     for caller in callers:
         if caller.name in names:
-            raise ValueError(f"two have the name `{caller.name}`; one entry can hold several keys")
+            raise ValueError(f"two callers have the name `{caller.name}`; one entry can hold several keys")
         names.add(caller.name)
         for digest in caller.digests:
             if digest in holders:

@@ -130,7 +130,9 @@ def _parse_as(kind: type[Entry], tables: Any, source: str, section: str) -> list
     for name, table in tables.items():
         where = f"{source}: {section}.{name}"
         if name == NONE:
-            raise SettingsError(f"{where}: that name means no {kind.__name__.lower()}")
+            raise SettingsError(
+                f"{where}: choose another name, because that one stands for having no {kind.__name__.lower()}"
+            )
         try:
             entries.append(kind.model_validate({**table, "name": name}))
         except ValidationError as error:

@@ -135,74 +135,86 @@ class Settings(Table):
     backend: Annotated[tuple[Url, ...], OneOrMore] = Field(
         (), description="An engine's URL. dns+http://NAME:PORT is every address of NAME."
     )
-    backend_key: Key | None = Field(None, repr=False, description="The key of each backend that has none of its own.")
+    backend_key: Key | None = Field(None, repr=False, description="The API key that the proxy sends to the engines.")
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(8080, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
-    workers: int = Field(1, ge=1, le=256, description="Processes to run. Several need Redis for the stateful features.")
+    workers: int = Field(1, ge=1, le=256, description="Processes to run. Several need --redis to store anything.")
     shutdown_grace: float = Field(25, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
     cors_origin: Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], OneOrMore] = Field(
-        (), description="An origin whose pages may call the proxy, or *."
+        (), description="An origin whose web pages may call the proxy, or * for all."
     )
 
     api_key: Annotated[tuple[Key, ...], OneOrMore] = Field(
-        (), repr=False, description="A key that callers must present. With none, the engine checks them."
+        (), repr=False, description="An API key that the proxy accepts. With none, the engine checks keys."
     )
-    api_key_file: str | None = Field(None, description="A file of such keys, one a line.")
+    api_key_file: str | None = Field(None, description="A file of API keys to accept, one on each line.")
     metrics_key: Annotated[tuple[Key, ...], OneOrMore] = Field(
-        (), repr=False, description="A key that /metrics asks for. With none, it is open."
+        (), repr=False, description="An API key for /metrics. With none, anyone can read the metrics."
     )
     disable_route: Annotated[tuple[Annotated[str, AfterValidator(_route)], ...], OneOrMore] = Field(
-        (), description="A route to turn off, other than Chat."
+        (), description="A route to turn off, such as completions or tokenize."
     )
     relay_api: Annotated[tuple[Annotated[str, AfterValidator(_api)], ...], OneOrMore] = Field(
-        (), description="An API, responses or messages, to relay to the engine instead of serving it."
+        (), description="An API, responses or messages, whose requests go to the engine unread."
     )
-    relay_fallback: bool = Field(True, description="Relay a request that needs what only the engine's own API has.")
+    relay_fallback: bool = Field(
+        True, description="Pass a request on unread if it needs a feature that only the engine has."
+    )
     allow_field: Annotated[tuple[Annotated[str, AfterValidator(_guarded)], ...], OneOrMore] = Field(
-        (), description="A guarded body field to let through."
+        (), description="A request field that is refused by default, such as priority, to allow."
     )
     forward_header: Annotated[tuple[Annotated[str, AfterValidator(_header)], ...], OneOrMore] = Field(
         (), description="A further request header to pass to the engine."
     )
 
-    reasoning_field: ReasoningField = Field("reasoning_content", description="Where the thinking goes.")
-    responses_thinking: Literal["summary", "content"] = Field(
-        "summary", description="Where a Responses client gets the thinking, unless it asks for a summary."
+    reasoning_field: ReasoningField = Field(
+        "reasoning_content", description="The field in which the Chat Completions API returns the thinking."
     )
-    exact_text: bool = Field(False, description="Keep the newlines that touch a marker.")
-    always_usage: bool = Field(False, description="End every stream with usage, asked for or not.")
-    heartbeat: Seconds = Field(15, description="Seconds of quiet before a stream gets an event that changes nothing.")
+    responses_thinking: Literal["summary", "content"] = Field(
+        "summary", description="The field in which the Responses API returns the thinking."
+    )
+    exact_text: bool = Field(False, description="Keep the newlines next to tags such as </think>.")
+    always_usage: bool = Field(False, description="End every stream with usage, even if the client did not ask.")
+    heartbeat: Seconds = Field(
+        15, description="Seconds of silence after which a stream gets an empty keep-alive event."
+    )
 
-    wrap_up: str = Field("", description="A phrase that ends thinking which a budget has cut.")
-    answer_reserve: Tokens = Field(0, description="Tokens of `max_tokens` to keep for the answer.")
-    stop_loops: bool = Field(False, description="Close thinking that repeats itself, so that the model answers.")
-    schema_after_thinking: bool = Field(True, description="Let the model think freely before a grammar binds.")
+    wrap_up: str = Field("", description="A phrase to add to the thinking when a budget cuts it short.")
+    answer_reserve: Tokens = Field(0, description="Tokens of `max_tokens` that the thinking must leave for the answer.")
+    stop_loops: bool = Field(False, description="End thinking that repeats itself, so that the model answers.")
+    schema_after_thinking: bool = Field(
+        True, description="Apply a JSON schema only to the answer, so that the model can think first."
+    )
     parse_tool_calls: bool = Field(True, description="Parse tool calls for an engine that has no tool parser.")
 
     redis: Annotated[str, AfterValidator(_redis)] | None = Field(
         None, repr=False, description="The URL of the Redis that replicas share. Without it, state is in the process."
     )
-    redis_timeout: Seconds = Field(0.25, description="Seconds after which a Redis operation is late.")
+    redis_timeout: Seconds = Field(0.25, description="Seconds to wait for Redis before testing whether it works.")
     remember: bool = Field(True, description="Store thinking, and put it back when a client drops it.")
-    store_responses: bool = Field(True, description="Store a Responses request and its reply, unless it says not to.")
+    store_responses: bool = Field(
+        True, description="Store Responses API requests and replies, unless a request opts out."
+    )
     seal_key: Annotated[tuple[Annotated[Key, Field(min_length=32)], ...], OneOrMore] = Field(
-        (), repr=False, description="A secret that encrypts the thinking which clients send back. The first one seals."
+        (),
+        repr=False,
+        description="A secret for the thinking that clients send back. The first encrypts, and all decrypt.",
     )
     state_ttl: Seconds = Field(86_400, description="Seconds that stored state is kept after its last use.")
     scope_mb: Mebibytes = Field(64, description="MiB that one caller may store of each kind of record.")
-    local_state_mb: Mebibytes = Field(256, description="MiB of state in the process, without Redis.")
+    local_state_mb: Mebibytes = Field(256, description="MiB of state that the process may hold if there is no Redis.")
     tenant_header: Annotated[str, AfterValidator(_header)] | None = Field(
-        None, description="A header that divides one key's state among tenants."
+        None, description="A request header that names a tenant, whose stored state is kept apart."
     )
-    anonymous_sessions: bool = Field(False, description="Open the session routes to callers with no key.")
+    anonymous_sessions: bool = Field(False, description="Let callers with no API key read and delete sessions.")
 
-    retries: int = Field(1, ge=0, description="Times that a request may move on from a backend that failed it.")
+    retries: int = Field(1, ge=0, description="How many times a failed request may move to another backend.")
     retry_budget: float = Field(0.75, ge=0, description="The share of the pool's recent requests that may be retried.")
     eject_seconds: float = Field(
-        10, ge=0, allow_inf_nan=False, description="Seconds that a failing backend is first left out; 0 ejects none."
+        10, ge=0, allow_inf_nan=False, description="Seconds for which a failing backend first gets no requests."
     )
     hang_timeout: Seconds = Field(
-        10, description="Seconds of total silence before a backend's requests move to another."
+        10, description="Seconds that a backend may send nothing before its requests move to another."
     )
     hold_tool_calls: bool = Field(False, description="Send tool calls only when complete, so that they can fail over.")
     health_interval: Seconds = Field(3, description="Seconds between health checks.")
@@ -210,8 +222,10 @@ class Settings(Table):
     stream_ttl: Seconds = Field(600, description="Seconds that a resumable stream is kept after its end.")
 
     engine_timeout: Seconds = Field(1800, description="Seconds that an engine may stay silent on a request.")
-    coarse_steps: bool = Field(True, description="Ask the engine for many tokens at a time if a reply is not streamed.")
-    probe_max_age: Seconds = Field(600, description="Seconds before a model is probed again.")
+    coarse_steps: bool = Field(
+        True, description="Ask the engine for many tokens at a time for a non-streaming request."
+    )
+    probe_max_age: Seconds = Field(600, description="Seconds after which the proxy detects a model's behaviour again.")
     max_body_mb: int = Field(64, ge=1, description="The largest request body, in MiB.")
     max_streams: int = Field(10_000, ge=1, description="Requests that each worker may have open.")
     memory_mb: Mebibytes | None = Field(
@@ -220,7 +234,7 @@ class Settings(Table):
     upload_timeout: Seconds = Field(60, description="Seconds that a request may take to arrive.")
     send_timeout: Seconds = Field(300, description="Seconds that a client may leave its reply unread.")
 
-    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level to log.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The lowest level to log.")
     log_format: Literal["auto", "json", "console"] = Field(
         "auto", description="`auto` is `console` on a terminal and `json` elsewhere."
     )

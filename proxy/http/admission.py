@@ -119,7 +119,7 @@ async def _admit(request: web.Request, handler: Handler, service: Service, route
         if named is None or request.method != "POST" or route in READERS:
             return await handler(request)
         if (slot := await service.slots.take(named.name, named.max_streams)) is None:
-            message = f"The caller `{named.name}` has {named.max_streams} requests open (its `max_streams`)."
+            message = f"The caller `{named.name}` is at its limit of {named.max_streams} open requests (`max_streams`)."
             raise ApiError(429, "caller_limit", message, kind="rate_limit_error")
         try:
             request[auth.SLOT] = slot
@@ -152,4 +152,5 @@ def _level(record: RequestRecord) -> int:
 def _no_route(request: web.Request) -> ApiError:
     if isinstance(refusal := request.match_info.http_exception, web.HTTPMethodNotAllowed):
         return ApiError(405, "method_not_allowed", f"This route takes {', '.join(sorted(refusal.allowed_methods))}.")
-    return ApiError(404, "not_found", "The proxy has no such route. Chat is at POST /v1/chat/completions.")
+    message = "The proxy has no such route. Its APIs are at POST /v1/chat/completions, /v1/responses and /v1/messages."
+    return ApiError(404, "not_found", message)

@@ -39,7 +39,9 @@ async def start(http: web.Request, caller: Caller, stored: StoredRequest) -> web
             service.store, caller, request, to_json(request.response), time.monotonic(), running=True
         )
     if not added:
-        raise ApiError(413, "body_too_large", "The request does not fit in `scope_mb`, beside this key's running ones.")
+        raise ApiError(
+            413, "body_too_large", "This API key's running responses leave no room to store another (`scope_mb`)."
+        )
     http[LOGGED_LATER] = True
     try:
         await owner.start_in_background(service, caller, stored, http[RECORD])

@@ -121,7 +121,9 @@ async def _receive(http: web.Request, service: Service, hold: Hold) -> bytes:
                     raise _too_large(settings)
                 # Small requests still get through while large ones fill the allowance.
                 if service.arriving > UPLOADS * limit and size > limit >> 8:
-                    message = f"Bodies of more than {UPLOADS} times `max_body_mb` are arriving at once. Try again."
+                    message = (
+                        f"Too many large requests are arriving at once ({UPLOADS} times `max_body_mb`). Try again."
+                    )
                     raise ApiError(503, "too_many_uploads", message)
                 if size > _FEW_BYTES:
                     hold.resize(PER_STREAM + size)

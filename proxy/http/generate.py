@@ -135,7 +135,9 @@ def _check_relay(http: web.Request, body: Json, field: str) -> None:
     """Raises unless a request may be left to the engine's own route, which its `field` needs."""
     path = http[API].route
     if http[API] is RESPONSES and ids.name_in(body.get("previous_response_id")):
-        raise invalid("previous_response_id", f"is unknown to the engine, which `{field}` needs")
+        raise invalid(
+            "previous_response_id", f"names a response that only the proxy has, but `{field}` needs the engine"
+        )
     if not http.app[SERVICE].settings.relay_fallback:
         message = f"`{field}` needs the engine's own {path}, which this proxy does not relay (`relay_fallback`)."
         raise ApiError(400, "needs_engine", message, param=field)

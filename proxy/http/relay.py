@@ -147,7 +147,7 @@ async def _check_limits(settings: Settings, backend: Backend, caller: Caller, pa
     if not (has_limit and relayed.max_tokens is not None and 0 < relayed.max_tokens <= cap):
         advice = f"Set `max_tokens` to at most {cap}, or use" if has_limit and cap else "Use"
         message = (
-            f"The caller `{caller.name}` has a `max_budget`, which cannot cut a request that is only relayed to "
+            f"The caller `{caller.name}` has a `max_budget`, which the proxy cannot enforce on a request to "
             f"{path}. {advice} /v1/chat/completions."
         )
         raise ApiError(403, "relay_not_allowed", message, kind="permission_error")

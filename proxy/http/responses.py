@@ -99,4 +99,4 @@ async def _stored(http: web.Request, caller: Caller, name: str, *, history: bool
 
 
 def _not_found() -> ApiError:
-    return ApiError(404, "response_not_found", "There is no such response for this key. It may have expired.")
+    return ApiError(404, "response_not_found", "There is no such response for this API key. It may have expired.")

@@ -35,11 +35,11 @@ async def _reader(request: web.Request) -> Caller:
     service = request.app[SERVICE]
     caller = auth.caller_of(request, service.settings)
     if caller.anonymous and not service.settings.anonymous_sessions:
-        message = "Sessions need a key: callers without one would share theirs (`anonymous_sessions`)."
+        message = "Reading or deleting a session needs an API key, unless the proxy has `anonymous_sessions`."
         raise ApiError(404, "not_found", message)
     await auth.confirm_key(request, service)
     return caller
 
 
 def _not_found() -> ApiError:
-    return ApiError(404, "session_not_found", "There is no such session for this key.")
+    return ApiError(404, "session_not_found", "There is no such session for this API key.")

@@ -122,7 +122,7 @@ async def _reader(request: web.Request) -> tuple[Caller, str]:
 
 
 def _not_found() -> ApiError:
-    return ApiError(404, "stream_not_found", "There is no such stream for this key. It may have expired.")
+    return ApiError(404, "stream_not_found", "There is no such stream for this API key. It may have expired.")
 
 
 def _not_resumable() -> ApiError:

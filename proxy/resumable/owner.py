@@ -48,7 +48,9 @@ async def start_in_background(service: Service, caller: Caller, stored: StoredRe
     if recorder.not_resumable == "too_large":
         raise ApiError(413, "body_too_large", "The request is too large to be stored as a stream.")
     if recorder.not_resumable == "scope_full":
-        raise ApiError(503, "too_many_streams", "This key's running streams leave no room for another (`scope_mb`).")
+        raise ApiError(
+            503, "too_many_streams", "This API key's running streams leave no room for another (`scope_mb`)."
+        )
     if not recorder.resumable:
         raise Unavailable
 

@@ -47,11 +47,15 @@ def as_api_error(error: Exception, record: RequestRecord) -> ApiError:
     if isinstance(error, ApiError):
         told = error
     elif isinstance(error, Unavailable):
-        message = "Redis is down, full or too slow, or there are several workers and no `--redis`."
+        message = "Stored state is unavailable. Redis is down, full or too slow, or several workers have no `--redis`."
         told = ApiError(503, "store_unavailable", message)
     else:
         log_bug(error, request_id=record.request_id)
-        told = ApiError(500, "internal_error", f"The proxy failed. Its log has request {record.request_id}.")
+        told = ApiError(
+            500,
+            "internal_error",
+            f"The proxy has a bug. Its log has the details, under the request id {record.request_id}.",
+        )
     drop_frames(error)
     record.error = told.code
     return told

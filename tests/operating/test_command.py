@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import signal
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -21,6 +22,7 @@ from tests.support.harness import (
     WEATHER,
     bearer,
     chat_body,
+    checked,
     connected,
     proxy_process,
     scripted,
@@ -73,15 +75,24 @@ async def test_a_port_in_use_is_named():
         assert f"port {engine.port}".encode() in (await process.communicate())[1] and process.returncode == 2
 
 
-async def test_the_demos_curl_line_works(tmp_path):
+async def test_the_demo_shows_each_feature_and_its_proxy_and_engine_can_be_used(tmp_path):
     process = await asyncio.create_subprocess_exec(COMMAND, "demo", stdout=asyncio.subprocess.PIPE, cwd=tmp_path)
     try:
         shown = (await asyncio.wait_for(process.stdout.readuntil(b"}'\n"), 30)).decode()
-        assert re.search(r'content: " spelled" +reasoning_content: " spelled"', shown)
+        for row in (
+            r'reasoning_content +"It is </think> in text."\s+content +"It is </think>."',
+            r'thinking_budget: 10 .*\s+content +"The answer is 5."\s+reasoning_tokens +10\n',
+            r'tool_calls +\[\{"name": "get_weather", "arguments": .*Paris',
+            rf'/v1/responses +reasoning item +"{SUM_THOUGHT}"',
+            rf'/v1/messages +thinking block +"{SUM_THOUGHT}"',
+        ):
+            assert re.search(row, shown), row
         _, url, *_, body = shlex.split(shown.splitlines()[-1])
         async with connected(url) as client:
             message = (await (await client.post("", json.loads(body))).json())["choices"][0]["message"]
-        assert message["reasoning_content"] == "The tag is </think> spelled out."
+        assert (message["reasoning_content"], message["content"]) == (SUM_THOUGHT, SUM_ANSWER)
+        report = await checked(SimpleNamespace(url=re.search(r"the mock engine at (\S+)\. ", shown)[1]))
+        assert report["ok"] and report["backends"][0]["models"][0]["limits"] == []
     finally:
         process.terminate()
         await process.wait()

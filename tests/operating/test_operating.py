@@ -313,20 +313,6 @@ async def test_metrics_and_the_files_that_use_them():
         labels = {label for sample in found if sample.name in names for label in sample.labels}
         used = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query["expr"])))
         assert {*used, *re.findall(r'(\w+)(?:=~?|![=~])"', query["expr"])} <= {*labels, "instance"}
-    manual = (ROOT / "docs/operations.md").read_text()
-    listed = {re.sub("^thinkproxy_|_(bucket|sum|count)$", "", s.name) for s in found if not s.name.endswith("_created")}
-    assert [name for name in (*listed, *(rule["alert"] for rule in rules)) if f"`{name}`" not in manual] == []
-
-
-def test_the_manual_lists_every_log_event_and_field():
-    manual = (ROOT / "docs/operations.md").read_text()
-    source = "".join(
-        path.read_text() for name in ("backends", "proxy", "state") for path in (ROOT / name).rglob("*.py")
-    )
-    events = re.findall(r'log\.(?:info|warning|error)\(\s*"(\w+)"', source)
-    assert [
-        name for name in (*events, *RequestRecord("r", "GET", None).log_fields()) if f"`{name}`" not in manual
-    ] == []
 
 
 async def test_sigterm_waits_for_a_reply_that_is_still_being_sent():

@@ -95,9 +95,3 @@ def test_compose_and_the_image_use_settings_that_exist():
         name: re.sub(r"\$\{\w+(?::?-(.*))?\}", r"\1", value or "") for name, value in service["environment"].items()
     }
     assert sources.load({}, defaults).backends
-
-
-def test_the_manual_lists_every_setting():
-    manual = (ROOT / "docs/settings.md").read_text()
-    assert [name for name in sources.OPTIONS if f"`{name}`" not in manual] == []
-    assert [name for name in ModelRule.model_fields if f"`{name}`" not in manual] == []

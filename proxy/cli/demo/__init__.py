@@ -1,1 +1,1 @@
-"""Implements `thinkproxy demo`, which runs the real proxy in front of a mock engine with one recorded reply."""
+"""Implements `thinkproxy demo`, which runs the real proxy in front of a mock engine."""

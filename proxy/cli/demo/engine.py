@@ -1,42 +1,23 @@
-"""Implements the demo's mock engine, which streams a reply recorded from vLLM with a tiny test model, as vLLM does."""
+"""Implements the demo's mock engine, which serves the demo's model as a vLLM with no parsers would."""
 
 import asyncio
-import re
 import time
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from middleware.apis.chat.sse import DONE, frame
 from middleware.types import Json
+from proxy.cli.demo import model
 
-MODEL = "demo"
-QUESTION = "Which tag ends your thinking?"
-
-_END_OF_TURN = 2
-_PROMPT_START, _PROMPT_END = [1, 4093, 198], [2, 198, 1, 520, 9531, 198]
-# The model spells the closing tag twice from ordinary tokens. Only id 4 is the real one.
-_REPLY = [
-    (3, "<think>"), (198, "\n"), (504, "The"), (7771, " tag"), (314, " is"), (22577, " </"), (17400, "think"),
-    (46, ">"), (26885, " spelled"), (578, " out"), (30, "."), (198, "\n"), (4, "</think>"), (1116, "\n\n"),
-    (1589, "It"), (314, " is"), (22577, " </"), (17400, "think"), (18128, ">,"), (347, " as"), (9079, " plain"),
-    (1694, " text"), (30, "."), (_END_OF_TURN, ""),
-]  # fmt: skip
-_TEXTS = {
-    **dict(_REPLY),
-    1: "<|im_start|>",
-    _END_OF_TURN: "<|im_end|>",
-    4093: "user",
-    520: "ass",
-    9531: "istant",
-}
-_TAGS = {text: token for token, text in _TEXTS.items() if token <= 4}
-_FIRST_CHARACTER = 100_000  # any other character's id is this plus its code point
-_SECONDS_PER_TOKEN = 0.03
+NAME = "demo"
+_SECONDS_PER_TOKEN = 0.005
+_NOT_IMITATED = ("response_format", "structured_outputs", "logprobs", "prompt_logprobs", "use_beam_search")
 
 
 def create_engine() -> web.Application:
     """Returns the mock engine, with just the routes that the proxy needs to probe it and use it."""
-    app = web.Application()
+    app = web.Application(middlewares=[_refuse_bad_requests], client_max_size=64 << 20)
     app.router.add_get("/v1/models", _models)
     app.router.add_get("/health", _models)
     app.router.add_post("/tokenize", _tokenize)
@@ -45,59 +26,62 @@ def create_engine() -> web.Application:
     return app
 
 
-def _encode(text: str) -> list[int]:
-    """Returns the ids of a text: one for each special tag, and one for each other character."""
-    parts = re.findall("|".join(map(re.escape, _TAGS)) + "|.", text, re.DOTALL)
-    return [_TAGS.get(part) or _FIRST_CHARACTER + ord(part) for part in parts]
+@web.middleware
+async def _refuse_bad_requests(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return _refusal("The demo's mock engine cannot read this request.")
 
 
-def _prompt(body: Json) -> list[int]:
-    """Returns the ids of a prompt that holds only the request's last message."""
-    return [*_PROMPT_START, *_encode(str(body["messages"][-1].get("content"))), *_PROMPT_END]
+def _refusal(message: str) -> web.Response:
+    return web.json_response({"error": {"message": message, "code": 400}}, status=400)
 
 
 async def _models(_: web.Request) -> web.Response:
-    return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm"}]})
+    return web.json_response({"object": "list", "data": [{"id": NAME, "object": "model", "owned_by": "vllm"}]})
 
 
 async def _tokenize(request: web.Request) -> web.Response:
     body = await request.json()
-    tokens = _prompt(body) if "messages" in body else _encode(body.get("prompt", ""))
+    tokens = model.encode(model.render(body) if "messages" in body else body["prompt"])
     return web.json_response({"count": len(tokens), "tokens": tokens})
 
 
 async def _detokenize(request: web.Request) -> web.Response:
-    tokens = (await request.json()).get("tokens", [])
-    texts = (chr(t - _FIRST_CHARACTER) if t >= _FIRST_CHARACTER else _TEXTS.get(t, "") for t in tokens)
-    return web.json_response({"prompt": "".join(texts)})
+    return web.json_response({"prompt": model.decode((await request.json())["tokens"])})
 
 
 async def _chat(request: web.Request) -> web.StreamResponse:
-    """Streams the recorded reply, whatever the question is, up to the request's limit on tokens."""
+    """Streams the model's reply, up to the request's limit on tokens. The proxy may give the prompt as ids."""
     body = await request.json()
-    if body.get("n") not in (None, 1) or body.get("kv_transfer_params"):
-        message = "The demo's engine sends one recorded reply from its start. This request needs a real engine."
-        return web.json_response({"error": {"message": message, "code": 400}}, status=400)
-    prompt, tokens = _prompt(body), _REPLY[: body.get("max_completion_tokens") or body.get("max_tokens")]
-    head = {
-        "id": "chatcmpl-demo",
-        "object": "chat.completion.chunk",
-        "created": int(time.time()),
-        "model": MODEL,
-    }
+    if body.get("n") not in (None, 1) or not body.get("stream") or any(map(body.get, _NOT_IMITATED)):
+        return _refusal("The demo's mock engine only streams fixed replies. This request needs a real engine.")
+    if body.get("tools") and body.get("tool_choice") != "none":
+        return _refusal("The demo's mock engine has no tool parser.")
+    prompt = (body.get("kv_transfer_params") or {}).get("prompt_token_ids") or model.encode(model.render(body))
+    tokens = model.generate(prompt)[: body.get("max_completion_tokens") or body.get("max_tokens")]
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
-    role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-    await response.write(frame({**head, "choices": [role], "prompt_token_ids": prompt}))
-    for number, (token, text) in enumerate(tokens, 1):
-        await asyncio.sleep(_SECONDS_PER_TOKEN)
-        finish = "stop" if token == _END_OF_TURN else "length" if number == len(tokens) else None
-        choice = {"index": 0, "delta": {"content": text}, "finish_reason": finish, "token_ids": [token]}
-        await response.write(frame({**head, "choices": [choice]}))
-    usage = {
-        "prompt_tokens": len(prompt),
-        "completion_tokens": len(tokens),
-        "total_tokens": len(prompt) + len(tokens),
-    }
-    await response.write(frame({**head, "choices": [], "usage": usage}) + DONE)
+    try:
+        for chunk in _chunks(prompt, tokens):
+            await response.write(frame(chunk))
+            await asyncio.sleep(_SECONDS_PER_TOKEN)
+        await response.write(DONE)
+    except ConnectionError:
+        pass  # the proxy has cut the thinking, or its client has left
     return response
+
+
+def _chunks(prompt: list[int], tokens: list[int]) -> list[Json]:
+    """Returns a chunk with the prompt's ids, one for each token, and one with the usage."""
+    head = {"id": "chatcmpl-demo", "object": "chat.completion.chunk", "created": int(time.time()), "model": NAME}
+    role = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+    chunks = [{**head, "choices": [role], "prompt_token_ids": prompt}]
+    for number, token in enumerate(tokens, 1):
+        text = model.decode([token]).removesuffix(model.END_OF_TURN)
+        finish = "stop" if not text else "length" if number == len(tokens) else None
+        choice = {"index": 0, "delta": {"content": text}, "finish_reason": finish, "token_ids": [token]}
+        chunks.append({**head, "choices": [choice]})
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": len(tokens), "total_tokens": len(prompt) + len(tokens)}
+    return [*chunks, {**head, "choices": [], "usage": usage}]

@@ -1,4 +1,4 @@
-"""Prints the engine's stream beside the proxy's, then leaves the proxy running."""
+"""Sends the demo's requests through the proxy and prints their replies. It then leaves the proxy running."""
 
 import json
 
@@ -6,14 +6,17 @@ import aiohttp
 import click
 
 from middleware.types import Json
-from proxy.cli.demo.engine import MODEL, QUESTION, create_engine
+from proxy.cli.demo.engine import NAME, create_engine
+from proxy.cli.demo.model import SUM, TAG, TOOL, WEATHER
 from proxy.config import sources
 from proxy.http import server
 from proxy.http.app import create_app
 from proxy.telemetry import logs
 
-_REQUEST = {"model": MODEL, "messages": [{"role": "user", "content": QUESTION}]}
-_WIDTH = 38
+_CHAT = "/v1/chat/completions"
+_BUDGET = 10
+_CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
+_TOOLS = [{"type": "function", "function": {"name": TOOL, "parameters": _CITY}}]
 
 
 async def show(port: int) -> None:
@@ -22,42 +25,83 @@ async def show(port: int) -> None:
     async with server.listening(create_engine(), "127.0.0.1", 0) as engine:
         app = create_app(sources.load({"backend": engine}, {}))
         async with server.listening(app, "127.0.0.1", port) as proxy:
-            click.echo(f"A mock engine answers every question with one recorded reply, to: {QUESTION}\n")
-            _compare(await _stream(engine), await _stream(proxy))
-            click.echo(f"\nThe proxy is running at {proxy}/v1 (Ctrl-C stops it). Try:\n")
-            click.echo(
-                f"curl {proxy}/v1/chat/completions -H 'Content-Type: application/json' -d '{json.dumps(_REQUEST)}'\n"
-            )
+            click.echo("The real proxy is running in front of a mock engine, which has a few fixed replies.")
+            await _split(engine, proxy)
+            await _budget(proxy)
+            await _tool_call(engine, proxy)
+            await _other_apis(proxy)
+            click.echo(f"\nThe proxy is at {proxy} and the mock engine at {engine}. The model's name is {NAME}.")
+            click.echo("Ctrl-C stops both. Try this in another terminal, and the proxy's log will appear here:\n")
+            click.echo(f"curl {proxy}{_CHAT} -H 'Content-Type: application/json' -d '{json.dumps(_asking(SUM))}'\n")
             logs.configure("info", "auto")
             await server.stop_signal().wait()
 
 
-async def _stream(url: str) -> list[Json]:
-    """Returns the chunks of one streamed reply. It asks for token ids, so that the two streams can be lined up."""
-    body = {**_REQUEST, "stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
-    async with (
-        aiohttp.ClientSession() as session,
-        session.post(f"{url}/v1/chat/completions", json=body) as response,
-    ):
-        return [json.loads(line[5:]) async for line in response.content if line.startswith(b"data: {")]
+async def _split(engine: str, proxy: str) -> None:
+    _heading("1. The proxy separates the thinking from the answer, even if the model quotes its own closing tag.", TAG)
+    _row("The engine alone", "content", await _raw_text(engine, _asking(TAG)))
+    _chat_rows(await _post(proxy + _CHAT, _asking(TAG)))
 
 
-def _compare(raw: list[Json], split: list[Json]) -> None:
-    """Prints a row for each token, with the engine's delta and the proxy's, and then a row for the usage."""
-    click.secho(f"{'id':>6}  {'the engine sends':{_WIDTH}}the proxy sends", bold=True)
-    ours = [choice for chunk in split for choice in chunk["choices"] if choice.get("token_ids")]
-    # Each of the proxy's chunks goes beside the last token that it carries.
-    beside = [choice if n == 1 else None for choice in ours for n in range(len(choice["token_ids"]), 0, -1)]
-    theirs = (choice for chunk in raw for choice in chunk["choices"] if choice.get("token_ids"))
-    for choice, own in zip(theirs, beside, strict=True):
-        colour = "cyan" if own and "reasoning_content" in own["delta"] else "green"
-        click.echo(f"{choice['token_ids'][0]:>6}  {_delta(choice):{_WIDTH}}{click.style(_delta(own), fg=colour)}")
-    usage = split[-1]["usage"]
-    total = f"completion_tokens: {usage['completion_tokens']}"
-    thinking = usage["completion_tokens_details"]["reasoning_tokens"]
-    click.echo(f"{'usage':>6}  {total:{_WIDTH}}{total}, reasoning_tokens: {thinking}")
+async def _budget(proxy: str) -> None:
+    _heading("2. A budget ends the thinking early, and the model still answers.", SUM)
+    _chat_rows(await _post(proxy + _CHAT, _asking(SUM)), "With no budget")
+    _chat_rows(await _post(proxy + _CHAT, _asking(SUM, thinking_budget=_BUDGET)), f"thinking_budget: {_BUDGET}")
 
 
-def _delta(choice: Json | None) -> str:
-    """Returns a choice's delta as the text of one cell."""
-    return ", ".join(f"{name}: {json.dumps(text)}" for name, text in choice["delta"].items()) if choice else ""
+async def _tool_call(engine: str, proxy: str) -> None:
+    _heading("3. The proxy parses tool calls, so the engine needs no tool parser.", WEATHER)
+    _row("The engine alone", "content", await _raw_text(engine, _asking(WEATHER, tools=_TOOLS, tool_choice="none")))
+    _chat_rows(await _post(proxy + _CHAT, _asking(WEATHER, tools=_TOOLS)))
+
+
+async def _other_apis(proxy: str) -> None:
+    _heading("4. Those were Chat Completions requests. The Responses API and the Messages API work too.", SUM)
+    response = await _post(proxy + "/v1/responses", {"model": NAME, "input": SUM})
+    thinking, answer = response["output"]
+    _row("POST /v1/responses", "reasoning item", thinking["summary"][0]["text"])
+    _row("", "message item", answer["content"][0]["text"])
+    _row("", "reasoning_tokens", response["usage"]["output_tokens_details"]["reasoning_tokens"])
+
+    message = await _post(proxy + "/v1/messages", _asking(SUM, max_tokens=100))
+    thinking, answer = message["content"]
+    _row("POST /v1/messages", "thinking block", thinking["thinking"])
+    _row("", "text block", answer["text"])
+    _row("", "thinking_tokens", message["usage"]["output_tokens_details"]["thinking_tokens"])
+
+
+def _asking(question: str, **fields: object) -> Json:
+    return {"model": NAME, "messages": [{"role": "user", "content": question}], **fields}
+
+
+async def _post(url: str, body: Json) -> Json:
+    async with aiohttp.request("POST", url, json=body, raise_for_status=True) as response:
+        reply: Json = await response.json()
+        return reply
+
+
+async def _raw_text(engine: str, body: Json) -> str:
+    """Returns the text that the engine streams for a request that does not go through the proxy."""
+    async with aiohttp.request("POST", engine + _CHAT, json={**body, "stream": True}) as response:
+        chunks = [json.loads(line[5:]) async for line in response.content if line.startswith(b"data: {")]
+    return "".join(choice["delta"]["content"] for chunk in chunks for choice in chunk["choices"])
+
+
+def _heading(claim: str, question: str) -> None:
+    click.secho(f"\n{claim}", bold=True)
+    _row("The question", "", question)
+
+
+def _chat_rows(reply: Json, source: str = "Through the proxy") -> None:
+    """Prints the thinking of a Chat Completions reply, its answer or tool calls, and its count."""
+    message = reply["choices"][0]["message"]
+    _row(source, "reasoning_content", message["reasoning_content"])
+    if calls := message.get("tool_calls"):
+        _row("", "tool_calls", [call["function"] for call in calls])
+    else:
+        _row("", "content", message["content"])
+    _row("", "reasoning_tokens", reply["usage"]["completion_tokens_details"]["reasoning_tokens"])
+
+
+def _row(source: str, field: str, value: object) -> None:
+    click.echo(f"   {source:21}{click.style(f'{field:19}', fg='cyan')}{json.dumps(value)}")

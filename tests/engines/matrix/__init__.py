@@ -1,6 +1,6 @@
 """The matrix: every check, for every family, on both real engines, with and without their parsers.
 
-`python -m tests.engines.matrix --help` shows how to run it, and docs/testing.md explains it.
+`python -m tests.engines.matrix --help` shows how to run it, and docs/matrix.md explains it.
 
     setups.py     the ways in which an engine is started, and the selection that CI runs
     checks/       what is asked, and what is expected

@@ -1,0 +1,1 @@
+"""Tests that keep the README and the manual true."""
