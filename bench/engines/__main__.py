@@ -23,6 +23,7 @@ _HEADER = """\
 | Engine | Its parsers | Reply | Engine alone | Front end behind us | Proxy | Sum | Ratio |
 |---|---|---|--:|--:|--:|--:|--:|"""
 _NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
+_REPLIES = ("non-streaming", "streaming")
 _STEP_SECONDS = 0.006  # a front end that falls behind joins tokens, and so would seem cheaper for each
 
 
@@ -92,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.engines", description=__doc__)
     parser.add_argument("--engine", choices=list(_NAMES), help="measure only this engine")
     parser.add_argument("--parsers", choices=["on", "off"], help="measure only with the engine's parsers on, or off")
-    parser.add_argument("--reply", choices=["whole", "streamed"], help="measure only this kind of reply")
+    parser.add_argument("--reply", choices=_REPLIES, help="measure only this kind of reply")
     parser.add_argument("--rounds", type=int, default=3, help="rounds for each figure (default: %(default)s)")
     parser.add_argument(
         "--sentences", type=int, default=16, help="sentences of 36 tokens in each thought (default: %(default)s)"
@@ -107,8 +108,8 @@ def main() -> None:
         for parsers in [options.parsers] if options.parsers else ("on", "off"):
             try:
                 with started(name, options.sentences, parsers=parsers == "on") as setup:
-                    for reply in [options.reply] if options.reply else ("whole", "streamed"):
-                        cells = figures(setup, options.rounds, stream=reply == "streamed")
+                    for reply in [options.reply] if options.reply else _REPLIES:
+                        cells = figures(setup, options.rounds, stream=reply == "streaming")
                         print(f"| {_NAMES[name]} | {parsers} | {reply} | {cells} |", flush=True)
             except Failed as failure:
                 sys.exit(f"{_NAMES[name]}, with its parsers {parsers}: the engine or the proxy {failure}")

@@ -87,9 +87,18 @@ class Connection(asyncio.Protocol):
         if path.startswith("/bench/"):
             self._reply(200, "application/json", orjson.dumps(self.engine.control(path.removeprefix("/bench/"))))
         elif path == "/v1/chat/completions" and (plan := Plan.of(body := orjson.loads(raw))):
-            Playback(self, plan, body).start()
+            self._answer(plan, body)
         else:
             self._task = asyncio.create_task(self._delegate(method, path, raw))
+
+    def _answer(self, plan: Plan, body: Json) -> None:
+        """Plays a stream back at its plan's pace, or sends a non-streaming reply at once."""
+        engine = self.engine
+        if body.get("stream"):
+            Playback(self, plan, body).start()
+        else:
+            reply = render.render_whole(engine.dialect, engine.format, engine.parsers, plan, body)
+            self._reply(200, "application/json", reply)
 
     async def _delegate(self, method: str, path: str, body: bytes) -> None:
         """Passes a request on to the scripted engine, and sends its reply in one piece."""

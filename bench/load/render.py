@@ -20,7 +20,7 @@ _FIRST_ID = 100_000  # The benchmark's words get ids above the scripted tokenize
 _IDS = {piece: _FIRST_ID + n for n, piece in enumerate(text.VOCABULARY)}
 # These fields of a request change the layout of its reply.
 _OPTIONS = (
-    "stream_options", "logprobs", "skip_special_tokens", "separate_reasoning",
+    "stream", "stream_interval", "stream_options", "logprobs", "skip_special_tokens", "separate_reasoning",
     "return_token_ids", "return_input_ids_in_sglext", "return_output_ids_in_sglext",
 )  # fmt: skip
 
@@ -50,15 +50,18 @@ class Rendered:
     """A streamed reply, in which each SSE event is framed as one HTTP chunk."""
 
     first_chunk: bytes  # This chunk gives the role, and comes before any token.
-    steps: list[bytes]  # There is one for each token. The last one also holds the end of the stream.
+    steps: list[bytes]  # There is one for each token, or each `stream_interval`. The last also ends the stream.
     id: bytes  # Each stream replaces this ending of the reply's id with its own.
 
 
 def render(dialect: str, format: str, parsers: str, plan: Plan, body: Json) -> Rendered:
-    """Returns the reply to a request. Requests that differ only in their pace or their tag share one rendering."""
-    options = orjson.dumps({name: body[name] for name in _OPTIONS if body.get(name) is not None})
-    same = Plan(plan.tokens, prompt=plan.prompt, seed=plan.seed, call=plan.call, kind=plan.kind)
-    return _render(dialect, format, parsers, same, options)
+    """Returns the reply to a streaming request."""
+    return _render(dialect, format, parsers, *_essentials(plan, body))
+
+
+def render_whole(dialect: str, format: str, parsers: str, plan: Plan, body: Json) -> bytes:
+    """Returns the body of the reply to a non-streaming request."""
+    return _render_whole(dialect, format, parsers, *_essentials(plan, body))
 
 
 def output_ids(format: str, plan: Plan) -> list[int]:
@@ -66,17 +69,36 @@ def output_ids(format: str, plan: Plan) -> list[int]:
     return list(_output_ids(scripted("vllm", format).model, plan.script(format)))
 
 
-@functools.cache
-def _render(dialect: str, format: str, parsers: str, plan: Plan, options: bytes) -> Rendered:
+def _essentials(plan: Plan, body: Json) -> tuple[Plan, bytes]:
+    """Returns what decides a reply's bytes, so that requests which differ only in pace or tag share one rendering."""
+    options = orjson.dumps({name: body[name] for name in _OPTIONS if body.get(name) is not None})
+    return Plan(plan.tokens, prompt=plan.prompt, seed=plan.seed, call=plan.call, kind=plan.kind), options
+
+
+def _exchange(dialect: str, format: str, parsers: str, plan: Plan, options: bytes) -> Any:
+    """Returns the scripted engine's exchange for a plan, before its first token."""
     parses_call = plan.call and parsers != "none"
     engine = scripted(dialect, format, tools=parses_call, reasoning=parsers == "both")
-    body = {"model": MODEL, "stream": True, **orjson.loads(options), "tools": [TOOL] if parses_call else None}
+    body = {"model": MODEL, **orjson.loads(options), "tools": [TOOL] if parses_call else None}
     body["messages"] = [{"role": "user", "content": ""}]  # SGLang's parser looks for a message that is being continued.
     exchange: Any = {"vllm": Vllm, "sglang": Sglang}[dialect](engine, body)
     exchange.read_prompt = lambda: _prompt_ids(engine.model, plan.prompt)
     engine.model.generate = lambda *_: _output_ids(engine.model, plan.script(format))  # type: ignore[method-assign]
     exchange.begin({})
+    return exchange
 
+
+@functools.cache
+def _render_whole(dialect: str, format: str, parsers: str, plan: Plan, options: bytes) -> bytes:
+    exchange = _exchange(dialect, format, parsers, plan, options)
+    while not exchange.generations[0].finish:
+        exchange.generations[0].advance()
+    return orjson.dumps(exchange.whole())
+
+
+@functools.cache
+def _render(dialect: str, format: str, parsers: str, plan: Plan, options: bytes) -> Rendered:
+    exchange = _exchange(dialect, format, parsers, plan, options)
     (generation,), steps = exchange.generations, []
     while not generation.finish:
         generation.advance()
