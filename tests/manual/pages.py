@@ -55,7 +55,11 @@ class Page:
         """Returns the cells of the tables' rows, without their headers. `heading` selects one section."""
         text = re.search(rf"^#+ {heading}\n(.*?)(?=^#|\Z)", self.prose, re.M | re.S)[1] if heading else self.prose
         tables = re.findall(r"^\|[-:|]+\|\n((?:\|.*\n)+)", text, re.M)
-        return [[cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1]] for table in tables for row in table.splitlines()]
+        return [
+            [cell.strip() for cell in re.split(r"(?<!\\)\|", row)[1:-1]]
+            for table in tables
+            for row in table.splitlines()
+        ]
 
 
 def names_in(cell):

@@ -2,7 +2,7 @@
 set -euo pipefail
 
 curl() {
-    command curl --silent --show-error --fail-with-body "$@"
+    command curl --silent --show-error --fail "$@"
 }
 
 # A reader runs `thinkproxy serve` in a terminal of its own, and first stops the proxy that was running there.

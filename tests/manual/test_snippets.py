@@ -49,8 +49,8 @@ def test_every_block_is_well_formed_and_every_config_loads(page, tmp_path):
 def script_of(page):
     """Returns a page as a script, and the output that each of its commands must have, if the page shows any.
 
-    A config whose first line is a comment with a file's name is saved under that name. A Python block may use the names
-    that earlier ones have defined.
+    A config whose first line is a comment with a file's name is saved under that name. A Python block that does not
+    import its client goes on from the blocks before it.
     """
     parts, outputs, earlier = [PREAMBLE], [], ""
     for block in page.blocks:
@@ -61,9 +61,9 @@ def script_of(page):
         elif runs(block):
             code = block.code
             if block.language == "python":
+                earlier = "" if re.search("^from ", code, re.M) else earlier
                 quietly = f"import contextlib\nwith contextlib.redirect_stdout(None):\n    exec({earlier!r})\n"
-                code = f"python - <<'END_OF_FILE'\n{quietly * ('import ' not in code)}{code}END_OF_FILE"
-                earlier = block.code if "import " in block.code else earlier + block.code
+                code, earlier = f"python - <<'END_OF_FILE'\n{quietly}{code}END_OF_FILE", earlier + code
             parts += code, f"echo '{END_OF_BLOCK}'"
             outputs.append(None)
     return "\n".join(parts), outputs

@@ -19,7 +19,6 @@ from proxy.config import sources
 from proxy.http import server
 from proxy.http.app import create_app
 from proxy.service import SERVICE
-from proxy.telemetry.record import RequestRecord
 from tests.support.apis import APIS
 from tests.support.harness import (
     SUM,

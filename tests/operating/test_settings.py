@@ -9,7 +9,6 @@ from click.testing import CliRunner
 
 from proxy.cli.commands import main
 from proxy.config import sources
-from proxy.config.settings import ModelRule
 
 ROOT = Path(__file__).parents[2]
 URL = "http://127.0.0.1:1"

@@ -1,6 +1,6 @@
 """How to set up and start each agent, how its tools read and write a file, and how to read what it prints.
 
-The settings are those of docs/guides/clients.md. The command lines add only what a run with nobody at the keyboard needs.
+The settings are those of docs/guides/clients.md. The command lines add only what an unattended run needs.
 """
 
 import json
