@@ -49,7 +49,11 @@ def _settings(flags: dict[str, Any], path: str | None) -> Settings:
 def main() -> None:
     """A proxy in front of vLLM and SGLang that separates, counts and limits a model's thinking.
 
-    Start with `thinkproxy demo`, or with `thinkproxy serve --backend http://127.0.0.1:8000`.
+    Start with one of these:
+
+    \b
+        thinkproxy demo
+        thinkproxy serve --backend http://127.0.0.1:8000
     """
 
 
@@ -130,9 +134,9 @@ def formats(path: str | None, as_json: bool) -> None:
 @main.command()
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The proxy's port.  [default: a free one]")
 def demo(port: int) -> None:
-    """Try the proxy in front of a mock engine, with no GPU, model or Redis.
+    """Try the proxy in front of a mock engine.
 
-    The demo shows the split, a thinking budget, a tool call and the three APIs. It then keeps running, so that you can
-    send requests of your own.
+    The demo needs no GPU, model or Redis. It shows the thinking apart from the answer, a thinking budget, a tool call
+    and the three APIs. It then keeps running, so that you can send requests of your own.
     """
     server.run(show(port))

@@ -192,7 +192,7 @@ def test_help_has_every_flag_in_a_group():
     groups = dict(re.findall(r"^(\w.*):\n((?:  .*\n)+)", text, re.MULTILINE))
     assert re.findall(r"--\w+", groups.pop("Options")) == ["--config", "--help"] and len(groups) == 8
     assert all(sources.flag(name) in "".join(groups.values()) for name in sources.OPTIONS)
-    assert "--redis URL" in groups["State"] and "[[models]]" in text and "[default: ]" not in text
+    assert "--redis URL" in groups["Stored state"] and "[[models]]" in text and "[default: ]" not in text
     assert all(flag in text for flag in ("--wrap-up TEXT", "--retry-budget NUMBER", "--state-ttl SECONDS"))
 
 
