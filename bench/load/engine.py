@@ -92,11 +92,13 @@ class Connection(asyncio.Protocol):
             self._task = asyncio.create_task(self._delegate(method, path, raw))
 
     def _answer(self, plan: Plan, body: Json) -> None:
-        """Plays a stream back at its plan's pace, or sends a non-streaming reply at once."""
+        """Plays a stream back at its plan's pace. A non-streaming reply is sent at once, unless it is cut or held."""
         engine = self.engine
         if body.get("stream"):
             Playback(self, plan, body).start()
-        else:
+        elif plan.cut:
+            self.transport.close()
+        elif not plan.hold:
             reply = render.render_whole(engine.dialect, engine.format, engine.parsers, plan, body)
             self._reply(200, "application/json", reply)
 

@@ -50,7 +50,7 @@ class Rendered:
     """A streamed reply, in which each SSE event is framed as one HTTP chunk."""
 
     first_chunk: bytes  # This chunk gives the role, and comes before any token.
-    steps: list[bytes]  # There is one for each token, or each `stream_interval`. The last also ends the stream.
+    steps: list[bytes]  # There is one for each token. The last one also holds the end of the stream.
     id: bytes  # Each stream replaces this ending of the reply's id with its own.
 
 
@@ -99,9 +99,10 @@ def _render_whole(dialect: str, format: str, parsers: str, plan: Plan, options: 
 @functools.cache
 def _render(dialect: str, format: str, parsers: str, plan: Plan, options: bytes) -> Rendered:
     exchange = _exchange(dialect, format, parsers, plan, options)
-    (generation,), steps = exchange.generations, []
+    (generation,), steps = exchange.generations, list[list[bytes]]()
     while not generation.finish:
         generation.advance()
+        steps += [[] for _ in range(len(generation.tokens) - len(steps) - 1)]  # these tokens wait for a later chunk
         steps.append([_sse_event(chunk) for chunk in exchange.chunks(generation, generation.step())])
     first_chunk = steps[0].pop(0)
     steps[-1] += *map(_sse_event, exchange.closing()), http1.chunk(b"data: [DONE]\n\n"), http1.LAST_CHUNK

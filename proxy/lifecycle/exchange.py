@@ -157,18 +157,25 @@ class Exchange:
             self._memory.note_restored(fits=False)
         return await self._run(plain, model)
 
-    async def _run(self, request: Request, model: ModelClient) -> Output:
+    async def _run(self, request: Request, model: ModelClient, *, each_token: bool = False) -> Output:
+        """Plans the request and runs it. If a non-streaming reply cannot be read, it is asked for in another way."""
         async with self._routing.attempts.watching():
             profile, plan = model.profile, await self._make_plan(request, model)
+        if each_token:
+            plan = replace(plan, pace=EACH_TOKEN)
         # The engine streams even a reply that the client wants whole, so its streaming tool parser runs.
         checks_calls = request.has_tools and not (request.stream or plan.may_cut or profile.garbles_calls)
         checks_calls &= profile.capabilities.parses_tools is not False
-        output = await self._run_plan(plan, model, transcribed=checks_calls)
-        if checks_calls and output.has_garbled_call(profile.table):
-            profile.note_garbled_call()  # from now on, the engine is asked for such replies in one piece
-            self._reply.start_again()
-            return await self._run_plan(plan, model)
-        return output
+        try:
+            output = await self._run_plan(plan, model, transcribed=checks_calls)
+        except StepUnreadable:
+            each_token = True
+        else:
+            if not (checks_calls and output.has_garbled_call(profile.table)):
+                return output
+            self._routing.model.profile.note_garbled_call()  # from now on, such replies are asked for in one piece
+        self._reply.start_again()
+        return await self._run(request, self._routing.model, each_token=each_token)  # a failover may have moved it
 
     async def _make_plan(self, request: Request, model: ModelClient) -> Plan:
         # This comes after the restoring, which recognises turns by the messages as the client has them.
@@ -194,11 +201,7 @@ class Exchange:
         )
         self._generation = Generation(output, self._routing, self._reply, self._record)
         memory.follow(self._generation)
-        try:
-            await self._generation.run(model, self._inherited)
-        except StepUnreadable:
-            self._reply.start_again()
-            return await self._run_plan(replace(plan, pace=EACH_TOKEN), model, transcribed=transcribed)
+        await self._generation.run(model, self._inherited)
         return output
 
     async def _send_heartbeat(self) -> None:

@@ -23,7 +23,8 @@ from tests.support.harness import (
     sent,
     until,
 )
-from tests.support.scripted import Engine, Model, Tokenizer
+from tests.support.pools import pair
+from tests.support.scripted import Engine, Model, Tokenizer, thinker
 
 WORDS = [" a", " word", ".", "\n", "\n\n", " é", "🦜", "五", " <", '"']
 REQUESTS = [{}, {"include_reasoning": False}, {"max_tokens": 60}, {"thinking_budget": 64}, {"stop": [" word."]}]
@@ -150,6 +151,24 @@ async def test_a_reply_is_not_lost_if_the_engine_will_not_decode_a_long_step(dia
         reply = await client.chat()
         assert (reply.error, reply.split) == (None, (f"a </think>{' b' * 20}", "Yes."))
         assert sent(engine)["stream"] and "stream_interval" not in sent(engine)
+
+
+async def test_such_a_reply_starts_again_on_the_backend_that_it_has_moved_to(log):
+    async def refuse(request, _):
+        has_moved = bool(client.spare.generations)  # the move itself needs ids decoded
+        return web.json_response({}, status=500) if request.path == "/detokenize" and has_moved else None
+
+    thought = f"{' a' * 52} </\0think> b"
+    async with pair(["vllm", "vllm"]) as client:
+        client.engine.fail_after = 5, "cut"
+        await client.chat()  # the second engine is probed
+        for engine in (client.engine, client.spare):
+            engine.model.reply = thinker(thought, "Yes.")
+            engine.generations.clear()
+        client.engine.fail_after, client.spare.intercept = (35, "cut"), refuse
+        assert (await client.chat()).split == (thought.replace("\0", ""), "Yes.")
+    assert len(client.engine.generations) == 1 and "stream_interval" not in sent(client.spare)
+    assert (log[-1]["backend"], log[-1]["failovers"]) == (client.spare.url, 1)
 
 
 @pytest.mark.parametrize("parser", [False, True])
