@@ -189,11 +189,15 @@ def _policy(policy: Json) -> str:
     return f"{values}; from {policy['entry'] or 'the general settings'}"
 
 
+def _shortened(sample: str) -> str:
+    return sample if len(sample) <= _SHOWN else f"{sample[:_SHOWN]} [and {len(sample) - _SHOWN} more characters]"
+
+
 def _switch(switch: Json | None) -> str:
     """Returns how the model's thinking is turned on and off, in words."""
     if switch is None:
         return "none"
-    off = "cannot turn it off" if switch["off"] is None else f"{text.value(switch['off'])} turns it off"
+    off = "no value turns it off" if switch["off"] is None else f"{text.value(switch['off'])} turns it off"
     return f"{switch['name']}: {text.value(switch['on'])} turns thinking on, and {off}"
 
 
@@ -217,16 +221,16 @@ def _rows(model: Json) -> list[tuple[str, str]]:
         counts = f"{sample['reasoning_tokens']} of {sample['completion_tokens']} are thinking"
         rows += [
             ("question", repr(sample["question"])),
-            ("thinking", repr(sample["reasoning_content"][:_SHOWN])),
-            ("answer", repr(sample["content"][:_SHOWN])),
+            ("thinking", repr(_shortened(sample["reasoning_content"]))),
+            ("answer", repr(_shortened(sample["content"]))),
             ("tokens", f"{counts}; finish reason {sample['finish_reason']}"),
         ]
     if sample := model.get("budget_sample"):
-        answer = sample["content"][:_SHOWN]
+        answer = _shortened(sample["content"])
         rows.append(
             ("budget trial", f"{sample['reasoning_tokens']} of {BUDGET} tokens were used; the answer is {answer!r}")
         )
     if sample := model.get("tool_sample"):
-        calls = ", ".join(f"{call['name']}({call['arguments'][:_SHOWN]})" for call in sample["tool_calls"])
+        calls = ", ".join(f"{call['name']}({_shortened(call['arguments'])})" for call in sample["tool_calls"])
         rows.append(("tool call", calls or "none"))
     return rows

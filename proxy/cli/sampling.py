@@ -83,6 +83,9 @@ class Sampler:
             what = "No tool call came back, even when one was required."
             parser = f"the tool syntax {syntax.name}" if syntax else "the engine's --tool-call-parser"
             self.limits.append(finding(what, f"Check that {parser} is the one for this model."))
+        elif sample["finish_reason"] == "length":
+            what = f"The model's tool call had not ended after {_TOOL_TOKENS} tokens, so it could not be checked."
+            self.limits.append(finding(what, "Try a request with one of your own tools."))
         elif takes_budget:
             cut = await self._ask(_WEATHER, {**fields, "thinking_budget": BUDGET})
             if "error" in cut:

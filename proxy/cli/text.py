@@ -33,4 +33,14 @@ def findings(label: str, found: list[Json]) -> list[str]:
 
 
 def verdict(report: Json) -> str:
-    return "No problems." if report["ok"] else "There are problems."
+    """Returns a report's last line."""
+    if not report["ok"]:
+        return "There are problems."
+    return "No problems, but read the limits or warnings above." if _has_remarks(report) else "No problems."
+
+
+def _has_remarks(part: object) -> bool:
+    """Whether any part of a report has limits or warnings."""
+    if isinstance(part, dict):
+        return bool(part.get("limits") or part.get("warnings")) or any(map(_has_remarks, part.values()))
+    return isinstance(part, list) and any(map(_has_remarks, part))

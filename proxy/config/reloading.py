@@ -11,6 +11,7 @@ RELOADED = frozenset(
         *("backend", "backends", "backend_key"),
         *("api_key", "api_key_file", "callers", "metrics_key"),
         *("aliases", "models", "formats", "tool_syntaxes"),
+        *("wrap_up", "answer_reserve", "stop_loops", "schema_after_thinking"),
     }
 )
 

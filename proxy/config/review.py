@@ -93,7 +93,8 @@ def log_findings(settings: Settings) -> None:
         log.warning("config_warning", **found)
     if routes := settings.routes_without_cap:
         fix = "turn them off with --disable-route, or serve them with --no-relay-fallback and no --relay-api"
-        log.warning("cap_escapable", routes=routes, reason=f"`max_budget` does not hold for relayed requests; {fix}")
+        what = "`max_budget` holds for ordinary requests, but not for those that these routes only relay to the engine"
+        log.warning("cap_escapable", routes=routes, reason=f"{what}; {fix}")
 
 
 def _shadowed(settings: Settings) -> dict[int, int]:

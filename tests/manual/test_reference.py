@@ -1,4 +1,7 @@
-"""The manual's lists agree with the code. Each has every name that the code has, and no other."""
+"""The manual's lists agree with the code. Each has every name that the code has, and no other.
+
+Of the fields of log events other than `request`, only those that the code passes by keyword are compared.
+"""
 
 import ast
 import json
@@ -79,7 +82,7 @@ def test_every_other_log_event_is_listed_with_its_fields():
     for event, fields in logged.items():
         assert fields <= {field for row in rows if event in names_in(row[0]) for field in names_in(row[2])}, event
     events = listed("logs", "Other events")
-    assert logged.keys() <= set(events)
+    assert len(logged) > 15 and logged.keys() <= set(events)
     assert [event for event in events if not any(f'"{event}"' in source for source in SOURCES)] == []
 
 

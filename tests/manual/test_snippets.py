@@ -53,10 +53,11 @@ def script_of(page):
     import its client goes on from the blocks before it.
     """
     parts, outputs, earlier = [PREAMBLE], [], ""
-    for block in page.blocks:
+    for at, block in enumerate(page.blocks):
         if block.language == "toml" and (name := re.match(r"# (\S+\.toml)\n", block.code)):
             parts.append(f"cat > {name[1]} <<'END_OF_FILE'\n{block.code}END_OF_FILE")
         elif block.language == "text" and block.lead.endswith("prints:"):
+            assert runs(page.blocks[at - 1])
             outputs[-1] = block.code
         elif runs(block):
             code = block.code

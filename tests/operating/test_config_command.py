@@ -16,7 +16,8 @@ from proxy.config import review, sources
 from proxy.config.globs import covers, overlap
 from proxy.config.shown import redis_url
 from tests.support.harness import checked
-from tests.support.scripted import Engine
+from tests.support.scripted import Engine, thinker
+from tests.support.scripted.constraints import tool_call
 
 MODELS = """
 backend = "http://127.0.0.1:1"
@@ -239,3 +240,12 @@ def test_a_cap_that_an_unsplit_model_escapes_is_reported(model, caller, count):
     models = [{"match": "raw", "format": "none", "max_budget": model}]
     settings = sources.load({"models": models, "callers": [{"name": "a", "key": "k", "max_budget": caller}]}, {})
     assert ["no `max_budget` holds" in found["what"] for found in review.warnings(settings)] == [True] * count
+
+
+async def test_check_does_not_pass_over_a_tool_call_that_never_ends():
+    async with Engine("vllm") as engine:
+        usual, endless = engine.model.reply, thinker("Hm.", tool_call("get_weather", {"city": "a " * 2000}))
+        engine.model.reply = lambda prompt, body: (endless if "weather in" in prompt else usual)(prompt, body)
+        printed = describe(await checked(engine))
+    assert "more characters])" in printed and "tool call had not ended" in printed
+    assert printed.endswith("No problems, but read the limits or warnings above.")

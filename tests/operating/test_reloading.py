@@ -117,3 +117,15 @@ async def test_a_changed_pin_takes_effect_at_once_and_a_changed_budget_costs_no_
             change()
             await waiting
             assert (await client.chat()).content == SUM_ANSWER
+
+
+@pytest.mark.slow
+async def test_a_reload_applies_the_general_settings_for_thinking(tmp_path):
+    (path := tmp_path / "c.toml").write_text("")
+    async with Engine("vllm") as engine, proxy_process("--backend", engine.url, "--config", str(path)) as client:
+        assert (await client.chat(FOREVER, max_tokens=60)).content == ""
+        path.write_text('answer_reserve = 20\nwrap_up = " Enough."\nstop_loops = true\nschema_after_thinking = false')
+        await hang_up(client)
+        assert logged(client, "restart_needed") == []
+        thinking, answer = (await client.chat(FOREVER, max_tokens=60)).split
+        assert thinking.endswith(" Enough.") and answer == "I have thought enough."

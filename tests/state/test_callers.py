@@ -117,7 +117,10 @@ async def test_every_way_to_give_a_key_names_the_same_caller(tmp_path, log):
         ('{name="a", key="secret-1"}, {name="a", key="secret-2"}', "two callers have the name `a`"),
         (f'{{name="a", key="secret"}}, {{name="b", key_sha256="{sha256("secret")}"}}', "of `b` is also a key of `a`"),
         ('{name="a", key="secret-1"}, {name="b", key_env="KEY"}', "of `b` is also a key of `a`"),
-        ('{name="\u00e9 1", key="secret-1"}, {name="e\u0301 1", key="secret-2"}', "two callers have the name `\u00e9 1`"),
+        (
+            '{name="\u00e9 1", key="secret-1"}, {name="e\u0301 1", key="secret-2"}',
+            "two callers have the name `\u00e9 1`",
+        ),
         ('{name="a", key="secret-0"}', "of `a` is also a key of `api_key`"),
     ],
 )

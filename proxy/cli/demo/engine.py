@@ -30,7 +30,7 @@ def create_engine() -> web.Application:
 async def _refuse_bad_requests(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         return _refusal("The demo's mock engine cannot read this request.")
 
 
