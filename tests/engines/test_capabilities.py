@@ -83,7 +83,7 @@ async def test_a_router_that_drops_prompt_ids(engine, log):
         reply = await client.both(engine.script(repeat=50, call=True), tools=TOOLS)
         assert reply.finish == "length" and 46 < reply.reasoning_tokens <= 50
         (model,) = (await checked(client.engine))["backends"][0]["models"]
-    assert any("requests with tools can have no budget" in limit["what"] for limit in model["limits"])
+    assert any("tool parser have no budgets" in limit["what"] for limit in model["limits"])
 
 
 async def test_an_engine_whose_text_lacks_the_markers(engine):

@@ -109,7 +109,7 @@ async def test_a_mistral_tokenizer_with_only_a_reasoning_parser():
 async def test_a_mistral_tokenizer_with_its_tool_parser_is_left_in_charge():
     with rig.serve_puppet("vllm", "magistral") as engine:
         (model,) = (await checked(engine))["backends"][0]["models"]
-    assert (model["tool_syntax"], model["tool_syntax_from"]) == (None, "the engine's tool parser is in charge")
+    assert (model["tool_syntax"], model["tool_syntax_from"]) == (None, "the engine has its own tool parser")
 
 
 async def test_a_vllm_that_leaves_out_the_tools_under_none():
