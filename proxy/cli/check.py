@@ -180,7 +180,8 @@ def describe(report: Json) -> str:
     config = report["config"]
     if found := text.findings("warning", config["warnings"]) + text.findings("PROBLEM", config["problems"]):
         lines += ["The config", *found, ""]
-    return "\n".join([*lines, text.verdict(report)])
+    limits = [limit for backend in report["backends"] for model in backend["models"] for limit in model["limits"]]
+    return "\n".join([*lines, text.verdict(report, limits + config["warnings"])])
 
 
 def _policy(policy: Json) -> str:

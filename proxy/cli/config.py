@@ -85,4 +85,4 @@ def describe(report: Json) -> str:
     lines = [line for heading, values in sections for line in (heading, *text.values(values), "")]
     if found := text.findings("warning", report["warnings"]) + text.findings("PROBLEM", report["problems"]):
         lines += ["Findings", *found, ""]
-    return "\n".join([*lines, text.verdict(report)])
+    return "\n".join([*lines, text.verdict(report, report["warnings"])])

@@ -32,15 +32,8 @@ def findings(label: str, found: list[Json]) -> list[str]:
     return rows(pair for each in found for pair in ((label, each["what"]), ("", each["fix"])))
 
 
-def verdict(report: Json) -> str:
-    """Returns a report's last line."""
+def verdict(report: Json, remarks: list[Json]) -> str:
+    """Returns a report's last line. `remarks` are its limits and warnings."""
     if not report["ok"]:
         return "There are problems."
-    return "No problems, but read the limits or warnings above." if _has_remarks(report) else "No problems."
-
-
-def _has_remarks(part: object) -> bool:
-    """Whether any part of a report has limits or warnings."""
-    if isinstance(part, dict):
-        return bool(part.get("limits") or part.get("warnings")) or any(map(_has_remarks, part.values()))
-    return isinstance(part, list) and any(map(_has_remarks, part))
+    return "No problems, but read the limits or warnings above." if remarks else "No problems."

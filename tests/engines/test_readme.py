@@ -54,6 +54,7 @@ async def test_the_comparison(name, at):
     with rig.serve_puppet(name, "qwen3", reasoning_parser=True, step_seconds=STEP_SECONDS) as engine:
         async with proxy_before(engine) as client:
             alone, proxied = await column(engine.url, engine), await column(client.url, engine)
-        assert f" {true_count(engine)} tokens" in rows[0][0] and proxied[0] == str(true_count(engine))
+        count = true_count(engine)
+    assert f" {count} tokens" in rows[0][0] and proxied[0] == str(count)
     assert (proxied, alone[1:]) == ([row[3] for row in rows], [row[at] for row in rows[1:]])
     assert int(alone[0]) == pytest.approx(int(rows[0][at]), rel=0.1) and alone[0] != proxied[0]

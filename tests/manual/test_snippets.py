@@ -6,7 +6,6 @@ import json
 import os
 import re
 import signal
-import socket
 import sys
 import tomllib
 from pathlib import Path
@@ -17,6 +16,7 @@ import yaml
 from proxy.config import sources
 from proxy.config.catalogue import Catalogue
 from tests.manual.pages import PAGES, ROOT
+from tests.support.redis_servers import free_port
 from tests.support.scripted import Engine
 
 ENGINE_PORTS = {"8000": "vllm", "8001": "vllm", "30000": "sglang"}
@@ -70,11 +70,6 @@ def script_of(page):
     return "\n".join(parts), outputs
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 async def run(script, folder, port):
     """Returns a script's output. Whatever it leaves running is ended."""
     variables = {
@@ -110,4 +105,4 @@ async def test_the_snippets_run_and_print_what_the_page_says(page, tmp_path, red
         printed = await run(PORT.sub(lambda port: str(ports[port[0]]), script), tmp_path, ports["8080"])
     for expected, actual in zip(outputs, printed.split(END_OF_BLOCK + "\n")[:-1], strict=True):
         if expected is not None:
-            assert re.fullmatch(".*".join(map(re.escape, expected.split("…"))), actual, re.S), actual
+            assert actual == expected

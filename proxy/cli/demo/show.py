@@ -5,6 +5,7 @@ import json
 import aiohttp
 import click
 
+from backends.client import CHAT
 from middleware.types import Json
 from proxy.cli.demo.engine import NAME, create_engine
 from proxy.cli.demo.model import SUM, TAG, TOOL, WEATHER
@@ -13,7 +14,6 @@ from proxy.http import server
 from proxy.http.app import create_app
 from proxy.telemetry import logs
 
-_CHAT = "/v1/chat/completions"
 _BUDGET = 10
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 _TOOLS = [{"type": "function", "function": {"name": TOOL, "parameters": _CITY}}]
@@ -32,7 +32,7 @@ async def show(port: int) -> None:
             await _other_apis(proxy)
             click.echo(f"\nThe proxy is at {proxy} and the mock engine at {engine}. The model's name is {NAME}.")
             click.echo("Ctrl-C stops both. Try this in another terminal, and the proxy's log will appear here:\n")
-            click.echo(f"curl {proxy}{_CHAT} -H 'Content-Type: application/json' -d '{json.dumps(_asking(SUM))}'\n")
+            click.echo(f"curl {proxy}{CHAT} -H 'Content-Type: application/json' -d '{json.dumps(_asking(SUM))}'\n")
             logs.configure("info", "auto")
             await server.stop_signal().wait()
 
@@ -40,19 +40,19 @@ async def show(port: int) -> None:
 async def _split(engine: str, proxy: str) -> None:
     _heading("1. The proxy separates the thinking from the answer, even if the model quotes its own closing tag.", TAG)
     _row("The engine alone", "content", await _raw_text(engine, _asking(TAG)))
-    _chat_rows(await _post(proxy + _CHAT, _asking(TAG)))
+    _chat_rows(await _post(proxy + CHAT, _asking(TAG)))
 
 
 async def _budget(proxy: str) -> None:
     _heading("2. A budget ends the thinking early, and the model still answers.", SUM)
-    _chat_rows(await _post(proxy + _CHAT, _asking(SUM)), "With no budget")
-    _chat_rows(await _post(proxy + _CHAT, _asking(SUM, thinking_budget=_BUDGET)), f"thinking_budget: {_BUDGET}")
+    _chat_rows(await _post(proxy + CHAT, _asking(SUM)), "With no budget")
+    _chat_rows(await _post(proxy + CHAT, _asking(SUM, thinking_budget=_BUDGET)), f"thinking_budget: {_BUDGET}")
 
 
 async def _tool_call(engine: str, proxy: str) -> None:
     _heading("3. The proxy parses tool calls, so the engine needs no tool parser.", WEATHER)
     _row("The engine alone", "content", await _raw_text(engine, _asking(WEATHER, tools=_TOOLS, tool_choice="none")))
-    _chat_rows(await _post(proxy + _CHAT, _asking(WEATHER, tools=_TOOLS)))
+    _chat_rows(await _post(proxy + CHAT, _asking(WEATHER, tools=_TOOLS)))
 
 
 async def _other_apis(proxy: str) -> None:
@@ -82,7 +82,7 @@ async def _post(url: str, body: Json) -> Json:
 
 async def _raw_text(engine: str, body: Json) -> str:
     """Returns the text that the engine streams for a request that does not go through the proxy."""
-    async with aiohttp.request("POST", engine + _CHAT, json={**body, "stream": True}) as response:
+    async with aiohttp.request("POST", engine + CHAT, json={**body, "stream": True}) as response:
         chunks = [json.loads(line[5:]) async for line in response.content if line.startswith(b"data: {")]
     return "".join(choice["delta"]["content"] for chunk in chunks for choice in chunk["choices"])
 
